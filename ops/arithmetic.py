@@ -1,0 +1,285 @@
+"""Arithmetic, entry by entry, with NumPy's broadcasting."""
+
+from typing import Any
+
+import numpy as np
+
+from tape.core import Operand, Tape, Tensor
+from tape.kernels import Array, activations
+from tape.ops import checks
+from tape.ops.broadcasting import accumulate, broadcast
+
+
+def add(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """a + b. Each side gets dy.
+
+    >>> Graph().add([[1, 2], [3, 4]], [10, 20]).data.tolist()
+    [[11.0, 22.0], [13.0, 24.0]]
+    """
+    a, b = g.operands(a, b)
+
+    def backward(dy: Array) -> None:
+        accumulate(a, dy)
+        accumulate(b, dy)
+
+    return g.record("add", broadcast("add", np.add, a, b), (a, b), backward)
+
+
+def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """a − b. da = dy and db = −dy.
+
+    >>> Graph().sub(1, [0.25, 2]).data.tolist()
+    [0.75, -1.0]
+    """
+    a, b = g.operands(a, b)
+
+    def backward(dy: Array) -> None:
+        accumulate(a, dy)
+        accumulate(b, -dy)
+
+    return g.record("sub", broadcast("sub", np.subtract, a, b), (a, b), backward)
+
+
+def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """a ⊙ b. da = b ⊙ dy and db = a ⊙ dy.
+
+    >>> Graph().mul([1, 2], [3, 4]).data.tolist()
+    [3.0, 8.0]
+    """
+    a, b = g.operands(a, b)
+
+    def backward(dy: Array) -> None:
+        if a.requires_grad:
+            accumulate(a, b.data * dy)
+        if b.requires_grad:
+            accumulate(b, a.data * dy)
+
+    return g.record("mul", broadcast("mul", np.multiply, a, b), (a, b), backward)
+
+
+def div(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """a / b. da = dy / b and db = −y ⊙ dy / b.
+
+    >>> Graph().div([1, 3], 2).data.tolist()
+    [0.5, 1.5]
+    """
+    a, b = g.operands(a, b)
+    y = broadcast("div", np.divide, a, b)
+
+    def backward(dy: Array) -> None:
+        share = dy / b.data
+        accumulate(a, share)
+        if b.requires_grad:
+            accumulate(b, -y * share)
+
+    return g.record("div", y, (a, b), backward)
+
+
+def neg(g: Tape, x: Operand) -> Tensor:
+    """−x. dx = −dy.
+
+    >>> Graph().neg([1, -2]).data.tolist()
+    [-1.0, 2.0]
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(-dy)
+
+    return g.record("neg", -x.data, (x,), backward)
+
+
+def power(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """a to the power b. da = b·a^(b−1)·dy, or 0 where b is 0; db = y·ln a·dy, or 0 where a is 0.
+
+    >>> Graph().power([2, -3], 2).data.tolist()
+    [4.0, 9.0]
+    """
+    a, b = g.operands(a, b)
+    y = broadcast("power", np.power, a, b)
+
+    def backward(dy: Array) -> None:
+        if a.requires_grad:
+            accumulate(a, b.data * a.data ** np.where(b.data == 0, b.data, b.data - 1) * dy)
+        if b.requires_grad:
+            accumulate(b, y * np.log(np.where(a.data == 0, 1, a.data)) * dy)
+
+    return g.record("power", y, (a, b), backward)
+
+
+def exp(g: Tape, x: Operand) -> Tensor:
+    """eˣ. dx = y ⊙ dy.
+
+    >>> Graph().exp([0, -np.inf]).data.tolist()
+    [1.0, 0.0]
+    """
+    (x,) = g.operands(x)
+    y = activations.apply(activations.exp, x.data)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(y * dy)
+
+    return g.record("exp", y, (x,), backward)
+
+
+def log(g: Tape, x: Operand) -> Tensor:
+    """ln x. dx = dy / x.
+
+    >>> Graph().log(1).item()
+    0.0
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(dy / x.data)
+
+    return g.record("log", np.log(x.data), (x,), backward)
+
+
+def log1p(g: Tape, x: Operand) -> Tensor:
+    """ln(1 + x), accurate near 0. dx = dy / (1 + x).
+
+    >>> f"{Graph().log1p(1e-10):.1e}"
+    '1.0e-10'
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(dy / (1 + x.data))
+
+    return g.record("log1p", np.log1p(x.data), (x,), backward)
+
+
+def xlogy(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """a·ln b, with 0·ln 0 = 0. da = ln b·dy and db = a/b·dy; both are 0 where a = 0 and b ≤ 0.
+
+    >>> Graph().xlogy([0, 2], [0, 1]).data.tolist()
+    [0.0, 0.0]
+    """
+    a, b = g.operands(a, b)
+    checks.common_shape("xlogy", a.shape, b.shape)
+    safe = np.where((a.data == 0) & ((b.data <= 0) | (b.data == np.inf)), 1, b.data)
+    logarithm = np.log(safe)
+
+    def backward(dy: Array) -> None:
+        if a.requires_grad:
+            accumulate(a, logarithm * dy)
+        if b.requires_grad:
+            accumulate(b, a.data / safe * dy)
+
+    return g.record("xlogy", a.data * logarithm, (a, b), backward)
+
+
+def sqrt(g: Tape, x: Operand) -> Tensor:
+    """√x. dx = dy / 2y, which is infinite at 0.
+
+    >>> Graph().sqrt([4, 9]).data.tolist()
+    [2.0, 3.0]
+    """
+    (x,) = g.operands(x)
+    y = np.sqrt(x.data)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(dy / (2 * y))
+
+    return g.record("sqrt", y, (x,), backward)
+
+
+def abs(g: Tape, x: Operand) -> Tensor:
+    """|x|. dx = sign(x) ⊙ dy, which is 0 at the kink.
+
+    >>> Graph().abs([-2, 3]).data.tolist()
+    [2.0, 3.0]
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(np.sign(x.data) * dy)
+
+    return g.record("abs", np.abs(x.data), (x,), backward)
+
+
+def _choose(g: Tape, op: str, first: Array, a: Tensor, b: Tensor) -> Tensor:
+    """a where `first` holds and b elsewhere. dy goes to whichever was chosen."""
+
+    def backward(dy: Array) -> None:
+        if a.requires_grad:
+            accumulate(a, np.where(first, dy, 0))
+        if b.requires_grad:
+            accumulate(b, np.where(first, 0, dy))
+
+    return g.record(op, np.where(first, a.data, b.data), (a, b), backward)
+
+
+def where(g: Tape, condition: Any, a: Operand, b: Operand) -> Tensor:
+    """a where the condition is true (not zero), and b elsewhere. dy goes to the side chosen.
+
+    The other side gets a gradient of 0, which its own op may still turn into NaN. Make the
+    *input* safe: write `sqrt(where(x > 0, x, 1))`, and not only `where(x > 0, sqrt(x), 0)`.
+
+    >>> Graph().where([True, False], [1, np.nan], 0).data.tolist()
+    [1.0, 0.0]
+    """
+    a, b = g.operands(a, b)
+    first = checks.booleans(condition)
+    checks.common_shape("where", first.shape, a.shape, b.shape)
+    return _choose(g, "where", first, a, b)
+
+
+def maximum(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """The larger of a and b, which gets all of dy. A tie goes to a.
+
+    >>> Graph().maximum([1, 5], 2).data.tolist()
+    [2.0, 5.0]
+    """
+    a, b = g.operands(a, b)
+    first = broadcast("maximum", np.greater_equal, a, b) | np.isnan(a.data)
+    return _choose(g, "maximum", first, a, b)
+
+
+def minimum(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """The smaller of a and b, which gets all of dy. A tie goes to a.
+
+    >>> Graph().minimum([1, 5], 2).data.tolist()
+    [1.0, 2.0]
+    """
+    a, b = g.operands(a, b)
+    first = broadcast("minimum", np.less_equal, a, b) | np.isnan(a.data)
+    return _choose(g, "minimum", first, a, b)
+
+
+def clip(g: Tape, x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """x held within [low, high]; None is no bound. dy goes to x, even on a bound, or to the bound.
+
+    >>> Graph().clip([-2, 0.5, 2], -1, 1).data.tolist()
+    [-1.0, 0.5, 1.0]
+    """
+    x, floor, ceiling = g.operands(
+        x, -np.inf if low is None else low, np.inf if high is None else high
+    )
+    checks.common_shape("clip", x.shape, floor.shape, ceiling.shape)
+    require_ordered(floor.data, ceiling.data)
+    below, above = x.data < floor.data, x.data > ceiling.data
+
+    def backward(dy: Array) -> None:
+        for source, chosen in ((x, ~(below | above)), (floor, below), (ceiling, above)):
+            if source.requires_grad:
+                accumulate(source, np.where(chosen, dy, 0))
+
+    y = np.clip(x.data, floor.data, ceiling.data)
+    return g.record("clip", y, (x, floor, ceiling), backward)
+
+
+def require_ordered(low: Array, high: Array) -> None:
+    if (low > high).any():
+        raise ValueError(f"clip: low ({low}) must not be above high ({high})")
+
+
+def stop_gradient(g: Tape, x: Operand) -> Tensor:
+    """A copy of x as a constant: no gradient flows back through it.
+
+    >>> Graph().stop_gradient(Tensor(2)).requires_grad
+    False
+    """
+    values = x.data if isinstance(x, Tensor) else g.operands(x)[0].data
+    return g.record("stop_gradient", values.copy(), (), None)

@@ -1,0 +1,100 @@
+"""Attention, time first. Both ops are composed from others, and so need no backward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tape.core import Operand, Tensor
+from tape.ops import checks
+
+if TYPE_CHECKING:
+    from tape.graph import Graph
+
+
+def attention(
+    g: Graph, values: Operand | Sequence[Operand], weights: Operand | Sequence[Operand]
+) -> Tensor:
+    """Σₛ weights[s]·values[s]: values (S, ..., D) or a list of S, weights (S, ...), y (..., D).
+
+    >>> Graph().attention([[1, 0], [0, 1]], [0.25, 0.75]).data.tolist()
+    [0.25, 0.75]
+    """
+    v, w = g.operands(_stacked(g, values), _stacked(g, weights))
+    if v.ndim < 2 or v.shape[:-1] != w.shape or len(v) == 0:
+        raise ValueError(
+            f"attention: the values have shape {v.shape} and the weights {w.shape}, "
+            "but they must be (S, ..., D) and (S, ...) with S at least 1"
+        )
+    return g.sum(g.mul(v, g.reshape(w, (*w.shape, 1))), axis=0)
+
+
+def _stacked(g: Graph, xs: Any) -> Any:
+    has_tensors = isinstance(xs, list | tuple) and any(isinstance(x, Tensor) for x in xs)
+    return g.stack(xs) if has_tensors else xs
+
+
+def dot_product_attention(
+    g: Graph,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Any = None,
+    causal: bool = False,
+    time_axis: int = 0,
+) -> Tensor:
+    """softmax(q·kᵀ/√D)·v, for q (T, ..., D) and k, v (S, ..., D); the middle is batch and heads.
+
+    `mask` broadcasts to (..., T, S), and true means "may attend". `causal` lets query t see keys
+    0 to t. A query with nothing to attend to gives zeros. `time_axis=-2` is PyTorch's layout.
+
+    >>> x = [[1.0], [3.0]]
+    >>> Graph().dot_product_attention([[0], [0]], x, x, causal=True).data.tolist()
+    [[1.0], [2.0]]
+    """
+    op = "dot_product_attention"
+    q, k, v = g.operands(q, k, v)
+    problem = f"{op}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
+    axis = checks.one_axis(op, time_axis, q.ndim)
+    if not q.ndim == k.ndim == v.ndim or axis == q.ndim - 1:
+        raise ValueError(f"{problem}, but each needs the same axes: time, any others, and features")
+    if q.shape[-1] != k.shape[-1] or k.shape[axis] != v.shape[axis] or 0 in (q.size, k.size):
+        raise ValueError(f"{problem}, but q and k need one width and k and v one length, above 0")
+    others = [one for one in range(q.ndim - 1) if one != axis]
+    order = [*others, axis, q.ndim - 1]
+    checks.common_shape(problem, *[tuple(x.shape[one] for one in others) for x in (q, k, v)])
+    q, k, v = (g.transpose(x, order) for x in (q, k, v))  # (..., time, D)
+    T, S = q.shape[-2], k.shape[-2]
+
+    allowed: Any = np.tri(T, S, dtype=bool) if causal else None
+    if mask is not None:
+        mask = _as_allowed(g, mask, (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2]), T, S))
+        allowed = mask if allowed is None else g.where(allowed, mask, 0)
+    if allowed is not None:  # padding may hold NaN, which a weight of 0 would let through
+        asking = g.max(allowed, axis=-1, keepdims=True)
+        seen = g.max(allowed, axis=-2)
+        seen = g.reshape(seen, (*seen.shape, 1))
+        q, k, v = g.where(asking, q, 0), g.where(seen, k, 0), g.where(seen, v, 0)
+
+    keys = g.transpose(k, [*range(k.ndim - 2), -1, -2])
+    scores = g.mul(g.matmul(q, keys), 1 / math.sqrt(q.shape[-1]))
+    if allowed is not None:
+        scores = g.where(allowed, scores, -np.inf)
+    y = g.matmul(g.softmax(scores), v)
+    return g.transpose(y, [order.index(one) for one in range(y.ndim)])
+
+
+def _as_allowed(g: Graph, mask: Any, shape: tuple[int, ...]) -> Any:
+    g.check_values(_require_boolean, mask)
+    ones = g.where(mask, 1, 0)
+    if checks.common_shape("dot_product_attention's mask", ones.shape, shape) != shape:
+        raise ValueError(f"dot_product_attention: the mask {ones.shape} does not fit {shape}")
+    return g.broadcast_to(ones, shape)
+
+
+def _require_boolean(mask: Any) -> None:
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError("dot_product_attention: the mask must be boolean, true for 'may attend'")

@@ -1,0 +1,126 @@
+"""Checks that several ops share. Every error starts with the op's name."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tape import arrays
+from tape.core import Operand, Tape, Tensor
+from tape.kernels import Array
+
+
+def check_values(g: Tape, rule: Any, *values: Any) -> None:
+    """Call `rule` on the arrays behind `values`; it raises if they are outside their domain.
+
+    Layers and losses look at values only through here, so that `tape.compile` can run the same
+    rule again at every call.
+
+    >>> def positive(x):
+    ...     if (x <= 0).any():
+    ...         raise ValueError("my_loss: the target must be positive")
+    >>> Graph().check_values(positive, Tensor([1, 0]))
+    Traceback (most recent call last):
+    ValueError: my_loss: the target must be positive
+    """
+    rule(*[x.data if isinstance(x, Tensor) else np.asarray(x) for x in values])
+
+
+def common_shape(op: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that these broadcast to."""
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"{op}: cannot broadcast shapes {' and '.join(map(str, shapes))}: "
+            "counting from the last axis, sizes must be equal or 1"
+        ) from None
+
+
+def whole_number(op: str, name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{op}: {name} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{op}: {name} must be at least {least}, not {number}")
+    return number
+
+
+def setting(
+    op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf
+) -> float:
+    """A plain finite number that configures an op, and so gets no gradient."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{op}: {name} must be a plain number, not {type(value).__name__}")
+    if not (low <= float(value) <= high and math.isfinite(value)):
+        raise ValueError(
+            f"{op}: {name} must be a finite number in [{low:g}, {high:g}], not {value}"
+        )
+    return float(value)
+
+
+def one_axis(op: str, axis: int, ndim: int) -> int:
+    """`axis`, counted from the front."""
+    if not -ndim <= whole_number(op, "axis", axis) < ndim:
+        raise ValueError(f"{op}: axis {axis} is out of range for {ndim} axes")
+    return int(axis) % ndim
+
+
+Axes = int | tuple[int, ...] | None
+
+
+def some_axes(op: str, axis: Axes, x: Tensor, *, may_be_empty: bool = False) -> tuple[int, ...]:
+    """The axes of `x` that `axis` names, in order; None names all."""
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    axes = tuple(sorted(one_axis(op, one, x.ndim) for one in given))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{op}: axis {axis} names an axis twice")
+    if not may_be_empty and any(x.shape[one] == 0 for one in axes):
+        raise ValueError(f"{op}: axis {axis} of shape {x.shape} is empty")
+    return axes
+
+
+def several(op: str, g: Tape, xs: Iterable[Operand]) -> tuple[Tensor, ...]:
+    """The operands of an op that takes a list."""
+    if isinstance(xs, Tensor) or not isinstance(xs, Iterable):
+        raise TypeError(f"{op}: takes a list of tensors, not one {type(xs).__name__}")
+    if not (tensors := g.operands(*xs)):
+        raise ValueError(f"{op}: the list is empty")
+    return tensors
+
+
+def equal_shapes(op: str, xs: tuple[Tensor, ...]) -> None:
+    for x in xs:
+        if x.shape != xs[0].shape:
+            raise ValueError(f"{op}: the shapes {xs[0].shape} and {x.shape} must be equal")
+
+
+def booleans(condition: Any) -> Array:
+    """A copy of a condition or mask, true wherever it is not zero."""
+    return arrays.real(condition.data if isinstance(condition, Tensor) else condition).astype(bool)
+
+
+def integers(op: str, what: str, values: Any) -> Array:
+    """A copy of ids, labels or lengths, which must be of an integer type."""
+    array = None if isinstance(values, Tensor) else np.asarray(values)
+    if array is None or (array.dtype.kind not in "iu" and array.size):
+        found = "a Tensor" if array is None else array.dtype
+        raise TypeError(f"{op}: each {what} must be an integer, but got {found}")
+    return array.astype(np.intp, "C")
+
+
+def ids_below(op: str, what: str, values: Any, count: int, mask: Array | None = None) -> Array:
+    """A copy of ids in range(count). Any that `mask` omits may be anything; they become −1."""
+    ids = integers(op, what, values)
+    if mask is not None and mask.shape != ids.shape:
+        raise ValueError(f"{op}: the mask has shape {mask.shape} and the {what}s {ids.shape}")
+    kept = ids if mask is None else ids[mask]
+    if kept.size and not 0 <= (int(kept) if kept.ndim == 0 else kept.view(np.uintp).max()) < count:
+        wrong = kept[(kept < 0) | (kept >= count)][0]
+        raise IndexError(f"{op}: {what} {wrong} is out of range: it must be from 0 to {count - 1}")
+    return ids if mask is None else np.where(mask, ids, -1)

@@ -1,0 +1,86 @@
+"""Convolution over time, as one matrix product on gathered windows."""
+
+import numpy as np
+
+from tape.core import Operand, Tape, Tensor
+from tape.kernels import Array, blas
+from tape.ops import checks
+from tape.ops.broadcasting import accumulate
+
+
+def conv1d(
+    g: Tape,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: int = 1,
+    dilation: int = 1,
+    padding: str = "valid",
+) -> Tensor:
+    """y[t] = bias + Σₖ weight[:, :, k] @ x[t·stride + k·dilation], on x padded with zeros.
+
+    x is (T, B, in) or (T, in), weight (out, in, width) as in PyTorch, and bias (out,). "valid"
+    pads nothing. "same" and "causal" give ⌈T/stride⌉ steps: the first pads both ends (an odd zero
+    goes last), and the second only the start, so that no output sees its future.
+
+    >>> Graph().conv1d([[1], [2], [3]], [[[1, 10]]], padding="causal").data.ravel().tolist()
+    [10.0, 21.0, 32.0]
+    """
+    x, weight, *biases = inputs = g.operands(x, weight, *(() if bias is None else (bias,)))
+    _check_shapes(x, weight, biases)
+    stride = checks.whole_number("conv1d", "stride", stride, least=1)
+    dilation = checks.whole_number("conv1d", "dilation", dilation, least=1)
+    (outputs, channels, width), T = weight.shape, len(x)
+    before, after = _padding(padding, T, (width - 1) * dilation, stride)
+    padded = np.pad(x.data, [(before, after)] + [(0, 0)] * (x.ndim - 1))
+    steps = (len(padded) - (width - 1) * dilation - 1) // stride + 1
+    taps = [
+        slice(k * dilation, k * dilation + (steps - 1) * stride + 1, stride) for k in range(width)
+    ]
+    windows = np.stack([padded[tap] for tap in taps], axis=-1)  # (steps, B, in, width)
+    rows, kernel = windows.reshape(-1, channels * width), weight.data.reshape(outputs, -1)
+    y = blas.product(rows, kernel.T).reshape(*windows.shape[:-2], outputs)
+
+    def backward(dy: Array) -> None:
+        drows = dy.reshape(len(rows), outputs)
+        if x.requires_grad:
+            dwindows = blas.product(drows, kernel).reshape(windows.shape)
+            dpadded = np.zeros((before + T + after, *x.shape[1:]), x.dtype)
+            for k, tap in enumerate(taps):
+                dpadded[tap] += dwindows[..., k]
+            x.accumulate(dpadded[before : before + T])
+        if weight.requires_grad:
+            weight.accumulate(blas.product(drows.T, rows).reshape(weight.shape))
+        if biases:
+            accumulate(biases[0], dy)
+
+    return g.record("conv1d", y + biases[0].data if biases else y, inputs, backward)
+
+
+def _check_shapes(x: Tensor, weight: Tensor, biases: list[Tensor]) -> None:
+    if x.ndim not in (2, 3) or weight.ndim != 3 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"conv1d: x has shape {x.shape} and the weight {weight.shape}, "
+            "but they must be (time, batch, in) or (time, in), and (out, in, width)"
+        )
+    if len(x) == 0 or weight.size == 0:
+        raise ValueError(f"conv1d: the sequence {x.shape} or the weight {weight.shape} is empty")
+    if biases and biases[0].shape != weight.shape[:1]:
+        raise ValueError(f"conv1d: the bias has shape {biases[0].shape}, not ({len(weight)},)")
+
+
+def _padding(padding: str, length: int, reach: int, stride: int) -> tuple[int, int]:
+    """The zeros before and after, for a window that spans `reach` + 1 steps."""
+    if padding == "causal":
+        return reach, 0
+    if padding == "same":
+        zeros = max(reach - (length - 1) % stride, 0)
+        return zeros // 2, zeros - zeros // 2
+    if padding != "valid":
+        raise ValueError(f"conv1d: padding must be 'valid', 'same' or 'causal', not {padding!r}")
+    if length <= reach:
+        raise ValueError(
+            f"conv1d: the sequence has {length} steps but the window spans {reach + 1}; "
+            "use padding='same' or 'causal'"
+        )
+    return 0, 0

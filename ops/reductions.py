@@ -1,0 +1,87 @@
+"""Reductions. `axis` is an axis, a tuple of them, or None for all. Sums are taken in float64."""
+
+import math
+
+import numpy as np
+
+from tape.core import Operand, Tape, Tensor
+from tape.kernels import Array
+from tape.ops import checks
+from tape.ops.checks import Axes
+from tape.ops.normalization import exponentials, total
+
+
+def _shaped(y: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    return y if keepdims else y.squeeze(axes)
+
+
+def sum(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum. Every entry gets the dy of its sum.
+
+    >>> Graph().sum([[1, 2], [3, 4]], axis=0).data.tolist()
+    [4.0, 6.0]
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("sum", axis, x, may_be_empty=True)
+    y = total(x.data, axes)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(np.full(x.shape, dy.reshape(y.shape)))
+
+    return g.record("sum", _shaped(y, axes, keepdims), (x,), backward)
+
+
+def mean(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean of N entries. Each gets dy / N.
+
+    >>> Graph().mean([[1, 2], [3, 4]]).item()
+    2.5
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("mean", axis, x)
+    count = math.prod(x.shape[one] for one in axes)
+    y = total(x.data, axes, count)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(np.full(x.shape, dy.reshape(y.shape) / count, x.dtype))
+
+    return g.record("mean", _shaped(y, axes, keepdims), (x,), backward)
+
+
+def max(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest entry, which gets all of dy. In a tie, the first does.
+
+    >>> Graph().max([[1, 5], [3, 4]], axis=1).data.tolist()
+    [5.0, 4.0]
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("max", axis, x)
+    y = np.asarray(x.data.max(axes, keepdims=True))
+
+    def backward(dy: Array) -> None:
+        last = range(-len(axes), 0)
+        moved = np.moveaxis(x.data, axes, last)
+        rows = moved.reshape(y.size, math.prod(x.shape[one] for one in axes))
+        dx = np.zeros(rows.shape, x.dtype)
+        dx[np.arange(len(rows)), rows.argmax(1)] = dy.ravel()
+        x.accumulate(np.moveaxis(dx.reshape(moved.shape), last, axes))
+
+    return g.record("max", _shaped(y, axes, keepdims), (x,), backward)
+
+
+def logsumexp(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """ln Σ eˣ, without overflow. dx = softmax(x)·dy. All −inf gives −inf, and no gradient.
+
+    >>> Graph().logsumexp([1000, -np.inf]).item()
+    1000.0
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("logsumexp", axis, x)
+    parts = exponentials(x.data, axes)
+    y = np.where(parts.banned, -np.inf, parts.shift + np.log(parts.mass))
+    y = np.where(parts.shift == np.inf, np.inf, y).astype(x.dtype)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(parts.softmax * dy.reshape(y.shape))
+
+    return g.record("logsumexp", _shaped(y, axes, keepdims), (x,), backward)

@@ -1,0 +1,73 @@
+"""Picking rows by id, and entries by size."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape import arrays
+from tape.core import Operand, Tape, Tensor
+from tape.kernels import Array
+from tape.ops import checks
+
+
+def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
+    """A copy of the rows of a (V, size) table, for one id or an array: (*ids.shape, size).
+
+    Backward adds dy into those rows, at their cost alone.
+
+    >>> Graph().lookup([[0, 1], [2, 3]], [1, 1, 0]).data.tolist()
+    [[2.0, 3.0], [2.0, 3.0], [0.0, 1.0]]
+    """
+    if not isinstance(table, np.ndarray):  # `operands` would copy all of an array
+        (table,) = g.operands(table)
+    if table.ndim != 2:
+        raise ValueError(f"lookup: the table must be (vocabulary, size), not {table.shape}")
+    rows = checks.ids_below("lookup", "id", ids, len(table))
+    if isinstance(table, np.ndarray):
+        return g.record("lookup", arrays.floats(table[rows]), (), None)
+    source = table
+
+    def backward(dy: Array) -> None:
+        source.accumulate(dy, at=rows if rows.ndim else int(rows))
+
+    return g.record("lookup", source.data.take(rows, 0), (source,), backward)
+
+
+def one_hot(
+    g: Tape, labels: ArrayLike, classes: int, mask: Any = None, dtype: DTypeLike = np.float32
+) -> Tensor:
+    """A constant (*labels.shape, classes), with a 1 at each label and 0 elsewhere.
+
+    Where `mask` (of the labels' shape) is false, the row is all 0 and the label may be anything.
+
+    >>> Graph().one_hot([2, -1], 3, mask=[True, False]).data.tolist()
+    [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
+    """
+    classes = checks.whole_number("one_hot", "classes", classes, least=1)
+    keep = None if mask is None else checks.booleans(mask)
+    ids = checks.ids_below("one_hot", "label", labels, classes, keep)
+    y: Array = (ids[..., None] == np.arange(classes)).astype(arrays.float_dtype(dtype))
+    return g.record("one_hot", y, (), None)
+
+
+def maxout(g: Tape, xs: Iterable[Operand]) -> tuple[Tensor, Array]:
+    """The largest of several values of one shape, entry by entry, and which of them won.
+
+    The winner gets all of dy. In a tie, the first does.
+
+    >>> y, winners = Graph().maxout([[1, 5], [3, 5]])
+    >>> y.data.tolist(), winners.tolist()
+    ([3.0, 5.0], [1, 0])
+    """
+    inputs = checks.several("maxout", g, xs)
+    checks.equal_shapes("maxout", inputs)
+    values = np.array([x.data for x in inputs])
+    winners = np.asarray(values.argmax(0))
+
+    def backward(dy: Array) -> None:
+        for position, x in enumerate(inputs):
+            x.accumulate(np.where(winners == position, dy, 0))
+
+    return g.record("maxout", values.max(0), inputs, backward), winners.copy()

@@ -1,0 +1,84 @@
+"""Turning what users pass into float arrays, and adding into part of one."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape.kernels import Array, rows
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """`dtype`, which must be float32 or float64."""
+    found = np.dtype(dtype)
+    if found not in (FLOAT32, FLOAT64):
+        raise TypeError(f"the dtype must be float32 or float64, not {found}")
+    return found
+
+
+def real(data: ArrayLike) -> Array:
+    """`data` as an array of real numbers, copied only if it was no array."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: pass `.filled(...)` and a mask")
+    array = np.asarray(data)
+    if array.dtype.kind not in "fiub":
+        kind = {"c": "complex numbers", "U": "text", "S": "text"}.get(array.dtype.kind)
+        what = "None" if data is None else kind or f"{array.dtype} data"
+        raise TypeError(f"a tensor holds real numbers, not {what}")
+    return array
+
+
+def floats(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """A C-contiguous copy of `data`. Without a `dtype` it is float32, unless `data` is float64."""
+    array = real(data)
+    if dtype is None:
+        is_double = hasattr(data, "dtype") and array.dtype.kind == "f" and array.itemsize >= 8
+        dtype = FLOAT64 if is_double else FLOAT32
+    elif dtype is not FLOAT32:
+        dtype = float_dtype(dtype)
+    return array.astype(dtype, "C")
+
+
+def result(value: Any) -> Array:
+    """An op's result that is no plain array: NumPy returns scalars in place of 0-d arrays."""
+    return np.asarray(value) if isinstance(value, np.floating) else floats(value)
+
+
+def matching(grad: Array | None, data: Array) -> Array:
+    """`grad` if it has the shape and dtype of `data` (which users may replace), or one that has."""
+    if grad is None or grad.shape != data.shape:
+        return np.zeros(data.shape, data.dtype)
+    return grad if grad.dtype is data.dtype else grad.astype(data.dtype, copy=False)
+
+
+def gradient_for(dx: ArrayLike, data: Array, caller: str) -> Array:
+    """`dx` as an array, which must have exactly the shape of `data`."""
+    array = real(dx)
+    if array.shape != data.shape:
+        raise ValueError(
+            f"{caller}: a gradient of shape {array.shape} does not fit a value of shape "
+            f"{data.shape}; sum over any axes that were broadcast"
+        )
+    return array
+
+
+def is_rows(key: Any) -> bool:
+    """Whether an index picks whole rows by an array of ids."""
+    return isinstance(key, np.ndarray) and key.dtype.kind in "iu"
+
+
+def add_at(grad: Array, key: Any, dx: ArrayLike) -> None:
+    """grad[key] += dx, where an entry that `key` picks several times gets every share."""
+    if is_rows(key) and grad.ndim and key.size and 0 <= key.min() <= key.max() < len(grad):
+        values = gradient_for(dx, np.broadcast_to(0, key.shape + grad.shape[1:]), "accumulate")
+        values = np.ascontiguousarray(values, grad.dtype).reshape(key.size, -1)
+        rows.scatter_add(values, key.astype(np.intp).ravel(), grad.reshape(len(grad), -1))
+        return
+    part = grad[key]
+    values = gradient_for(dx, part, "accumulate")
+    if isinstance(part, np.ndarray) and part.base is grad:  # a view, so nothing is picked twice
+        part += values
+    else:
+        np.add.at(grad, key, values)

@@ -1,0 +1,171 @@
+"""Matrix products: mat-vec both ways, and a register-tiled product with a packed right side.
+
+BLAS repacks its right-hand matrix at every call, which for the few rows of one time step costs
+as much as the arithmetic. `pack` does that once, and `multiply` can then be called many times.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tape.kernels import Array, workspace
+from tape.kernels.jit import inlined, kernel
+from tape.kernels.vector import BYTES, entry, lanes, load, load_whole, splat, store, total
+
+# For `multiply`. Numba would compile it anew for each of Python's own True and False.
+ASSIGN, ADD = np.False_, np.True_
+
+_TILE = 6  # rows of a tile: 12 AVX2 registers of sums, 2 of the right side and 1 of the left
+_DEPTH = 256  # of the inner axis at a time, so that a panel stays in the first-level cache
+_ROWS = 96  # of the left side at a time, so that they stay in the second
+
+
+@kernel
+def matvec(matrix: Array, x: Array, y: Array) -> None:
+    """y = matrix @ x. Four rows share each load of x."""
+    m, n = matrix.shape
+    step = lanes(x)
+    whole = n - n % step
+    for i in range(0, m, 4):
+        i1, i2, i3 = min(i + 1, m - 1), min(i + 2, m - 1), min(i + 3, m - 1)
+        s0 = s1 = s2 = s3 = splat(x, 0)
+        for j in range(0, whole, step):
+            v = load_whole(x, j)
+            s0 += v * load_whole(matrix, i * n + j)
+            s1 += v * load_whole(matrix, i1 * n + j)
+            s2 += v * load_whole(matrix, i2 * n + j)
+            s3 += v * load_whole(matrix, i3 * n + j)
+        if whole < n:
+            v = load(x, whole)
+            s0 += v * load(matrix[i], whole)
+            s1 += v * load(matrix[i1], whole)
+            s2 += v * load(matrix[i2], whole)
+            s3 += v * load(matrix[i3], whole)
+        y[i], y[i1], y[i2], y[i3] = total(s0), total(s1), total(s2), total(s3)
+
+
+@kernel
+def add_vecmat(x: Array, matrix: Array, y: Array) -> None:
+    """y += x @ matrix. Four rows share each load and store of y."""
+    m, n = matrix.shape
+    step = lanes(x)
+    whole = n - n % step
+    tail = splat(x, 0)  # the last, partial vector of y: a masked store is slow, so do just one
+    for i in range(0, m - 3, 4):
+        x0, x1, x2, x3, at = entry(x, i), entry(x, i + 1), entry(x, i + 2), entry(x, i + 3), i * n
+        for j in range(0, whole, step):
+            s = load_whole(y, j) + x0 * load_whole(matrix, at + j)
+            s += x1 * load_whole(matrix, at + n + j)
+            s += x2 * load_whole(matrix, at + 2 * n + j)
+            store(y, j, s + x3 * load_whole(matrix, at + 3 * n + j))
+        if whole < n:  # lanes past the row's end hold the next row, and are never stored
+            at += whole
+            pair = x0 * load(matrix, at) + x1 * load(matrix, at + n)
+            tail += pair + x2 * load(matrix, at + 2 * n) + x3 * load(matrix, at + 3 * n)
+    for i in range(m - m % 4, m):
+        for j in range(0, n, step):
+            store(y, j, load(y, j) + entry(x, i) * load(matrix, i * n + j))
+    if whole < n:
+        store(y, whole, load(y, whole) + tail)
+
+
+def panels_shape(k: int, n: int, dtype: np.dtype[np.floating]) -> tuple[int, int, int]:
+    """The shape of a packed (k, n) matrix: panels of k rows, each one vector wide."""
+    width = BYTES // dtype.itemsize
+    return -(-n // width), k, width
+
+
+def packed(matrix: Array, transposed: bool) -> Array:
+    """`matrix`, or its transpose, packed as the right side of `multiply`."""
+    k, n = matrix.shape[::-1] if transposed else matrix.shape
+    panels = workspace.empty(panels_shape(k, n, matrix.dtype), matrix.dtype)
+    pack(matrix, transposed, panels)
+    return panels
+
+
+@kernel
+def pack(matrix: Array, transposed: bool, panels: Array) -> None:
+    """Cut `matrix`, or its transpose, into panels. Columns past its edge are zeros."""
+    count, k, _ = panels.shape
+    width = lanes(matrix)
+    if not transposed:
+        for first in range(0, k, 8):  # a few rows at a time: both sides are then read in runs
+            for panel in range(count):
+                for p in range(first, min(first + 8, k)):
+                    store(panels, (panel * k + p) * width, load(matrix[p], panel * width))
+        return
+    for panel in range(count):
+        target, first = panels[panel], panel * width
+        columns = min(width, len(matrix) - first)
+        for p in range(k):
+            if columns < width:
+                store(target, p * width, 0)
+            for column in range(columns):
+                target[p, column] = entry(matrix, (first + column) * k + p)
+
+
+@inlined
+def _finish(row: Array, j: int, sums: Array, adding: bool) -> None:
+    store(row, j, load(row, j) + sums if adding else sums)
+
+
+@inlined
+def _tile(
+    height: Any, rows: int, a: Array, i: int, start: int, panel: Array, c: Array, j: int, add: Any
+) -> None:
+    """c[i : i+rows, j : j+lanes] (+)= a[i : i+rows, start : start+depth] @ panel.
+
+    `height` ≥ `rows` is a constant at each call, so the branches on it compile away and the sums
+    stay in registers.
+    """
+    k = a.shape[1]
+    a0 = i * k + start
+    a1, a2, a3 = a0 + min(1, rows - 1) * k, a0 + 2 * k, a0 + min(3, rows - 1) * k
+    s0 = s1 = s2 = s3 = s4 = s5 = splat(a, 0)
+    for p in range(len(panel)):
+        v = load_whole(panel, p * lanes(a))
+        s0 += entry(a, a0 + p) * v
+        s1 += entry(a, a1 + p) * v
+        if height > 2:
+            s2 += entry(a, a2 + p) * v
+            s3 += entry(a, a3 + p) * v
+        if height > 4:
+            s4 += entry(a, a0 + 4 * k + p) * v
+        if height > 5:
+            s5 += entry(a, a0 + 5 * k + p) * v
+    _finish(c[i], j, s0, add)
+    if rows > 1:
+        _finish(c[i + 1], j, s1, add)
+    if height > 2:
+        _finish(c[i + 2], j, s2, add)
+    if height > 2 and rows > 3:
+        _finish(c[i + 3], j, s3, add)
+    if height > 4:
+        _finish(c[i + 4], j, s4, add)
+    if height > 5:
+        _finish(c[i + 5], j, s5, add)
+
+
+@kernel
+def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
+    """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
+    m, k = a.shape
+    for first in range(0, m, _ROWS):
+        block = min(_ROWS, m - first)
+        tiles = (block + _TILE - 1) // _TILE
+        least, taller = block // tiles, block % tiles  # even heights: 25 rows are 5 tiles of 5
+        for start in range(0, k, _DEPTH):
+            add = adding or start > 0
+            for index in range(len(panels)):
+                panel, i, j = panels[index, start : start + _DEPTH], first, index * lanes(a)
+                for tile in range(tiles):
+                    rows = least + (tile < taller)
+                    if rows == 6:
+                        _tile(np.intp(6), rows, a, i, start, panel, c, j, add)
+                    elif rows == 5:
+                        _tile(np.intp(5), rows, a, i, start, panel, c, j, add)
+                    elif rows > 2:
+                        _tile(np.intp(4), rows, a, i, start, panel, c, j, add)
+                    else:
+                        _tile(np.intp(2), rows, a, i, start, panel, c, j, add)
+                    i += rows

@@ -1,0 +1,68 @@
+"""Splitting work over threads that sleep between jobs, and so share a busy machine well."""
+
+import operator
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+_WORTH_A_THREAD = 4_000_000  # multiply-adds: about twice the cost of waking one
+_MOST = 1024
+
+_chosen: int | None = None
+_pool = ThreadPoolExecutor(_MOST, "tape")  # starts a thread only when none is idle
+
+
+def set_num_threads(count: int | None) -> None:
+    """Use at most `count` threads in each large op. `None` restores the default.
+
+    Results are the same from run to run for one count, and may differ in rounding between counts.
+    """
+    global _chosen
+    if count is not None:
+        if isinstance(count, bool) or not hasattr(count, "__index__"):
+            raise TypeError(f"set_num_threads: the count must be a whole number, not {count!r}")
+        count = operator.index(count)
+        if not 1 <= count <= _MOST:
+            raise ValueError(f"set_num_threads: the count must be from 1 to {_MOST}, not {count}")
+    _chosen = count
+
+
+def get_num_threads() -> int:
+    """The count that was set, or else the CPUs we may run on, capped by `OMP_NUM_THREADS`."""
+    if _chosen is not None:
+        return _chosen
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    wish = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(cpus or 1, (int(wish) if wish.isdecimal() else 0) or _MOST)
+
+
+def split(job: Callable[[int, int], object], count: int, work: int, least: int = 1) -> None:
+    """Call `job(start, stop)` on parts of `range(count)` at once, each of `least` items or more.
+
+    `work` is the whole job's multiply-adds. The parts depend on nothing but the arguments and
+    the thread count, which keeps results repeatable.
+    """
+    parts = min(count // least, work // _WORTH_A_THREAD)
+    parts = min(parts, get_num_threads()) if parts > 1 else 1
+    if parts == 1:
+        job(0, count)
+        return
+    edges = [count * part // parts for part in range(parts + 1)]
+    others = [_pool.submit(job, edges[part], edges[part + 1]) for part in range(1, parts)]
+    try:
+        job(0, edges[1])
+    except BaseException:
+        wait(others)
+        raise
+    for other in others:
+        other.result()
+
+
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads."""
+    global _pool
+    _pool = ThreadPoolExecutor(_MOST, "tape")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

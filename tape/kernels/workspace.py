@@ -1,0 +1,60 @@
+"""Scratch arrays for the fused ops, pooled so that a training step causes no page faults.
+
+A large array from NumPy is new memory, which the system must map and zero page by page, at every
+step. A block from here goes back to the pool when the last view of it dies. Only private arrays
+belong here, never one that a user will see.
+"""
+
+import contextlib
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tape.kernels import Array
+
+_SMALL = 1 << 16  # bytes; the allocator reuses smaller arrays well enough
+_MOST_IDLE = 1 << 29  # bytes kept for reuse
+_ALIGNMENT = 64
+
+# A deque's append and pop are atomic, so threads and finalizers need no lock.
+_idle: deque[Array] = deque(maxlen=64)
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An uninitialised array. A large one starts on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _SMALL:
+        return np.empty(shape, dtype)
+    block = _take(size)
+    lease = np.frombuffer(block.data[:size], dtype)  # every view of the result keeps this alive
+    weakref.finalize(lease, _give_back, block).atexit = False
+    return lease.reshape(shape)
+
+
+def release() -> None:
+    """Give all idle memory back to the system."""
+    _idle.clear()
+
+
+def _take(size: int) -> Array:
+    for _ in range(len(_idle)):
+        try:
+            block = _idle.pop()
+        except IndexError:  # another thread was quicker
+            break
+        if size <= block.size <= size + size // 4:
+            return block
+        _idle.appendleft(block)
+    with contextlib.suppress(IndexError):
+        _idle.popleft()  # sizes have changed: let a block go, or the pool would keep one of each
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size]
+
+
+def _give_back(block: Array) -> None:
+    if block.size + sum(idle.size for idle in _idle.copy()) <= _MOST_IDLE:
+        _idle.append(block)

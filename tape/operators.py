@@ -1,0 +1,162 @@
+"""How a tensor behaves as a Python value: operators, comparisons, printing and conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from tape.kernels import Array
+
+if TYPE_CHECKING:
+    from tape.core import Operand, Tensor
+
+# The graphs whose `with` blocks we are inside, innermost last.
+entered: ContextVar[tuple[Any, ...]] = ContextVar("entered", default=())
+
+
+def _apply(op: str, spelling: str, *operands: Any) -> Tensor:
+    graphs = entered.get()
+    if not graphs:
+        call = f"g.{op}({'a, b' if len(operands) == 2 else 'a'})"
+        raise RuntimeError(
+            f"`{spelling}` on a tensor needs a graph to record on: write it inside "
+            f"`with Graph() as g:`, or write `{call}`. To work on the values alone, use `a.data`"
+        )
+    return getattr(graphs[-1], op)(*operands)  # type: ignore[no-any-return]
+
+
+def _values(x: Any) -> Any:
+    return x.data if isinstance(x, Operators) else x
+
+
+class Operators:
+    """The base of `Tensor`. Arithmetic records on the graph of the enclosing `with` block."""
+
+    __slots__ = ("__weakref__",)
+    __array_priority__ = 1000  # so that `array * tensor` comes here
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:
+        data: Array
+        name: str | None
+        requires_grad: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def size(self) -> int:
+        return self.data.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def item(self) -> float:
+        """The one number in this tensor."""
+        if self.data.size != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not one number; use `.data`")
+        return float(self.data.item())
+
+    def __float__(self) -> float:
+        return self.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.data)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.data, separator=", ", prefix="Tensor(", threshold=100)
+        notes = [f"shape={self.shape}"] * (self.size > 100) + [f"dtype={self.dtype}"]
+        notes += ["requires_grad=False"] * (not self.requires_grad)
+        notes += [f"name={self.name!r}"] * (self.name is not None)
+        return f"Tensor({values}, {', '.join(notes)})"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "a Tensor cannot become an array, which would cut its gradient. Use the graph's ops "
+            "(g.stack joins a list of tensors), or `t.data` for the values alone"
+        )
+
+    def __lt__(self, other: Operand) -> Any:
+        return self.data < _values(other)
+
+    def __le__(self, other: Operand) -> Any:
+        return self.data <= _values(other)
+
+    def __gt__(self, other: Operand) -> Any:
+        return self.data > _values(other)
+
+    def __ge__(self, other: Operand) -> Any:
+        return self.data >= _values(other)
+
+    def __eq__(self, other: object) -> Any:
+        return self.data == _values(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self.data != _values(other)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return _apply("add", "a + b", self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return _apply("add", "a + b", other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return _apply("sub", "a - b", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return _apply("sub", "a - b", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return _apply("mul", "a * b", self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return _apply("mul", "a * b", other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return _apply("div", "a / b", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return _apply("div", "a / b", other, self)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return _apply("matmul", "a @ b", self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return _apply("matmul", "a @ b", other, self)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return _apply("power", "a ** b", self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return _apply("power", "a ** b", other, self)
+
+    def __neg__(self) -> Tensor:
+        return _apply("neg", "-a", self)
+
+    def __abs__(self) -> Tensor:
+        return _apply("abs", "abs(a)", self)
+
+    @property
+    def T(self) -> Tensor:
+        return _apply("transpose", "a.T", self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return _apply("index", "a[b]", self, key)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
