@@ -1,0 +1,37 @@
+"""Losses: `NAME(g, prediction, target, *, weights=None, mask=None, reduction=...)`.
+
+The prediction is (..., K): the last axis holds one example's outputs, and every other axis counts
+examples. A loss makes one term for each entry (`cross_entropy` and `cosine_proximity`, one for each
+example), and then:
+
+- `weights`, of length K, scales each output.
+- `mask`, boolean or non-negative, scales each example or each entry. Where it is 0 the term is
+  exactly 0 and sends no gradient, whatever the inputs hold there.
+- `reduction` is "none" for the terms, "sum" for their sum, "mean" for that sum over the sum of the
+  mask (or the count of terms), or "batchmean" for that sum over the number of examples.
+
+Every loss is composed from the graph's ops, so none has a backward of its own.
+"""
+
+from tape.losses.alignment import cosine_proximity, hinge, squared_hinge, wasserstein
+from tape.losses.classification import binary_cross_entropy, cross_entropy
+from tape.losses.distributions import gaussian_kl, kl_divergence, poisson
+from tape.losses.regression import l1, l2, mae, mape, mse, msle
+
+__all__ = [
+    "binary_cross_entropy",
+    "cosine_proximity",
+    "cross_entropy",
+    "gaussian_kl",
+    "hinge",
+    "kl_divergence",
+    "l1",
+    "l2",
+    "mae",
+    "mape",
+    "mse",
+    "msle",
+    "poisson",
+    "squared_hinge",
+    "wasserstein",
+]

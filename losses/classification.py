@@ -1,0 +1,126 @@
+"""The two cross-entropies."""
+
+from typing import Any
+
+import numpy as np
+
+from tape.core import Operand, Tensor
+from tape.graph import Graph
+from tape.losses import domains
+from tape.losses.batch import Batch, Reduction, prepare
+from tape.ops import checks
+
+_EPS = 1e-7
+
+
+def cross_entropy(
+    g: Graph,
+    prediction: Operand,
+    target: Operand,
+    *,
+    weights: Operand | None = None,
+    mask: Operand | None = None,
+    reduction: Reduction = "mean",
+    from_logits: bool = True,
+    label_smoothing: float = 0.0,
+    eps: float = _EPS,
+) -> Tensor:
+    """−Σ w·y·log_softmax(z), one term for each example, for logits z of shape (..., K).
+
+    The target is integer labels (...), or dense (..., K) with any row sum. `label_smoothing` makes
+    y into (1 − ε)·y + ε/K. With `from_logits=False` the prediction holds probabilities, which are
+    clipped to [eps, 1 − eps].
+
+    >>> tape.losses.cross_entropy(Graph(), [[0, 200], [0, 200]], [0, 1]).item()
+    100.0
+    """
+    name = "cross_entropy"
+    (z,) = g.operands(prediction)
+    has_labels = _shape(target) == z.shape[:-1]
+    fused = has_labels and weights is None and from_logits is True and label_smoothing == 0
+    if fused and mask is None and reduction == "mean":  # most calls: skip all that they do not use
+        terms = g.softmax_cross_entropy(z, target)
+        return g.mean(terms) if terms.ndim else terms
+
+    _check_settings(name, from_logits, label_smoothing, eps)
+    if has_labels:
+        batch = Batch(g, name, z, weights, mask, reduction, per_example=True)
+        if fused:
+            return batch.reduce(g.softmax_cross_entropy(z, target, mask=batch.mask))
+        labels: Any = target
+        z, y = batch.inputs(z, g.one_hot(labels, z.shape[-1], mask=batch.mask, dtype=z.dtype))
+    elif _shape(target) == z.shape:
+        z, y, batch = prepare(
+            g, name, prediction, target, weights, mask, reduction, per_example=True
+        )
+        batch.require("dense target", y, domains.NON_NEGATIVE)
+    else:
+        raise ValueError(
+            f"{name}: a prediction of shape {z.shape} needs labels of shape {z.shape[:-1]} or a "
+            f"dense target of shape {z.shape}, but the target has shape {_shape(target)}"
+        )
+
+    y = batch.weigh(_smoothed(g, y, label_smoothing, classes=z.shape[-1]))
+    if from_logits:
+        return batch.reduce(g.softmax_cross_entropy(z, y))
+    batch.require("prediction", z, domains.PREDICTED_PROBABILITY)
+    return batch.reduce(g.sum(_surprise(g, y, z, eps), axis=-1))
+
+
+def binary_cross_entropy(
+    g: Graph,
+    prediction: Operand,
+    target: Operand,
+    *,
+    from_logits: bool,
+    weights: Operand | None = None,
+    mask: Operand | None = None,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    eps: float = _EPS,
+) -> Tensor:
+    """−y·ln p − (1 − y)·ln(1 − p) for each entry, with y between 0 and 1.
+
+    `from_logits` has no default, because either mistake would train on quietly. If true, the
+    prediction is z with p = σ(z), and a term equals softplus(z) − y·z. If false it is p, which is
+    clipped to [eps, 1 − eps]. `label_smoothing` makes y into (1 − ε)·y + ε/2.
+
+    >>> tape.losses.binary_cross_entropy(Graph(), [-20], [1], from_logits=True).item()
+    20.0
+    """
+    name = "binary_cross_entropy"
+    _check_settings(name, from_logits, label_smoothing, eps)
+    a, y, batch = prepare(g, name, prediction, target, weights, mask, reduction)
+    batch.require("target", y, domains.ZERO_TO_ONE)
+    y = _smoothed(g, y, label_smoothing, classes=2)
+    if from_logits:  # two positive parts: softplus(z) − y·z would round a small loss to 0
+        yes, no = _share(g, y, g.softplus(g.neg(a))), _share(g, g.sub(1, y), g.softplus(a))
+    else:
+        batch.require("prediction", a, domains.PREDICTED_PROBABILITY)
+        yes, no = _surprise(g, y, a, eps), _surprise(g, g.sub(1, y), g.sub(1, a), eps)
+    return batch.reduce(g.add(yes, no))
+
+
+def _shape(target: Any) -> tuple[int, ...]:
+    return () if type(target) is int else np.shape(target)  # np.shape is slow on a plain number
+
+
+def _check_settings(name: str, from_logits: bool, label_smoothing: float, eps: float) -> None:
+    if not isinstance(from_logits, bool | np.bool_):
+        raise TypeError(f"{name}: from_logits must be True or False, not {from_logits!r}")
+    checks.setting(name, "label_smoothing", label_smoothing, 0, 1)
+    checks.setting(name, "eps", eps, 0, 0.5)
+
+
+def _smoothed(g: Graph, y: Tensor, amount: float, classes: int) -> Tensor:
+    return g.add(g.mul(y, 1 - amount), amount / classes) if amount else y
+
+
+def _surprise(g: Graph, y: Tensor, p: Tensor, eps: float) -> Tensor:
+    """−y·ln p, with p clipped to [eps, 1 − eps]."""
+    return g.neg(g.xlogy(y, g.clip(p, eps, 1 - eps)))
+
+
+def _share(g: Graph, y: Tensor, cost: Tensor) -> Tensor:
+    """y·cost, with 0·∞ = 0."""
+    return g.mul(y, g.where(y, cost, g.minimum(cost, float(np.finfo(cost.dtype).max))))

@@ -1,0 +1,65 @@
+"""Losses whose prediction a describes a distribution."""
+
+from tape.core import Operand, Tensor
+from tape.graph import Graph
+from tape.losses import domains
+from tape.losses.batch import Reduction, prepare
+
+
+def poisson(
+    g: Graph,
+    prediction: Operand,
+    target: Operand,
+    *,
+    weights: Operand | None = None,
+    mask: Operand | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """a − y·ln a, for a rate a (not its logarithm) and a count y, with 0·ln 0 = 0.
+
+    >>> tape.losses.poisson(Graph(), [1, 0], [3, 0]).item()
+    0.5
+    """
+    a, y, batch = prepare(g, "poisson", prediction, target, weights, mask, reduction)
+    batch.require("prediction", a, domains.PREDICTED_NON_NEGATIVE)
+    batch.require("target", y, domains.NON_NEGATIVE)
+    return batch.reduce(g.sub(a, g.xlogy(y, a)))
+
+
+def kl_divergence(
+    g: Graph,
+    prediction: Operand,
+    target: Operand,
+    *,
+    weights: Operand | None = None,
+    mask: Operand | None = None,
+    reduction: Reduction = "batchmean",
+) -> Tensor:
+    """y·ln(y / a), for probabilities a (not their logarithms) and y, with 0·ln 0 = 0.
+
+    >>> tape.losses.kl_divergence(Graph(), [0.5, 0.5], [1, 0]).item()
+    0.69314...
+    """
+    a, y, batch = prepare(g, "kl_divergence", prediction, target, weights, mask, reduction)
+    batch.require("prediction", a, domains.PREDICTED_NON_NEGATIVE)
+    batch.require("target", y, domains.NON_NEGATIVE)
+    return batch.reduce(g.sub(g.xlogy(y, y), g.xlogy(y, a)))
+
+
+def gaussian_kl(
+    g: Graph,
+    mean: Operand,
+    log_variance: Operand,
+    *,
+    weights: Operand | None = None,
+    mask: Operand | None = None,
+    reduction: Reduction = "batchmean",
+) -> Tensor:
+    """½(μ² + exp λ − 1 − λ): the divergence of N(μ, exp λ) from N(0, 1), as in a VAE.
+
+    >>> tape.losses.gaussian_kl(Graph(), [2, 0], [0, 0]).item()
+    2.0
+    """
+    mu, log_var, batch = prepare(g, "gaussian_kl", mean, log_variance, weights, mask, reduction)
+    spread = g.sub(g.sub(g.exp(log_var), 1), log_var)
+    return batch.reduce(g.mul(0.5, g.add(g.mul(mu, mu), spread)))
