@@ -1,0 +1,189 @@
+"""`RNN`, `GRU` and `LSTM`: stacks of the fused ops, with PyTorch's weights and state shapes.
+
+Each is called as `y, state = layer(g, x, state=None, lengths=None)`. With L layers and D
+directions:
+
+    x        (T, B, input_size), or ids (T, B) if `table=` gives their (V, input_size) table
+    state    h (L·D, B, H), or for the LSTM (h, c); None is zeros
+    lengths  B integers from 1 to T. Later steps are padding, and affect nothing
+    y        (T, B, D·H), the top layer's h at each step; 0 at padding
+
+One example may come without the batch axis. `dropout` acts between layers.
+"""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape.core import Operand, Tensor
+from tape.graph import Graph
+from tape.nn.building import Builder, Seed
+from tape.nn.module import Module
+from tape.ops import checks
+
+
+class _Stack(Module):
+    """The weights of each layer and direction, and the loop over them."""
+
+    _gates: ClassVar[int]
+
+    def _build(
+        self, build: Builder, input_size: int, hidden_size: int, num_layers: int,
+        bias: bool, dropout: float, bidirectional: bool,
+    ) -> None:  # fmt: skip
+        self.input_size = build.size("input_size", input_size)
+        self.hidden_size = H = build.size("hidden_size", hidden_size)
+        self.num_layers = build.size("num_layers", num_layers)
+        self.bias = build.flag("bias", bias)
+        self.dropout = checks.setting(build.layer, "dropout", dropout, 0, 1)
+        self.bidirectional = build.flag("bidirectional", bidirectional)
+        self._names: list[list[str]] = []  # of the weights, for each row of the state
+        rows, suffixes = self._gates * H, ("", "_reverse")[: 1 + self.bidirectional]
+        for layer in range(self.num_layers):
+            width = len(suffixes) * H if layer else self.input_size
+            shapes: dict[str, tuple[int, ...]] = {
+                "weight_ih": (rows, width),
+                "weight_hh": (rows, H),
+            }
+            if bias:
+                shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+            for suffix in suffixes:
+                self._names.append([f"{name}_l{layer}{suffix}" for name in shapes])
+                for name, shape in zip(self._names[-1], shapes.values(), strict=True):
+                    setattr(self, name, build.uniform(name, shape, H))
+
+    def _run(
+        self, g: Graph, op: Any, x: Any, firsts: list[Any], lengths: Any, table: Any, **options: Any
+    ) -> tuple[Tensor, list[Any]]:
+        """The top layer's output, and the last state of each layer and direction."""
+        lasts: list[Any] = []
+        for layer in range(self.num_layers):
+            if layer and self.dropout:
+                x = g.dropout(x, self.dropout)
+            outputs = []
+            for reverse in (False, True)[: 1 + self.bidirectional]:
+                row = len(lasts)
+                y, last = op(
+                    x, *[getattr(self, name) for name in self._names[row]], state=firsts[row],
+                    lengths=lengths, reverse=reverse, table=table, **options,
+                )  # fmt: skip
+                outputs.append(y)
+                lasts.append(last)
+            x, table = g.concat(outputs) if self.bidirectional else outputs[0], None
+        return x, lasts
+
+    def _rows(self, g: Graph, state: Any, x: Any, table: Any) -> list[Any]:
+        """A state's part for each layer and direction, once x and the state are seen to fit."""
+        shape, count = np.shape(x), len(self._names)
+        steps = shape[:-1] if table is None else shape
+        if table is None and (len(steps) not in (1, 2) or shape[-1] != self.input_size):
+            raise ValueError(
+                f"{type(self).__name__}: x has shape {shape}, but it must be "
+                f"(time, batch, {self.input_size}) or (time, {self.input_size})"
+            )
+        if state is None:
+            return [None] * count
+        if isinstance(state, tuple):
+            raise TypeError(f"{type(self).__name__}: expected one array as a state, not a tuple")
+        if np.shape(state) != (needed := (count, *steps[1:], self.hidden_size)):
+            raise ValueError(
+                f"{type(self).__name__}: a state has shape {np.shape(state)}, but x of shape "
+                f"{shape} needs {needed}, with a row for each layer and direction"
+            )
+        if not isinstance(state, Tensor):
+            return [state[row] for row in range(count)]
+        return [g.index(state, row) for row in range(count)]
+
+
+def _stacked(g: Graph, rows: list[Tensor]) -> Tensor:
+    return g.stack(rows) if len(rows) > 1 else g.reshape(rows[0], (1, *rows[0].shape))  # quicker
+
+
+class RNN(_Stack):
+    """h = φ(W_ih x + b_ih + W_hh h + b_hh) over a sequence, where φ is "tanh" or "relu".
+
+    >>> y, h = tape.nn.RNN(3, 4, num_layers=2)(Graph(), np.ones((10, 5, 3)))
+    >>> y.shape, h.shape
+    ((10, 5, 4), (2, 5, 4))
+    """
+
+    _gates = 1
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1,
+        *, nonlinearity: str = "tanh", bias: bool = True, dropout: float = 0.0,
+        bidirectional: bool = False, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
+        self.nonlinearity = build.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
+
+    def forward(
+        self, g: Graph, x: Operand, state: Operand | None = None, lengths: ArrayLike | None = None,
+        *, table: Operand | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        firsts = self._rows(g, state, x, table)
+        y, lasts = self._run(g, g.rnn, x, firsts, lengths, table, nonlinearity=self.nonlinearity)
+        return y, _stacked(g, lasts)
+
+
+class GRU(_Stack):
+    """The equations of `GRUCell` over a sequence.
+
+    >>> y, h = tape.nn.GRU(3, 4, bidirectional=True)(Graph(), np.ones((10, 3)))
+    >>> y.shape, h.shape
+    ((10, 8), (2, 4))
+    """
+
+    _gates = 3
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1,
+        *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
+        rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
+
+    def forward(
+        self, g: Graph, x: Operand, state: Operand | None = None, lengths: ArrayLike | None = None,
+        *, table: Operand | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        y, lasts = self._run(g, g.gru, x, self._rows(g, state, x, table), lengths, table)
+        return y, _stacked(g, lasts)
+
+
+class LSTM(_Stack):
+    """The equations of `LSTMCell` over a sequence. `forget_bias` starts the forget gates' bias.
+
+    >>> y, (h, c) = tape.nn.LSTM(3, 4)(Graph(), np.ones((10, 2, 3)), lengths=[10, 7])
+    >>> y.shape, h.shape, c.shape
+    ((10, 2, 4), (1, 2, 4), (1, 2, 4))
+    """
+
+    _gates = 4
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1,
+        *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
+        forget_bias: float | None = None, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
+        for names in self._names:
+            biases = [getattr(self, name) for name in names[2:]] or [None, None]
+            build.set_forget_bias(forget_bias, *biases)
+
+    def forward(
+        self, g: Graph, x: Operand, state: tuple[Operand, Operand] | None = None,
+        lengths: ArrayLike | None = None, *, table: Operand | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:  # fmt: skip
+        if state is None:
+            firsts = self._rows(g, None, x, table)
+        elif isinstance(state, tuple | list) and len(state) == 2:
+            firsts = list(zip(*[self._rows(g, part, x, table) for part in state], strict=True))
+        else:
+            raise TypeError(f"LSTM: the state must be a pair (h, c), not {type(state).__name__}")
+        y, lasts = self._run(g, g.lstm, x, firsts, lengths, table)
+        return y, (_stacked(g, [h for h, _ in lasts]), _stacked(g, [c for _, c in lasts]))

@@ -1,0 +1,189 @@
+"""Layers without a state. Each is called as `layer(g, x)`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape.core import Operand, Tensor
+from tape.graph import Graph
+from tape.nn.building import Builder, Seed
+from tape.nn.module import Module
+from tape.ops import checks
+
+Activation = str | Callable[[Graph, Tensor], Tensor] | None
+ACTIVATIONS = (
+    "tanh", "sigmoid", "relu", "leaky_relu", "elu", "selu", "softplus", "gelu",
+    "bipolar_relu", "bipolar_elu", "bipolar_selu", "softmax",
+)  # fmt: skip
+
+
+def activate(g: Graph, activation: Activation, x: Tensor) -> Tensor:
+    """Apply an op given by name, or a function of `(g, x)`, or nothing."""
+    if isinstance(activation, str):
+        y: Tensor = getattr(g, activation)(x)
+        return y
+    return x if activation is None else activation(g, x)
+
+
+def checked_activation(build: Builder, name: str, activation: Activation) -> Activation:
+    if activation is None or callable(activation):
+        return activation
+    return build.choice(name, activation, ACTIVATIONS)
+
+
+class Linear(Module):
+    """x @ weightᵀ + bias, from (..., in_features) to (..., out_features).
+
+    >>> tape.nn.Linear(3, 2, rng=0)(Graph(), np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True,
+        *, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self.in_features = fan = build.size("in_features", in_features)
+        self.out_features = size = build.size("out_features", out_features)
+        self.weight = build.uniform("weight", (size, fan), fan)
+        self.bias = build.uniform("bias", (size,), fan) if build.flag("bias", bias) else None
+
+    def forward(self, g: Graph, x: Operand) -> Tensor:
+        return g.linear(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """The rows of a table, for one id or an array of them: (*ids.shape, embedding_dim).
+
+    The row `padding_idx` starts as zeros and gets no gradient from this layer. With `sparse=True`
+    an optimizer updates only the rows that were used.
+
+    >>> tape.nn.Embedding(10, 2, padding_idx=0)(Graph(), [0]).data.tolist()
+    [[0.0, 0.0]]
+    """
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None,
+        *, sparse: bool = False, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self.num_embeddings = V = build.size("num_embeddings", num_embeddings)
+        self.embedding_dim = build.size("embedding_dim", embedding_dim)
+        self.sparse = build.flag("sparse", sparse)
+        if padding_idx is not None and not -V <= build.size("padding_idx", padding_idx, -V) < V:
+            raise ValueError(f"Embedding: padding_idx must be below {V}, not {padding_idx}")
+        self.padding_idx = None if padding_idx is None else int(padding_idx) % V
+        values = build.rng.standard_normal((V, self.embedding_dim))
+        self._learns = None  # (V, 1), false at the padding row
+        if self.padding_idx is not None:
+            values[self.padding_idx] = 0
+            self._learns = np.arange(V)[:, None] != self.padding_idx
+        kind = Tensor
+        if sparse:
+            from tape.sparse import SparseTensor
+
+            kind = SparseTensor
+        self.weight = kind(values, dtype=build.dtype, name="weight")
+
+    def forward(self, g: Graph, ids: ArrayLike) -> Tensor:
+        rows = g.lookup(self.weight, ids)
+        if self._learns is None or not g.recording:
+            return rows
+        return g.where(g.lookup(self._learns, ids), rows, g.stop_gradient(rows))
+
+
+class ElementwiseMultiplication(Module):
+    """φ(x ⊙ weight + bias), on (..., size). The weight starts as ones and the bias as zeros.
+
+    `activation` is an op's name, such as "tanh", or a function of `(g, x)`.
+
+    >>> tape.nn.ElementwiseMultiplication(2, "relu")(Graph(), [-1, 3]).data.tolist()
+    [0.0, 3.0]
+    """
+
+    def __init__(
+        self, size: int, activation: Activation = None,
+        *, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self.size = build.size("size", size)
+        self.activation = checked_activation(build, "activation", activation)
+        self.weight = build.full("weight", (self.size,), 1)
+        self.bias = build.full("bias", (self.size,), 0)
+
+    def forward(self, g: Graph, x: Operand) -> Tensor:
+        check_features(self, x, (self.size,))
+        return activate(g, self.activation, g.add(g.mul(x, self.weight), self.bias))
+
+
+class LayerNorm(Module):
+    """(x − mean) / √(variance + eps) ⊙ weight + bias, over the last axes, `normalized_shape`.
+
+    >>> tape.nn.LayerNorm(2, eps=0)(Graph(), [1, 5]).data.tolist()
+    [-1.0, 1.0]
+    """
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int], eps: float = 1e-5,
+        elementwise_affine: bool = True, bias: bool = True,
+        *, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        shape = tuple(build.size("normalized_shape", size) for size in sizes)
+        if not shape:
+            raise ValueError("LayerNorm: normalized_shape must name at least one axis")
+        self.normalized_shape = shape
+        self.eps = checks.setting("LayerNorm", "eps", eps, low=0)
+        scaled = build.flag("elementwise_affine", elementwise_affine)
+        self.weight = build.full("weight", shape, 1) if scaled else None
+        self.bias = build.full("bias", shape, 0) if build.flag("bias", bias) and scaled else None
+
+    def forward(self, g: Graph, x: Operand) -> Tensor:
+        check_features(self, x, self.normalized_shape)
+        if self.weight is not None:
+            x, _ = g.operands(x, self.weight)  # a constant takes the layer's dtype
+        y = g.instance_norm(x, tuple(range(-len(self.normalized_shape), 0)), self.eps)
+        y = y if self.weight is None else g.mul(y, self.weight)
+        return y if self.bias is None else g.add(y, self.bias)
+
+
+class Conv1d(Module):
+    """A convolution over time, from (T, B, in_channels) or (T, in_channels).
+
+    The weight is (out_channels, in_channels, kernel_size). `padding` is "valid" (none), "same", or
+    "causal" (no output sees its future).
+
+    >>> tape.nn.Conv1d(4, 8, 3, dilation=2, padding="causal")(Graph(), np.ones((10, 4))).shape
+    (10, 8)
+    """
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: int, stride: int = 1,
+        *, padding: str = "valid", dilation: int = 1, bias: bool = True,
+        rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self.in_channels = build.size("in_channels", in_channels)
+        self.out_channels = size = build.size("out_channels", out_channels)
+        self.kernel_size = build.size("kernel_size", kernel_size)
+        self.stride = build.size("stride", stride)
+        self.padding = build.choice("padding", padding, ("valid", "same", "causal"))
+        self.dilation = build.size("dilation", dilation)
+        fan = self.in_channels * self.kernel_size
+        self.weight = build.uniform("weight", (size, self.in_channels, self.kernel_size), fan)
+        self.bias = build.uniform("bias", (size,), fan) if build.flag("bias", bias) else None
+
+    def forward(self, g: Graph, x: Operand) -> Tensor:
+        return g.conv1d(x, self.weight, self.bias, self.stride, self.dilation, self.padding)
+
+
+def check_features(layer: Module, x: Any, features: tuple[int, ...]) -> None:
+    """Refuse an input of another width, which might broadcast."""
+    if np.shape(x)[-len(features) :] != features:
+        raise ValueError(
+            f"{type(layer).__name__}: x has shape {np.shape(x)}, "
+            f"but it must be (..., {', '.join(map(str, features))})"
+        )
