@@ -1,0 +1,231 @@
+"""Arrays to and from safetensors files. A save is atomic, and a load runs no code."""
+
+import contextlib
+import errno
+import json
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tape.core import Tensor
+from tape.kernels import Array
+
+__all__ = ["atomic_write", "load", "load_metadata", "save"]
+
+FilePath = str | os.PathLike[str]
+
+_CODES = {
+    np.dtype(name): code
+    for name, code in [
+        *[(f"<f{size}", f"F{8 * size}") for size in (2, 4, 8)],
+        *[(f"<i{size}", f"I{8 * size}") for size in (1, 2, 4, 8)],
+        *[(f"<u{size}", f"U{8 * size}") for size in (1, 2, 4, 8)],
+        ("bool", "BOOL"),
+    ]
+}
+_HEADER_LIMIT = 100_000_000  # bytes; the format allows no more
+
+
+def save(path: FilePath, tensors: Any, metadata: Mapping[str, str] | None = None) -> None:
+    """Write a module, an optimizer, or a mapping of names to tensors and arrays.
+
+    `metadata` maps text to text. The file is replaced whole or not at all, and the same
+    arguments always give the same bytes.
+    """
+    if hasattr(tensors, "state_dict"):
+        tensors = tensors.state_dict()
+    if not isinstance(tensors, Mapping):
+        raise TypeError(
+            "save: pass a path and then a module or a mapping of names to arrays, "
+            f"not {type(tensors).__name__}"
+        )
+    arrays = {name: _storable(name, value) for name, value in tensors.items()}
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # keeps each aligned
+    header = _header({name: arrays[name] for name in names}, metadata)
+    with atomic_write(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            file.write(arrays[name].ravel().data)
+
+
+def load(path: FilePath) -> dict[str, Array]:
+    """The arrays of a safetensors file, by name. bfloat16, which NumPy lacks, becomes float32."""
+    with _opened(path) as file:
+        names = file.keys()
+        codes = {name: file.get_slice(name).get_dtype() for name in names}
+        for name, code in codes.items():
+            if code != "BF16" and code not in _CODES.values():
+                raise ValueError(
+                    f"{os.fspath(path)}: {name!r} has the dtype {code}, which is not supported; "
+                    "save it as float32"
+                )
+        widened = _bfloat16_arrays(path) if "BF16" in codes.values() else {}
+        return {name: widened[name] if name in widened else file.get_tensor(name) for name in names}
+
+
+def load_metadata(path: FilePath) -> dict[str, str]:
+    """The metadata of a safetensors file, without reading its arrays."""
+    with _opened(path) as file:
+        return dict(sorted((file.metadata() or {}).items()))
+
+
+@contextlib.contextmanager
+def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` when the block ends without an error.
+
+    Until then `path` is untouched. A file that is replaced keeps its permissions, and a symbolic
+    link keeps pointing to it.
+    """
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
+    temporary = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+    mode = _replaceable_mode(path)
+    try:
+        with open(temporary, "xb") as file:
+            if mode is not None:
+                with contextlib.suppress(OSError):  # some file systems have no permissions
+                    os.chmod(temporary, mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        if isinstance(error, OSError) and error.errno and error.filename in (None, temporary):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
+    with contextlib.suppress(OSError):  # make the new name durable too, where folders can be synced
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _replaceable_mode(path: FilePath) -> int | None:
+    """The permissions of the file at `path`, if there is one. It must be ours to overwrite."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        if os.path.basename(path):
+            return None
+        raise  # a folder's name, or no name at all
+    _require_file(path, mode)
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+    return stat.S_IMODE(mode)
+
+
+def _require_file(path: FilePath, mode: int) -> None:
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+
+
+def _storable(name: object, value: Any) -> Array:
+    """`value` as a little-endian array of a dtype that the format has."""
+    if not isinstance(name, str):
+        raise TypeError(f"save: a name must be text, not {name!r}")
+    if name == "__metadata__":
+        raise ValueError("save: the name '__metadata__' is reserved; use the argument `metadata`")
+    if isinstance(value, Mapping) or hasattr(value, "state_dict"):
+        raise TypeError(
+            f"save: {name!r} is a {type(value).__name__}, and a file holds only arrays. "
+            "Save it to a file of its own, or add its arrays under names with a prefix"
+        )
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"save: {name!r} is a masked array, and would lose its mask")
+    array = np.asarray(value.data if isinstance(value, Tensor) else value)
+    dtype = array.dtype.newbyteorder("<")
+    if dtype not in _CODES:
+        raise TypeError(
+            f"save: {name!r} holds {array.dtype} data; a file holds floats, integers and "
+            "booleans, and text in its `metadata`"
+        )
+    return array.astype(dtype, copy=False)
+
+
+def _header(arrays: dict[str, Array], metadata: Mapping[str, str] | None) -> bytes:
+    """The JSON that says where each array lies.
+
+    The safetensors package would copy every array first, and order the metadata at random.
+    """
+    header: dict[str, Any] = {}
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise TypeError(f"save: metadata must be a mapping, not {type(metadata).__name__}")
+    if metadata:
+        for key, value in metadata.items():
+            if not isinstance(key, str) or not isinstance(value, str):
+                raise TypeError(
+                    f"save: metadata maps text to text, but {key!r} maps to "
+                    f"{type(value).__name__}; convert it with str() or json.dumps()"
+                )
+        header["__metadata__"] = dict(sorted(metadata.items()))
+    start = 0
+    for name, array in arrays.items():
+        span = start, start + array.nbytes
+        header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        start += array.nbytes
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    if len(text) > _HEADER_LIMIT:
+        raise ValueError(
+            f"save: the names and metadata take {len(text):,} bytes; the limit is {_HEADER_LIMIT:,}"
+        )
+    return text + b" " * (-len(text) % 8)
+
+
+@contextlib.contextmanager
+def _opened(path: FilePath) -> Iterator[Any]:
+    """The file, once the safetensors package has checked its header against its size."""
+    import safetensors
+
+    _require_file(path, os.stat(os.fspath(path)).st_mode)
+    with open(path, "rb") as raw:
+        fault = _fault(raw.read(9), os.fstat(raw.fileno()).st_size)
+    if fault:
+        raise ValueError(f"{os.fspath(path)} {fault}")
+    try:
+        with safetensors.safe_open(os.fspath(path), "np") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        cause = " ".join(str(error).split())[:200]
+        raise ValueError(f"{os.fspath(path)} is truncated or damaged ({cause})") from None
+
+
+def _fault(start: bytes, size: int) -> str | None:
+    """What the first nine bytes show to be wrong: they hold the header's length and a brace."""
+    if not size:
+        return "is empty, and not a safetensors file"
+    if start[8:] != b"{":
+        if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
+            return (
+                "is not a safetensors file but a zip archive or a pickle, as torch.save writes; "
+                "use safetensors.torch.save_file instead"
+            )
+        if start.startswith(b"version h"):
+            return "is not a safetensors file but a Git LFS pointer; run `git lfs pull`"
+        return "is not a safetensors file" + (", or is truncated" if size < 9 else "")
+    length = int.from_bytes(start[:8], "little")
+    if length > size - 8:
+        return f"is truncated or damaged (its header asks for {length:,} bytes of {size:,})"
+    return None
+
+
+def _bfloat16_arrays(path: FilePath) -> dict[str, Array]:
+    """A bfloat16 is the upper half of a float32."""
+    import safetensors
+
+    with open(path, "rb") as file:
+        entries = safetensors.deserialize(file.read())
+    return {
+        name: (np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16)
+        .view(np.float32)
+        .reshape(entry["shape"])
+        for name, entry in entries
+        if entry["dtype"] == "BF16"
+    }

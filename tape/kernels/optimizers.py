@@ -1,0 +1,246 @@
+"""Each optimizer's update as one pass that also zeroes the gradient, and the passes of clipping.
+
+An update takes `weights` (R, n), the gradients `grads` (len(rows), n) of the `rows` to update, and
+its running averages in `moments` (count, R, n). A dense tensor is a single row. `step` counts from
+1, and `shared` is (lr, +1 to descend or −1 to ascend, weight_decay, l1_decay).
+
+An average that gets no gradient decays into the denormals, where a CPU can be a hundred times
+slower. So gradients and averages are flushed to zero, and what is too small to square counts as 0.
+"""
+
+import math
+
+import numpy as np
+
+from tape.kernels import Array
+from tape.kernels.elementary import flushed
+from tape.kernels.jit import inlined, kernel
+from tape.kernels.vector import (
+    Lanes,
+    by_dtype,
+    lanes,
+    load,
+    load_whole,
+    select,
+    splat,
+    sqrt,
+    store,
+    total,
+)
+
+Settings = tuple[float, ...]
+
+
+@inlined
+def _sign(x: Lanes) -> Lanes:
+    return select(x > 0, 1, select(x < 0, -1, 0))
+
+
+@inlined
+def _take(dw: Array, i: int, w: Lanes, shared: Settings) -> Lanes:
+    """The gradient with its decay terms, leaving zeros in its place."""
+    _, direction, weight_decay, l1_decay = shared
+    d = load(dw, i)
+    store(dw, i, 0)
+    if direction < 0:
+        d = -d
+    if weight_decay:
+        d = d + weight_decay * w
+    if l1_decay:
+        d = d + l1_decay * _sign(w)
+    return d
+
+
+@inlined
+def _least_root(like: Lanes) -> float:
+    """A thousandth of this number's square is still normal. It is also the least eps."""
+    return by_dtype(like, 1e-17, 1e-152)  # type: ignore[no-any-return]
+
+
+@inlined
+def _average(m: Array, i: int, keep: float, share: float, d: Lanes) -> Lanes:
+    """m ← keep·m + share·d."""
+    mean = flushed(keep * load(m, i) + share * d)
+    store(m, i, mean)
+    return mean
+
+
+@inlined
+def _average_square(v: Array, i: int, keep: float, share: float, d: Lanes) -> Lanes:
+    """v ← keep·v + share·d². Its root is what counts, so it is flushed much later than m."""
+    d = select(abs(d) < _least_root(d), 0, d)
+    mean = keep * load(v, i) + (share * d) * d
+    mean = select(mean < by_dtype(d, 2e-38, 4e-308), 0, mean)
+    store(v, i, mean)
+    return mean
+
+
+@inlined
+def _signed_power(d: Lanes, power: float, dw: Array, i: int) -> Lanes:
+    """sign(d)·|d|^power. Vectors have no general power, so the lanes pass through `dw`."""
+    if power == 0.5:
+        return _sign(d) * sqrt(abs(d))
+    store(dw, i, d)
+    for j in range(i, min(i + lanes(dw), dw.size)):
+        if abs(dw[j]) > 0:
+            dw[j] = math.copysign(np.float64(abs(dw[j])) ** power, np.float64(dw[j]))
+    d = load(dw, i)
+    store(dw, i, 0)
+    return d
+
+
+@kernel
+def sgd(
+    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
+    settings: Settings,
+) -> None:  # fmt: skip
+    """With a power other than 1 this is Powerball."""
+    lr = shared[0]
+    momentum, dampening, nesterov, power = settings
+    share = 1 - dampening if step > 1 else 1.0
+    for k, row in enumerate(rows):
+        w, dw = weights[row], grads[k]
+        for i in range(0, w.size, lanes(w)):
+            value = load(w, i)
+            d = _take(dw, i, value, shared)
+            d = flushed(d if power == 1 else _signed_power(d, power, dw, i))
+            if momentum:
+                velocity = _average(moments[0, row], i, momentum, share, d)
+                d = d + momentum * velocity if nesterov else velocity
+            store(w, i, value - lr * d)
+
+
+@kernel
+def adagrad(
+    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
+    settings: Settings,
+) -> None:  # fmt: skip
+    lr_decay, initial, eps = settings
+    lr, eps = shared[0] / (1 + (step - 1) * lr_decay), max(eps, _least_root(weights))
+    for k, row in enumerate(rows):
+        w, dw, v = weights[row], grads[k], moments[0, row]
+        for i in range(0, w.size, lanes(w)):
+            value = load(w, i)
+            d = flushed(_take(dw, i, value, shared))
+            squares = initial + _average_square(v, i, 1.0, 1.0, d)
+            store(w, i, value - lr * (d / (sqrt(squares) + eps)))
+
+
+@kernel
+def rmsprop(
+    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
+    settings: Settings,
+) -> None:  # fmt: skip
+    alpha, eps, momentum, centered = settings
+    lr, eps = shared[0], max(eps, _least_root(weights))
+    for k, row in enumerate(rows):
+        w, dw, v = weights[row], grads[k], moments[0, row]
+        for i in range(0, w.size, lanes(w)):
+            value = load(w, i)
+            d = flushed(_take(dw, i, value, shared))
+            spread = _average_square(v, i, alpha, 1 - alpha, d)
+            if centered:
+                mean = _average(moments[-1, row], i, alpha, 1 - alpha, d)
+                mean = select(abs(mean) < _least_root(w), 0, mean)
+                spread = spread - mean * mean
+                spread = select(spread < 0, 0, spread)  # rounding can take it below
+            d = d / (sqrt(spread) + eps)
+            if momentum:
+                d = _average(moments[1, row], i, momentum, 1.0, d)
+            store(w, i, value - lr * d)
+
+
+@kernel
+def adadelta(
+    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
+    settings: Settings,
+) -> None:  # fmt: skip
+    rho, eps = settings
+    lr, eps = shared[0], max(eps, _least_root(weights) ** 2)
+    for k, row in enumerate(rows):
+        w, dw, v, u = weights[row], grads[k], moments[0, row], moments[1, row]
+        for i in range(0, w.size, lanes(w)):
+            value = load(w, i)
+            d = flushed(_take(dw, i, value, shared))
+            d = d * (sqrt(load(u, i) + eps) / sqrt(_average_square(v, i, rho, 1 - rho, d) + eps))
+            _average_square(u, i, rho, 1 - rho, d)
+            store(w, i, value - lr * d)
+
+
+@kernel
+def adam(
+    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
+    settings: Settings,
+) -> None:  # fmt: skip
+    """With `decoupled` this is AdamW, whose decay shrinks the weight and skips the moments."""
+    lr, direction, weight_decay, l1_decay = shared
+    beta1, beta2, eps, amsgrad, decoupled = settings
+    shrink = 1 - lr * weight_decay if decoupled else 1.0
+    shared = lr, direction, 0.0 if decoupled else weight_decay, l1_decay
+    lr, eps = lr / (1 - beta1 ** float(step)), max(eps, _least_root(weights))
+    unbias = 1 / math.sqrt(1 - beta2 ** float(step))
+    for k, row in enumerate(rows):
+        w, dw, m, v = weights[row], grads[k], moments[0, row], moments[1, row]
+        for i in range(0, w.size, lanes(w)):
+            value = load(w, i)
+            d = flushed(_take(dw, i, value, shared))
+            mean = _average(m, i, beta1, 1 - beta1, d)
+            square = _average_square(v, i, beta2, 1 - beta2, d)
+            if amsgrad:
+                peak = load(moments[2, row], i)
+                square = select(peak > square, peak, square)
+                store(moments[2, row], i, square)
+            if shrink != 1:
+                value = flushed(shrink * value)
+            store(w, i, value - lr * (mean / (sqrt(square) * unbias + eps)))
+
+
+@kernel
+def sign_agreement(
+    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
+    settings: Settings,
+) -> None:  # fmt: skip
+    """PowerSign and AddSign: one factor each for sign(d)·sign(m) = −1, 0 and +1."""
+    lr = shared[0]
+    beta, opposed, neutral, agreed = settings
+    for k, row in enumerate(rows):
+        w, dw, m = weights[row], grads[k], moments[0, row]
+        for i in range(0, w.size, lanes(w)):
+            value = load(w, i)
+            d = flushed(_take(dw, i, value, shared))
+            agreement = _sign(d) * _average(m, i, beta, 1 - beta, d)
+            factor = select(agreement > 0, agreed, select(agreement < 0, opposed, neutral))
+            store(w, i, value - lr * factor * d)
+
+
+@kernel
+def sum_of_squares(x: Array, wide: Array) -> float:
+    """In float64, where no float32 overflows or underflows. `wide` is a float64 workspace."""
+    first = second = splat(wide, 0)
+    for start in range(0, x.size, wide.size):
+        part = x[start : start + wide.size]
+        for i in range(part.size):
+            wide[i] = part[i]
+        wide[part.size :] = 0
+        for i in range(0, part.size, 2 * lanes(wide)):
+            a, b = load_whole(wide, i), load_whole(wide, i + lanes(wide))
+            first, second = first + a * a, second + b * b
+    return total(first + second)  # type: ignore[no-any-return]
+
+
+@kernel
+def scale(x: Array, factor: float) -> None:
+    """The product is taken in float64, because the factor may be too small for float32."""
+    for i in range(x.size):
+        x[i] = np.float64(x[i]) * factor
+
+
+@kernel
+def clamp(x: Array, limit: float) -> int:
+    """Bring each entry within ±limit, and count those that were outside. NaN stays."""
+    count, bound = 0, by_dtype(x, np.float32(limit), limit)
+    for i in range(x.size):
+        value = x[i]
+        count += abs(value) > bound
+        x[i] = bound if value > bound else -bound if value < -bound else value
+    return count

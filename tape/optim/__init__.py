@@ -1,0 +1,30 @@
+"""Optimizers, gradient clipping and learning-rate schedules."""
+
+from tape.optim.base import Optimizer
+from tape.optim.clipping import clip_grad_norm, clip_grad_value
+from tape.optim.methods import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    AdamW,
+    AddSign,
+    Powerball,
+    PowerSign,
+    RMSprop,
+)
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AddSign",
+    "Optimizer",
+    "PowerSign",
+    "Powerball",
+    "RMSprop",
+    "clip_grad_norm",
+    "clip_grad_value",
+]

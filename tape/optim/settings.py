@@ -1,0 +1,80 @@
+"""The range of every setting, checked alike when it is passed and when it is loaded."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tape.kernels import Array
+
+FORMAT = 1  # of the state of optimizers and schedules
+
+SWITCHES = ("amsgrad", "centered", "maximize", "nesterov")
+_BELOW_ONE = ("beta", "beta1", "beta2", "momentum")
+_UP_TO_ONE = ("dampening", "gamma", "rho")
+
+
+def number(caller: str, name: str, value: Any, *, below: float = math.inf) -> float:
+    """`value` as a float, which is at least 0 and less than `below`."""
+    if isinstance(value, np.ndarray) and value.shape == ():
+        value = value.item()
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{caller}: {name} must be a number, not {value!r}")
+    if not 0 <= float(value) < below:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{caller}: {name} must be at least 0 and {limit}, not {value}")
+    return float(value)
+
+
+def count(caller: str, name: str, value: Any, *, least: int = 0) -> int:
+    """`value` as an int, which is at least `least`."""
+    size = number(caller, name, value, below=2.0**53)
+    if size < least or not size.is_integer():
+        raise ValueError(f"{caller}: {name} must be a whole number from {least} up, not {value}")
+    return int(size)
+
+
+def setting(caller: str, name: str, value: Any) -> float:
+    """A setting as a float, within the range that goes with its name."""
+    if name in SWITCHES:
+        if np.ndim(value) or value not in (0, 1):
+            raise TypeError(f"{caller}: {name} must be True or False, not {value!r}")
+        return float(value)
+    size = number(caller, name, value, below=1 if name in _BELOW_ONE else math.inf)
+    if name in _UP_TO_ONE and size > 1:
+        raise ValueError(f"{caller}: {name} must be from 0 to 1, not {value}")
+    return size
+
+
+def pack(kind: str, values: Mapping[str, float]) -> dict[str, Array]:
+    """The start of a state: its format, what it belongs to, and that thing's settings."""
+    label = {"format": np.array(FORMAT, np.int64), "kind": np.array(list(kind.encode()), np.uint8)}
+    return label | {name: np.array(value, np.float64) for name, value in values.items()}
+
+
+def require_kind(kind: str, state: Any) -> None:
+    """Refuse a state that `pack` did not make for this kind of thing."""
+    caller = f"{kind}.load_state_dict"
+    if not isinstance(state, Mapping) or "format" not in state or "kind" not in state:
+        raise ValueError(f"{caller}: this is not the state_dict() of an optimizer or a schedule")
+    version = count(caller, "format", state["format"], least=1)
+    if version > FORMAT:
+        raise ValueError(
+            f"{caller}: the state has format {version}, and this version of tape reads up to "
+            f"{FORMAT}; upgrade tape"
+        )
+    found = np.asarray(state["kind"]).tobytes()[:80].decode(errors="replace")
+    if found != kind:
+        raise ValueError(f"{caller}: the state belongs to {found!r}")
+
+
+def require_names(caller: str, state: Mapping[str, Any], names: list[str], exact: bool) -> None:
+    """The state must hold these names and, if `exact`, no others."""
+    missing = [name for name in names if name not in state]
+    extra = sorted(set(state) - {"format", "kind", *names}, key=str) if exact else []
+    for what, wrong in (("lacks", missing), ("has no place here for", extra)):
+        if wrong:
+            more = f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""
+            raise ValueError(f"{caller}: the state {what} {wrong[0]!r}{more}")

@@ -1,0 +1,137 @@
+"""A table whose gradient is kept as the few rows that a step touches."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape import arrays, deferred
+from tape.core import Tensor
+from tape.kernels import Array, rows
+
+__all__ = ["SparseTensor"]
+
+_MOST_PIECES = 1024  # more than this many, or more rows than twice the table's, are added up
+
+
+class SparseTensor(Tensor):
+    """A tensor of which an optimizer updates only the rows whose gradient is not all zero.
+
+    Gradients that arrive by rows, as from `g.lookup`, wait in a list, so that a step costs by the
+    rows touched. `.grad` is the whole gradient, as for any tensor; reading it costs by the table.
+
+    >>> table = SparseTensor(np.ones((3, 2)))
+    >>> g = Graph()
+    >>> g.backward(g.sum(g.lookup(table, [2, 2])))
+    >>> tape.optim.SGD([table], lr=0.25, weight_decay=1).step()
+    >>> table.data.tolist()
+    [[1.0, 1.0], [1.0, 1.0], [0.25, 0.25]]
+    """
+
+    __slots__ = ("_count", "_pieces", "_shape")
+
+    def __init__(
+        self,
+        data: ArrayLike,
+        *,
+        requires_grad: bool = True,
+        dtype: DTypeLike | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(data, requires_grad=requires_grad, dtype=dtype, name=name)
+        if not self.data.ndim:
+            raise ValueError("a SparseTensor needs rows, and a scalar has none")
+        self._pieces: list[tuple[Array, Array]] = []  # ids, and a flat row of gradient for each
+        self._count = 0  # the rows in all the pieces
+        self._shape = self.data.shape  # what the ids were checked against
+
+    @property
+    def grad(self) -> Array:
+        """The gradient: a writable array like `data`, of zeros until something flows in."""
+        with deferred._lock:  # not a turn, whose end would settle every other weight too
+            deferred.settle(self)
+            grad = self._grad = arrays.matching(self._grad, self.data)
+            for ids, values in self._take_pieces():
+                rows.scatter_add(values, ids, as_rows(grad))
+        return grad
+
+    @grad.setter
+    def grad(self, value: ArrayLike | None) -> None:
+        Tensor.grad.__set__(self, value)  # type: ignore[attr-defined]
+
+    def accumulate(self, dx: ArrayLike, at: Any = None) -> None:
+        """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it."""
+        if not self.requires_grad:
+            return
+        data = self.data
+        if self._grad is not None or not _picks_rows(at, len(data)):
+            _ = self.grad  # the pieces come first, so that sums are made in one order
+            super().accumulate(dx, at)
+            return
+        ids = np.array(at, np.intp)
+        shape = ids.shape + data.shape[1:]
+        if type(dx) is not np.ndarray or dx.shape != shape:
+            dx = arrays.gradient_for(dx, np.broadcast_to(0, shape), "accumulate")
+        if self._shape != data.shape:
+            self._take_pieces()
+        self._pieces.append((ids.ravel(), dx.astype(data.dtype, "C").reshape(ids.size, -1)))
+        self._count += ids.size
+        self._reached = True
+        if len(self._pieces) > _MOST_PIECES or self._count > 2 * len(data):
+            self._merge()
+
+    def zero_grad(self) -> None:
+        """Clear the gradient."""
+        self._take_pieces()
+        if self._grad is not None:
+            whole = weakref.ref(self._grad)
+            self._grad = None  # go back to pieces,
+            self._grad = whole()  # unless someone has kept the array and may yet write to it
+        super().zero_grad()
+
+    def _stored(self) -> Array:
+        """The gradient as it is kept, to be changed in place: whole, or its rows once each."""
+        return self._merge()[1] if self._grad is None else self.grad
+
+    def _nonzero_rows(self) -> tuple[Array, Array]:
+        """The ids, in order, of the rows whose gradient is not all zero, and a copy of these."""
+        if self._grad is None:
+            ids, values = self._merge()
+        else:
+            ids, values = np.arange(len(self.data)), as_rows(self.grad)
+        keep = values.any(axis=1)
+        return ids[keep], values[keep]
+
+    def _merge(self) -> tuple[Array, Array]:
+        """Add the pieces up into one, in which no id is repeated."""
+        pieces = self._take_pieces()
+        if not pieces:
+            return np.empty(0, np.intp), as_rows(self.data[:0]).copy()
+        every_id, every_row = map(np.concatenate, zip(*pieces, strict=True))
+        ids = np.unique(every_id)
+        values = np.zeros((len(ids), every_row.shape[1]), every_row.dtype)
+        rows.scatter_add(every_row, ids.searchsorted(every_id), values)
+        self._pieces, self._count = [(ids, values)], len(ids)
+        return ids, values
+
+    def _take_pieces(self) -> list[tuple[Array, Array]]:
+        """Empty the list. Like any gradient, its pieces follow `data` to a new dtype, not shape."""
+        pieces = self._pieces if self._shape == self.data.shape else []
+        self._pieces, self._count, self._shape = [], 0, self.data.shape
+        return [(ids, values.astype(self.data.dtype, copy=False)) for ids, values in pieces]
+
+
+def as_rows(array: Array) -> Array:
+    """An array as a matrix with the same first axis."""
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def _picks_rows(key: Any, count: int) -> bool:
+    """Whether `key` is an id or an array of ids, each from 0 and below `count`."""
+    if type(key) is int or isinstance(key, np.integer):
+        return bool(0 <= key < count)
+    return bool(arrays.is_rows(key) and key.size and 0 <= key.min() <= key.max() < count)
