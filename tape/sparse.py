@@ -106,6 +106,12 @@ class SparseTensor(Tensor):
         keep = values.any(axis=1)
         return ids[keep], values[keep]
 
+    def _add_rows(self, ids: Array, values: Array) -> None:
+        """Accumulate rows, perhaps none, in the form that `_nonzero_rows` gives them."""
+        self._reached = True
+        if len(ids):
+            self.accumulate(values.reshape(len(ids), *self.data.shape[1:]), at=ids)
+
     def _merge(self) -> tuple[Array, Array]:
         """Add the pieces up into one, in which no id is repeated."""
         pieces = self._take_pieces()

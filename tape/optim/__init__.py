@@ -13,6 +13,13 @@ from tape.optim.methods import (
     PowerSign,
     RMSprop,
 )
+from tape.optim.schedules import (
+    CosineSchedule,
+    LinearSchedule,
+    Schedule,
+    StepSchedule,
+    WarmupSchedule,
+)
 
 __all__ = [
     "SGD",
@@ -21,10 +28,15 @@ __all__ = [
     "Adam",
     "AdamW",
     "AddSign",
+    "CosineSchedule",
+    "LinearSchedule",
     "Optimizer",
     "PowerSign",
     "Powerball",
     "RMSprop",
+    "Schedule",
+    "StepSchedule",
+    "WarmupSchedule",
     "clip_grad_norm",
     "clip_grad_value",
 ]

@@ -12,7 +12,14 @@ from tape import arrays, deferred, rules
 from tape.core import Tensor
 from tape.kernels import Array
 from tape.optim import settings as checks
-from tape.optim.parameters import Params, collect, describe, has_gradient, require_floats
+from tape.optim.parameters import (
+    Params,
+    collect,
+    describe,
+    has_gradient,
+    require_floats,
+    require_writable,
+)
 from tape.sparse import SparseTensor, as_rows
 
 Update = tuple[Callable[..., None], tuple[float, ...], list[str]]  # kernel, settings, moment names
@@ -37,8 +44,7 @@ class _Slot:
         """Refuse a tensor whose `.data` has been replaced by something that cannot be updated."""
         tensor = self.tensor
         require_floats(caller, tensor)
-        if isinstance(tensor.data, np.ndarray) and not tensor.data.flags.writeable:
-            raise ValueError(f"{caller}: {describe(tensor)} is read-only; give it a copy as .data")
+        require_writable(caller, tensor)
         if self.steps and len(self.moments) and self.moments.shape[1:] != tensor.shape:
             raise ValueError(
                 f"{caller}: {describe(tensor)} had the shape {self.moments.shape[1:]} at its last "

@@ -84,3 +84,8 @@ def require_floats(caller: str, tensor: Tensor) -> None:
             f"{caller}: {describe(tensor)} has a gradient of shape {shape}, from before its .data "
             "was replaced; clear it with zero_grad()"
         )
+
+
+def require_writable(caller: str, tensor: Tensor) -> None:
+    if isinstance(tensor.data, np.ndarray) and not tensor.data.flags.writeable:
+        raise ValueError(f"{caller}: {describe(tensor)} is read-only; give it a copy as .data")

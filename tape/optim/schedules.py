@@ -1,0 +1,136 @@
+"""Learning-rate schedules. Each sets its optimizer's `lr` when it is made and at each `step()`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tape.kernels import Array
+from tape.optim import settings as checks
+from tape.optim.base import Optimizer
+
+_LEAST = {"warmup": 0, "steps": 1, "every": 1, "position": 0}  # the settings that are counts
+
+
+class Schedule:
+    """The base of the schedules. The optimizer's `lr`, when the schedule is made, is the peak.
+
+    The first `warmup` steps use 1/warmup, 2/warmup, ... of the peak, and then the decay begins.
+    Call `step()` after each step of the optimizer.
+    """
+
+    def __init__(self, optimizer: Optimizer, **settings: float) -> None:
+        self._name = type(self).__name__
+        if not hasattr(optimizer, "lr"):
+            raise TypeError(f"{self._name}: pass an optimizer first, not {optimizer!r}")
+        self._optimizer = optimizer
+        self._adopt(self._name, {"peak_lr": optimizer.lr, **settings, "position": 0})
+
+    def _adopt(self, caller: str, given: Mapping[str, Any]) -> None:
+        s = {
+            name: checks.count(caller, name, value, least=_LEAST[name])
+            if name in _LEAST
+            else checks.setting(caller, name, value)
+            for name, value in given.items()
+        }
+        if s["warmup"] > s.get("steps", math.inf):
+            raise ValueError(
+                f"{caller}: warmup ({s['warmup']}) is part of steps ({s['steps']}) and exceeds it"
+            )
+        self._state = s
+        self._optimizer.lr = self.lr_at(self.position)
+
+    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+        """The rate `since` steps after the warm-up."""
+        raise NotImplementedError("Schedule is a base class; use LinearSchedule or another")
+
+    @property
+    def position(self) -> int:
+        """How many times `step` has been called."""
+        return int(self._state["position"])
+
+    def lr_at(self, position: int) -> float:
+        """The learning rate after `position` calls of `step`."""
+        s, position = self._state, checks.count(self._name, "position", position)
+        if position < s["warmup"]:
+            return s["peak_lr"] * ((position + 1) / s["warmup"])
+        return self._decayed(s, position - s["warmup"])
+
+    def step(self) -> None:
+        """Set the learning rate of the optimizer's next step."""
+        self._state["position"] += 1
+        self._optimizer.lr = self.lr_at(self.position)
+
+    def state_dict(self) -> dict[str, Array]:
+        """The settings and the position, as arrays that `tape.save` can write."""
+        return checks.pack(self._name, self._state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over saved settings and their position, and set the optimizer's `lr` to match."""
+        caller = f"{self._name}.load_state_dict"
+        checks.require_kind(self._name, state)
+        checks.require_names(caller, state, list(self._state), exact=True)
+        self._adopt(caller, {name: state[name] for name in self._state})
+
+    def __repr__(self) -> str:
+        return f"{self._name}({', '.join(f'{k}={value}' for k, value in self._state.items())})"
+
+
+class WarmupSchedule(Schedule):
+    """A warm-up, and then the peak for ever."""
+
+    def __init__(self, optimizer: Optimizer, warmup: int) -> None:
+        super().__init__(optimizer, warmup=warmup)
+
+    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+        return s["peak_lr"]
+
+
+class LinearSchedule(Schedule):
+    """A straight line from the peak to `final_lr`, reached after `steps` steps in all.
+
+    >>> sgd = tape.optim.SGD([Tensor(0.0)], lr=1.0)
+    >>> schedule = LinearSchedule(sgd, steps=6, warmup=2)
+    >>> [schedule.lr_at(position) for position in range(8)]
+    [0.5, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, steps: int, *, warmup: int = 0, final_lr: float = 0.0
+    ) -> None:
+        super().__init__(optimizer, steps=steps, warmup=warmup, final_lr=final_lr)
+
+    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+        return _between(s, 1 - _progress(s, since))
+
+
+class CosineSchedule(Schedule):
+    """Half a cosine wave from the peak to `final_lr`, reached after `steps` steps in all."""
+
+    def __init__(
+        self, optimizer: Optimizer, steps: int, *, warmup: int = 0, final_lr: float = 0.0
+    ) -> None:
+        super().__init__(optimizer, steps=steps, warmup=warmup, final_lr=final_lr)
+
+    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+        return _between(s, (1 + math.cos(math.pi * _progress(s, since))) / 2)
+
+
+class StepSchedule(Schedule):
+    """The rate is multiplied by `gamma` once in `every` steps after the warm-up."""
+
+    def __init__(
+        self, optimizer: Optimizer, every: int, gamma: float = 0.1, *, warmup: int = 0
+    ) -> None:
+        super().__init__(optimizer, every=every, gamma=gamma, warmup=warmup)
+
+    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+        return s["peak_lr"] * math.pow(s["gamma"], since // s["every"])
+
+
+def _progress(s: Mapping[str, float], since: float) -> float:
+    length = s["steps"] - s["warmup"]
+    return since / length if since < length else 1.0
+
+
+def _between(s: Mapping[str, float], height: float) -> float:
+    return height * s["peak_lr"] + (1 - height) * s["final_lr"]

@@ -1,0 +1,222 @@
+"""Data-parallel training over MPI: each rank takes part of a batch, and all take the same step."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import traceback
+import zlib
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, SupportsFloat, TypeVar, cast
+
+import numpy as np
+
+from tape import deferred, rules
+from tape.core import Tensor
+from tape.kernels import Array
+from tape.optim import settings as checks
+from tape.optim.parameters import Params, collect, has_gradient, require_floats, require_writable
+from tape.sparse import SparseTensor
+
+__all__ = ["Group", "launched"]
+
+T = TypeVar("T")
+
+
+def launched() -> bool:
+    """Whether this process is one of several that `mpiexec` started. It does not load MPI."""
+    names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"]
+    if "PMIX_RANK" in os.environ:  # Slurm's launcher, which gives the size a name of its own
+        names.append("SLURM_STEP_NUM_TASKS")
+    sizes = [os.environ.get(name, "") for name in names]
+    return any(size.isdecimal() and int(size) > 1 for size in sizes)
+
+
+class Group:
+    """The ranks of an mpi4py communicator, by default all those of the job.
+
+    Every rank must make the same calls in the same order (but for `portion`), or each gets an
+    error. In a `with` block, an error on one rank ends the whole job, so that none waits for ever.
+    """
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm = _world() if comm is None else comm
+        self.rank: int = self.comm.Get_rank()
+        self.size: int = self.comm.Get_size()
+        self._buffer: Array = np.empty(0, np.float32)  # kept, to spare each step its page faults
+
+    def __repr__(self) -> str:
+        return f"Group(rank {self.rank} of {self.size})"
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self.size == 1:
+            return
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            try:
+                self._exchange("the end of the `with` block", None)
+                return
+            except BaseException as failure:
+                error = failure
+        self._abort(error)
+
+    def _abort(self, error: BaseException) -> None:
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        try:
+            if not isinstance(error, SystemExit):
+                report = "".join(traceback.format_exception(error))
+                sys.stderr.write(f"rank {self.rank} of {self.size} failed:\n{report}")
+            elif isinstance(error.code, int):
+                status = error.code
+            else:
+                sys.stderr.write(f"{error.code}\n")
+            sys.stderr.flush()
+            sys.stdout.flush()
+            time.sleep(0.2)  # the launcher drops any output that it has not yet passed on
+        finally:
+            self.comm.Abort(status)
+
+    def portion(self, count: int) -> slice:
+        """This rank's part of `count` examples. The parts differ in size by one at most."""
+        each, extra = divmod(checks.count("portion", "count", count), self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return slice(start, start + each + (self.rank < extra))
+
+    def share(self, value: T) -> T:
+        """Rank 0's value, which may be anything that pickles, on every rank."""
+        self._exchange("share", None)
+        return cast(T, self.comm.bcast(value, root=0))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks, on every rank."""
+        return self._exchange("gather", value)
+
+    def mean(self, value: SupportsFloat, weight: float = 1.0) -> float:
+        """The weighted mean of a number, such as the loss, over the ranks."""
+        mine = float(value), checks.number("mean", "weight", weight)
+        values, weights = zip(*self._exchange("mean", mine), strict=True)
+        return sum(
+            x * part for x, part in zip(values, _parts("mean", weights), strict=True) if part
+        )
+
+    def broadcast(self, params: Params) -> None:
+        """Give every rank the values of rank 0's parameters."""
+        tensors = collect("broadcast", params)
+        for tensor in tensors:
+            require_floats("broadcast", tensor)
+            require_writable("broadcast", tensor)
+        _require_alike("broadcast", self._exchange("broadcast", _layout(tensors)))
+        rules.mark_changed(tensors)
+        for tensor in tensors:
+            values = np.array(tensor.data, order="C")
+            self.comm.Bcast(values.reshape(-1), root=0)
+            tensor.data = np.asanyarray(tensor.data)
+            tensor.data[...] = values
+
+    def average_gradients(self, params: Params, weight: float = 1.0) -> None:
+        """Replace each gradient by its weighted mean over the ranks.
+
+        If the loss is a mean, `weight` is the count that it is a mean over on this rank. A rank
+        that did not reach a tensor counts as zeros; a tensor that no rank reached stays so.
+        """
+        caller = "average_gradients"
+        tensors, weight = collect(caller, params), checks.number(caller, "weight", weight)
+        for tensor in tensors:
+            require_floats(caller, tensor)
+        with deferred.turn():
+            reached = [weight > 0 and has_gradient(tensor) for tensor in tensors]
+            rows = {
+                i: tensor._nonzero_rows()
+                for i, tensor in enumerate(tensors)
+                if reached[i] and isinstance(tensor, SparseTensor) and self.size > 1
+            }
+            notes = self._exchange(caller, (_layout(tensors), weight, reached, rows))
+            layouts, weights, all_reached, all_rows = zip(*notes, strict=True)
+            _require_alike(caller, layouts)
+            parts = _parts(caller, weights)
+            if self.size == 1:
+                return
+            dense = []
+            for i, tensor in enumerate(tensors):
+                if not reached[i] or i in rows:
+                    tensor.zero_grad()
+                if isinstance(tensor, SparseTensor):
+                    for part, theirs in zip(parts, all_rows, strict=True):
+                        if i in theirs:
+                            tensor._add_rows(theirs[i][0], part * theirs[i][1])
+                elif any(flags[i] for flags in all_reached):
+                    dense.append(tensor._receive().reshape(-1))
+            if dense:
+                self._add_up(dense, parts[self.rank])
+
+    def _add_up(self, grads: list[Array], part: float) -> None:
+        """Replace flat arrays by the sum over the ranks of `part` times them, in one all-reduce."""
+        size, dtype = sum(grad.size for grad in grads), np.result_type(*{x.dtype for x in grads})
+        if self._buffer.size < 2 * size or self._buffer.dtype != dtype:
+            self._buffer = np.empty(2 * size, dtype)
+        sent, received = self._buffer[: 2 * size].reshape(2, size)
+        start = 0
+        for grad in grads:
+            np.multiply(grad, part, out=sent[start : start + grad.size])
+            start += grad.size
+        self.comm.Allreduce(sent, received)
+        for grad in grads:
+            grad[...], received = received[: grad.size], received[grad.size :]
+
+    def _exchange(self, call: str, value: T) -> list[T]:
+        """Every rank's value. Each call starts here, so ranks that are out of step find out."""
+        calls, values = zip(*self.comm.allgather((call, value)), strict=True)
+        for rank, theirs in enumerate(calls):
+            if theirs != call:
+                raise RuntimeError(
+                    f"the ranks are out of step: rank {self.rank} is at {call}, and rank {rank} "
+                    f"at {theirs}. Every rank must make the same calls in the same order"
+                )
+        return list(values)
+
+
+def _world() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the second is mpi4py without an MPI library
+        raise ImportError(
+            "training on several ranks needs mpi4py and an MPI library: "
+            "pip install 'tape-autodiff[mpi]' mpich"
+        ) from error
+    if launched() and MPI.COMM_WORLD.Get_size() == 1:
+        raise RuntimeError(
+            "several ranks were started, but each is alone: mpiexec and mpi4py use different "
+            "MPI libraries. Run the mpiexec of the library that mpi4py loads"
+        )
+    return MPI.COMM_WORLD
+
+
+def _layout(tensors: list[Tensor]) -> tuple[int, int, int]:
+    """How many tensors and numbers there are, and a checksum of all that ranks must agree on."""
+    traits = [
+        (t.shape, t.dtype.char, t.requires_grad, isinstance(t, SparseTensor)) for t in tensors
+    ]
+    return len(tensors), sum(t.data.size for t in tensors), zlib.crc32(repr(traits).encode())
+
+
+def _require_alike(caller: str, layouts: Sequence[tuple[int, int, int]]) -> None:
+    for rank, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise ValueError(
+                f"{caller}: the parameters of ranks 0 and {rank} differ in shape, dtype, or being "
+                f"frozen or sparse: {layouts[0][1]:,} numbers in {layouts[0][0]} tensors, "
+                f"against {layout[1]:,} in {layout[0]}"
+            )
+
+
+def _parts(caller: str, weights: Sequence[float]) -> list[float]:
+    total = sum(weights)
+    if not total:
+        raise ValueError(f"{caller}: the weight is 0 on every rank, so there is nothing to average")
+    return [weight / total for weight in weights]
