@@ -9,6 +9,7 @@ import numpy as np
 from tape import operators, ops
 from tape.core import Tape
 from tape.ops import checks
+from tape.viewing import debugging, diagrams, listing, page, stepping
 
 G = TypeVar("G", bound="Graph")
 
@@ -44,6 +45,8 @@ class Graph(Tape):
         super().__init__(bool(record))
         self.training = bool(record if training is None else training)
         self._rng = rng
+        if debug:
+            self._observer = debugging.Debugger()
 
     @property
     def rng(self) -> np.random.Generator:
@@ -60,6 +63,15 @@ class Graph(Tape):
         operators.entered.set(operators.entered.get()[:-1])
 
     check_values = checks.check_values
+
+    # Looking inside
+    __repr__ = listing.as_text
+    _repr_html_ = listing.as_html
+    backward_steps = stepping.backward_steps
+    to_dot = diagrams.to_dot
+    to_mermaid = diagrams.to_mermaid
+    to_html = page.to_html
+    _seed = debugging.checked_seed
 
     # Arithmetic
     add = ops.add

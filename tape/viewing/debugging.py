@@ -1,0 +1,222 @@
+"""`Graph(debug=True)`: stop where a NaN is made, and catch writes to recorded values.
+
+An op *makes* a NaN if none of its inputs held one, and an infinity if all of them were finite.
+That is an error at once. A NaN or infinity that was *given* may be padding or a mask, so it is
+only followed, and is an error once it is clear that no mask will leave it out. Gradients are
+followed likewise, until one that is not finite reaches a leaf.
+"""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import weakref
+import zlib
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tape import deferred, rules
+from tape.core import Entry, Tape, Tensor
+from tape.kernels import Array
+from tape.viewing.labels import printable
+
+_SAFE_PRODUCT = 1e19  # no tape is long enough for a sum of these to overflow in float32
+_Print = tuple[tuple[int, ...], str, int]
+
+
+class Call(NamedTuple):
+    """One call of an op."""
+
+    name: str
+    position: int | None  # on the tape; None if it was not recorded
+    lines: tuple[tuple[str, int], ...]  # the user's files and line numbers, innermost first
+
+    def __str__(self) -> str:
+        entry = "" if self.position is None else f" (entry {self.position})"
+        return printable(self.name) + entry
+
+    def source(self) -> str:
+        """The calling lines, laid out as in a traceback so that editors link to them."""
+        return "".join(
+            f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'.rstrip()
+            for file, line in reversed(self.lines)
+        )
+
+
+class Fault(NamedTuple):
+    """Where a value that is not finite first appeared."""
+
+    call: Call
+    what: str
+
+    def error(self, outcome: str = "") -> FloatingPointError:
+        return FloatingPointError(f"{self.call}: {self.what}{outcome}{self.call.source()}")
+
+
+class CheckedClosure:
+    """An entry's closure, with a fingerprint of each value that it may read."""
+
+    def __init__(self, entry: Entry, call: Call, faults: dict[Tensor, Fault]) -> None:
+        self.closure: Callable[..., None] = entry.backward
+        self._entry, self._call, self._faults = entry, call, faults
+        self._prints = [(x, x.data, _fingerprint(x.data)) for x in (*entry.inputs, *entry.outputs)]
+
+    def __call__(self, *dys: Array) -> None:
+        self.require_unwritten({})  # again, for a write between two steps
+        self.closure(*dys)
+        faults = self._faults
+        inherited = next((faults[y] for y in self._entry.outputs if y in faults), None)
+        for slot, x in enumerate(self._entry.inputs):
+            if x in faults or not x.requires_grad or _has_finite_gradient(x):
+                continue
+            what = f"its backward made {_flaw(x.grad)} in the gradient of {self._role(slot)}"
+            fault = inherited or Fault(self._call, what)
+            if x._origin is None:
+                raise fault.error(f", which reached the leaf {_describe(x)}" if inherited else "")
+            faults[x] = fault
+
+    def require_unwritten(self, known: dict[int, _Print]) -> None:
+        """`known` keeps fingerprints by the array's id, for a weight that many entries read."""
+        for slot, (x, recorded, before) in enumerate(self._prints):
+            for array in (x.data, recorded):  # a closure may read either, if `.data` was rebound
+                if id(array) not in known:
+                    known[id(array)] = _fingerprint(array)
+                if known[id(array)] != before:
+                    raise RuntimeError(
+                        f"{self._call}: {self._role(slot)} has been written to since the op ran, "
+                        "so gradients would be wrong. Change `.data` after backward, or run the "
+                        f"forward pass again{self._call.source()}"
+                    )
+
+    def _role(self, slot: int) -> str:
+        role = f"its input {slot}" if slot < len(self._entry.inputs) else "its result"
+        return f"{role} ({_describe(self._prints[slot][0])})"
+
+
+class Debugger:
+    """The observer of a tape: `Tape.record` shows it every op."""
+
+    def __init__(self) -> None:
+        self._recorded = 0
+        self._value_faults: dict[int, Fault] = {}  # by id, so as to keep no tensor alive
+        self._gradient_faults: dict[Tensor, Fault] = {}
+
+    def __call__(self, entry: Entry) -> Entry:
+        recorded = any(y.requires_grad for y in entry.outputs)
+        call = Call(entry.name, self._recorded if recorded else None, _calling_lines())
+        for y in entry.outputs:
+            if not np.isfinite(y.data).all():
+                self._value_faults[id(y)] = self._trace(call, entry.inputs, y.data)
+                weakref.finalize(y, self._value_faults.pop, id(y), None).atexit = False
+        if not recorded:
+            return entry
+        self._recorded += 1
+        return entry._replace(backward=CheckedClosure(entry, call, self._gradient_faults))
+
+    def _trace(self, call: Call, inputs: tuple[Tensor, ...], y: Array) -> Fault:
+        """Where the flaw in the result `y` came from. Raises if it is an error already."""
+        nan = bool(np.isnan(y).any())
+        flawed = np.isnan if nan else np.isinf
+        carriers = [(slot, x) for slot, x in enumerate(inputs) if flawed(x.data).any()]
+        if not inputs:  # a copy of something that the tape cannot see
+            return Fault(call, f"was given {_flaw(y)}")
+        if not carriers:
+            raise Fault(call, f"made {_flaw(y)}, from {_ranges(inputs)}").error()
+        slot, x = carriers[0]
+        fault = self._value_faults.get(id(x)) or Fault(
+            call, f"its input {slot} ({_describe(x)}) already held {_flaw(x.data)}"
+        )
+        if np.isnan(y).all() and not any(np.isnan(x.data).all() for _, x in carriers):
+            raise fault.error(f", which has spread to the whole result of {call}")
+        return fault
+
+    def before_backward(self, tape: Tape, output: Tensor, seed: Array) -> None:
+        """Raise for all that can be known before any gradient changes."""
+        known: dict[int, _Print] = {}
+        for entry in tape:
+            if isinstance(entry.backward, CheckedClosure):
+                entry.backward.require_unwritten(known)
+        fault = self._value_faults.get(id(output))
+        if fault and (output.size == 1 or np.isnan(output.data).any()):
+            raise fault.error(", which reached the output of backward")
+        if not np.isfinite(seed).all():
+            raise FloatingPointError(f"backward: `grad` holds {_flaw(seed)}")
+        for x in dict.fromkeys(x for entry in tape for x in entry.inputs):
+            if x.requires_grad and not _has_finite_gradient(x):
+                raise FloatingPointError(
+                    f"backward: the gradient of {_describe(x)} holds {_flaw(x.grad)} from before "
+                    "this pass; clear it with zero_grad()"
+                )
+
+
+def checked_seed(tape: Tape, output: Tensor | None, grad: ArrayLike | None) -> None:
+    """`Tape._seed`, after the debugger's checks if there is a debugger."""
+    if isinstance(tape._observer, Debugger):
+        tape._observer.before_backward(tape, *rules.starting_point(tape, output, grad))
+    Tape._seed(tape, output, grad)
+
+
+def bare_closure(entry: Entry) -> Callable[..., None]:
+    """The closure as the op wrote it."""
+    return entry.backward.closure if isinstance(entry.backward, CheckedClosure) else entry.backward
+
+
+def is_ours(module: Any) -> bool:
+    """Whether the module of this name is part of the package."""
+    return str(module).startswith("tape.")
+
+
+def _calling_lines() -> tuple[tuple[str, int], ...]:
+    """The user's line that called the op. A user's own op gives its `record` line too."""
+    lines: list[tuple[str, int]] = []
+    frame: FrameType | None = sys._getframe(1)
+    from_record = False
+    while frame is not None:
+        ours = is_ours(frame.f_globals.get("__name__"))
+        if not ours:
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+            if not from_record:
+                break
+        from_record = ours and frame.f_code.co_name == "record"
+        frame = frame.f_back
+    return tuple(lines)
+
+
+def _has_finite_gradient(x: Tensor) -> bool:
+    # Reading `.grad` would add up deferred products in another order, and so change the rounding:
+    # a run must repeat exactly when debugging is switched on. Look at the newest factors instead.
+    if factors := deferred.pending.get(x):
+        left, right = (float(np.abs(vectors[-1]).max(initial=0)) for vectors in factors)
+        if left * right < _SAFE_PRODUCT:
+            return x._grad is None or bool(np.isfinite(x._grad).all())
+    elif not x._reached:
+        return True
+    return bool(np.isfinite(x.grad).all())
+
+
+def _fingerprint(array: Array) -> _Print:
+    values = np.ascontiguousarray(array)
+    return np.shape(array), values.dtype.str, zlib.crc32(values.reshape(-1).view(np.uint8).data)
+
+
+def _describe(x: Tensor) -> str:
+    return (f"'{printable(x.name)}' " if x.name else "") + f"of shape {np.shape(x.data)}"
+
+
+def _flaw(values: Array) -> str:
+    """The first NaN, or else the first infinity, and where it is."""
+    wrong = np.isnan(values) if np.isnan(values).any() else np.isinf(values)
+    index = [int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape)]
+    word = f"{values[tuple(index)]:+}".replace("+nan", "NaN")
+    others = f" and {wrong.sum() - 1:,} more" if wrong.sum() > 1 else ""
+    return f"{word} at {index}{others}" if index else word
+
+
+def _ranges(inputs: tuple[Tensor, ...]) -> str:
+    spans = [(x.data.min(), x.data.max()) for x in inputs[:6] if x.size]
+    words = [f"{low:.4g}" if low == high else f"[{low:.4g}, {high:.4g}]" for low, high in spans]
+    return f"inputs in the range {'; '.join(words)}" if words else "empty inputs"

@@ -1,0 +1,70 @@
+"""`print(g)`: the entries, with their shapes and the norms of their values and gradients."""
+
+from tape.core import Tape, Tensor
+from tape.viewing.columns import Table
+from tape.viewing.labels import (
+    counted,
+    gradient,
+    is_number,
+    kind_of_input,
+    label_tensors,
+    norm,
+    number,
+    printable,
+)
+
+_MOST_ROWS = 60
+_ROWS_AT_EACH_END = 20
+_MOST_INPUTS = 8
+_HEADING = "#", "name", "op", "inputs", "shape", "|value|", "|grad|"
+
+
+def as_text(tape: Tape) -> str:
+    """A table with a row for each leaf and result. A long tape shows its two ends.
+
+    >>> g = Graph()
+    >>> g.backward(g.sum(g.mul(Tensor([3, 4], name="x"), 2)))
+    >>> print(g)
+    Graph: 2 entries, after backward
+    #  name  op    inputs  shape  |value|  |grad|
+       x     leaf          (2,)         5   2.828
+    0  v0    mul   x, 2    (2,)        10   1.414
+    1  v1    sum   v0      ()          14       1
+    """
+    return _table(tape).text()
+
+
+def as_html(tape: Tape) -> str:
+    """The same table, for a notebook."""
+    return _table(tape).html()
+
+
+def _table(tape: Tape) -> Table:
+    state = "after backward" if tape._pass.finished else "before backward"
+    caption = f"Graph: {counted(len(tape), 'entry', 'entries')}, "
+    caption += state if tape.recording else "not recording"
+    labels, entries = label_tensors(tape), list(tape)
+
+    makers: dict[Tensor, int | None] = {}  # in order of appearance; None if no entry made it
+    for position, entry in enumerate(entries):
+        makers.update({x: None for x in entry.inputs if x not in makers and not is_number(x)})
+        makers.update(dict.fromkeys(entry.outputs, position))
+
+    def row(x: Tensor) -> tuple[str, ...]:
+        position, dx = makers[x], gradient(x)
+        measures = str(x.shape), number(norm(x.data)), "-" if dx is None else number(norm(dx))
+        if position is None:
+            return "", labels[x], kind_of_input(x), "", *measures
+        entry = entries[position]
+        inputs = [labels[one] for one in entry.inputs[:_MOST_INPUTS]]
+        if len(entry.inputs) > _MOST_INPUTS:
+            inputs[2:] = [f"... ({len(entry.inputs):,} in all)"]
+        return str(position), labels[x], printable(entry.name), ", ".join(inputs), *measures
+
+    tensors, end = list(makers), _ROWS_AT_EACH_END
+    if len(tensors) <= _MOST_ROWS:
+        rows = [row(x) for x in tensors]
+    else:
+        remark = f"... {len(tensors) - 2 * end:,} rows left out ..."
+        rows = [*map(row, tensors[:end]), (remark,), *map(row, tensors[-end:])]
+    return Table(caption, [_HEADING, *rows] if rows else [], "><<<<>>")

@@ -1,0 +1,43 @@
+"""The backward pass, one closure at a time."""
+
+from collections.abc import Iterator
+
+from numpy.typing import ArrayLike
+
+from tape import deferred, rules
+from tape.core import Entry, Tape, Tensor
+
+
+def backward_steps(
+    tape: Tape, output: Tensor | None = None, grad: ArrayLike | None = None
+) -> Iterator[Entry]:
+    """`backward` as a loop, which yields each entry just after its closure has run.
+
+    Entries that no gradient reaches are passed over. This is the graph's one backward pass: if
+    the loop stops early, gradients stay partial until the same iterator is run to its end.
+
+    >>> x = Tensor(3.0)
+    >>> with Graph() as g:
+    ...     y = x * x + x
+    >>> [(entry.name, float(x.grad)) for entry in g.backward_steps(y)]
+    [('add', 1.0), ('mul', 7.0)]
+    """
+    output, seed = rules.starting_point(tape, output, grad)  # refuse now, on the caller's line
+    return _steps(tape, output, seed.copy())
+
+
+def _steps(tape: Tape, output: Tensor, seed: ArrayLike) -> Iterator[Entry]:
+    # The lock is never held across a yield: the caller may wait for another thread, or never
+    # come back. So an optimizer may have run by the next step.
+    with deferred.turn():
+        checked = rules.clock
+        tape._seed(output, seed)
+    for entry in reversed(list(tape)):
+        if not any(y._reached for y in entry.outputs):
+            continue
+        with deferred.turn():
+            if rules.clock != checked:
+                checked = rules.clock
+                rules.require_unchanged(tape)
+            tape._replay(entry.outputs, entry.backward)
+        yield entry
