@@ -33,8 +33,9 @@ def attention(
 
 
 def _stacked(g: Graph, xs: Any) -> Any:
-    has_tensors = isinstance(xs, list | tuple) and any(isinstance(x, Tensor) for x in xs)
-    return g.stack(xs) if has_tensors else xs
+    """A list of tensors or arrays as one value. Plain numbers wait for the other side's dtype."""
+    has_dtypes = isinstance(xs, list | tuple) and any(hasattr(x, "dtype") for x in xs)
+    return g.stack(xs) if has_dtypes else xs
 
 
 def dot_product_attention(
@@ -50,6 +51,7 @@ def dot_product_attention(
 
     `mask` broadcasts to (..., T, S), and true means "may attend". `causal` lets query t see keys
     0 to t. A query with nothing to attend to gives zeros. `time_axis=-2` is PyTorch's layout.
+    A step that no query may see can hold anything; a NaN in v that one may see reaches them all.
 
     >>> x = [[1.0], [3.0]]
     >>> Graph().dot_product_attention([[0], [0]], x, x, causal=True).data.tolist()
@@ -65,14 +67,15 @@ def dot_product_attention(
         raise ValueError(f"{problem}, but q and k need one width and k and v one length, above 0")
     others = [one for one in range(q.ndim - 1) if one != axis]
     order = [*others, axis, q.ndim - 1]
-    checks.common_shape(problem, *[tuple(x.shape[one] for one in others) for x in (q, k, v)])
-    q, k, v = (g.transpose(x, order) for x in (q, k, v))  # (..., time, D)
-    T, S = q.shape[-2], k.shape[-2]
+    batches = [tuple(x.shape[one] for one in others) for x in (q, k, v)]
+    checks.common_shape(problem, *batches)
+    T, S = q.shape[axis], k.shape[axis]
 
     allowed: Any = np.tri(T, S, dtype=bool) if causal else None
     if mask is not None:
-        mask = _as_allowed(g, mask, (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2]), T, S))
+        mask = _as_allowed(g, mask, (*np.broadcast_shapes(*batches[:2]), T, S))
         allowed = mask if allowed is None else g.where(allowed, mask, 0)
+    q, k, v = (g.transpose(x, order) for x in (q, k, v))  # (..., time, D)
     if allowed is not None:  # padding may hold NaN, which a weight of 0 would let through
         asking = g.max(allowed, axis=-1, keepdims=True)
         seen = g.max(allowed, axis=-2)

@@ -49,6 +49,12 @@ def whole_number(op: str, name: str, value: Any, least: int | None = None) -> in
     return number
 
 
+def whole_numbers(op: str, name: str, values: Any, least: int | None = None) -> tuple[int, ...]:
+    """A shape, or a list of sizes or axes. One number stands for a list of one."""
+    given = values if isinstance(values, Iterable) else [values]
+    return tuple([whole_number(op, name, value, least) for value in given])
+
+
 def setting(
     op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf
 ) -> float:

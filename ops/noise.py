@@ -37,6 +37,11 @@ def draw_uniform(rng: np.random.Generator, shape: Shape, dtype: Any) -> Array:
     return np.asarray(rng.random(shape, dtype))
 
 
+def _unchanged(g: Graph, op: str, x: Tensor) -> Tensor:
+    """x as a result of this graph. A leaf is copied, or it would pass for a parameter."""
+    return g.record(op, x.data.copy(), (x,), x.accumulate) if x._origin is None else x
+
+
 def dropout(g: Graph, x: Operand, p: float) -> Tensor:
     """Each entry zeroed with chance p, and the rest scaled by 1/(1 − p). dy is treated alike.
 
@@ -45,7 +50,7 @@ def dropout(g: Graph, x: Operand, p: float) -> Tensor:
     """
     (x,) = g.operands(x)
     if checks.setting("dropout", "p", p, 0, 1) == 0 or not g.training:
-        return x
+        return _unchanged(g, "dropout", x)
     scales = draw_dropout(g.rng, x.shape, x.dtype, p)
 
     def backward(dy: Array) -> None:
@@ -62,8 +67,9 @@ def gaussian_noise(g: Graph, x: Operand, std: float, mean: float = 0.0) -> Tenso
     """
     (x,) = g.operands(x)
     checks.setting("gaussian_noise", "std", std, low=0)
+    checks.setting("gaussian_noise", "mean", mean)
     if not g.training:
-        return x
+        return _unchanged(g, "gaussian_noise", x)
 
     def backward(dy: Array) -> None:
         x.accumulate(dy)
@@ -78,9 +84,9 @@ def random_uniform(g: Graph, shape: Shape, dtype: DTypeLike = np.float32) -> Ten
     >>> bool((Graph().random_uniform((2, 3)) < 1).all())
     True
     """
-    return g.record(
-        "random_uniform", draw_uniform(g.rng, shape, arrays.float_dtype(dtype)), (), None
-    )
+    shape = checks.whole_numbers("random_uniform", "each size", shape, least=0)
+    y = draw_uniform(g.rng, shape, arrays.float_dtype(dtype))
+    return g.record("random_uniform", y, (), None)
 
 
 def random_normal(g: Graph, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
@@ -89,4 +95,6 @@ def random_normal(g: Graph, shape: Shape, dtype: DTypeLike = np.float32) -> Tens
     >>> Graph().random_normal((2, 3)).shape
     (2, 3)
     """
-    return g.record("random_normal", draw_normal(g.rng, shape, arrays.float_dtype(dtype)), (), None)
+    shape = checks.whole_numbers("random_normal", "each size", shape, least=0)
+    y = draw_normal(g.rng, shape, arrays.float_dtype(dtype))
+    return g.record("random_normal", y, (), None)

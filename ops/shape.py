@@ -40,7 +40,7 @@ def transpose(g: Tape, x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     (3, 1)
     """
     (x,) = g.operands(x)
-    given = range(x.ndim)[::-1] if axes is None else axes
+    given = range(x.ndim)[::-1] if axes is None else checks.whole_numbers("transpose", "axis", axes)
     order = [checks.one_axis("transpose", axis, x.ndim) for axis in given]
     if sorted(order) != list(range(x.ndim)):
         raise ValueError(f"transpose: axes {axes} must name each axis of shape {x.shape} once")
@@ -60,8 +60,8 @@ def broadcast_to(g: Tape, x: Operand, shape: Shape) -> Tensor:
     (x,) = g.operands(x)
     try:
         y = np.broadcast_to(x.data, shape).copy()
-    except ValueError:
-        raise ValueError(f"broadcast_to: cannot stretch shape {x.shape} to {shape}") from None
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"broadcast_to: cannot stretch shape {x.shape} to {shape}") from None
 
     def backward(dy: Array) -> None:
         accumulate(x, dy)
@@ -81,6 +81,8 @@ def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
     [1.0, 2.0, 3.0]
     """
     inputs = checks.several("concat", g, xs)
+    if inputs[0].ndim == 0:
+        raise ValueError("concat: a scalar has no axis to join along; use stack")
     axis = checks.one_axis("concat", axis, inputs[0].ndim)
     try:
         y = np.concatenate([x.data for x in inputs], axis)
@@ -138,7 +140,7 @@ def _split_sizes(length: int, parts: Any, sizes: Any) -> list[int]:
         if length % checks.whole_number("split", "parts", parts, least=1):
             raise ValueError(f"split: cannot cut {length} into {parts} equal parts; give sizes=")
         return [length // parts] * parts
-    lengths = [checks.whole_number("split", "each size", size, least=0) for size in sizes]
+    lengths = list(checks.whole_numbers("split", "each size", sizes, least=0))
     if sum(lengths) != length or not lengths:
         raise ValueError(f"split: the sizes {lengths} must add up to the axis's length, {length}")
     return lengths
@@ -153,8 +155,8 @@ def index(g: Tape, x: Operand, key: Any) -> Tensor:
     (x,) = g.operands(x)
     try:
         y = np.array(x.data[key], order="C")
-    except IndexError as error:
-        raise IndexError(f"index: for shape {x.shape}, {error}") from None
+    except (IndexError, TypeError) as error:
+        raise type(error)(f"index: for shape {x.shape}, {error}") from None
     if not isinstance(key, int):  # the caller may reuse the arrays in it
         key = (None,) if key is None else copy.deepcopy(key)
 

@@ -158,5 +158,11 @@ class Operators:
     def __getitem__(self, key: Any) -> Tensor:
         return _apply("index", "a[b]", self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "there are no in-place ops on tensors: build a new one with g.where or g.concat, "
+            "or write to `t.data[...]` between steps"
+        )
+
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))

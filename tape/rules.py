@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tape import arrays
+from tape import arrays, deferred
 from tape.kernels import Array
 from tape.operators import Operators
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from tape.core import Tape, Tensor
 
 clock = 0  # ticks whenever an optimizer or a load changes a tensor
-_ticks = itertools.count(1)
 
 
 class Pass:
@@ -33,9 +31,10 @@ class Pass:
 def mark_changed(tensors: Iterable[Tensor]) -> None:
     """Note that these tensors have new values, which spoils any graph that has recorded them."""
     global clock
-    clock = now = next(_ticks)
-    for tensor in tensors:
-        tensor._changed = now
+    with deferred.turn():  # or two threads could leave the clock behind a tensor's time
+        clock += 1
+        for tensor in tensors:
+            tensor._changed = clock
 
 
 def is_foreign(x: Tensor, mine: Pass) -> bool:
@@ -45,7 +44,7 @@ def is_foreign(x: Tensor, mine: Pass) -> bool:
         return False
     if x.requires_grad and mine.recording and not origin.finished:
         raise RuntimeError(
-            f"a tensor of shape {x.shape} is the result of another graph that has not run "
+            f"{_described(x)} is the result of another graph that has not run "
             "backward, and using it here would cut its gradient. Use one graph for both parts, "
             "run backward on the first, or pass `t.data` to make it a constant"
         )
@@ -57,10 +56,11 @@ def common_dtype(values: tuple[Any, ...], mine: Pass) -> np.dtype[Any]:
     tensors: list[Any] = [x for x in values if isinstance(x, Operators)]
     if len(tensors) == 1:
         return tensors[0].data.dtype  # type: ignore[no-any-return]
-    wanted = {x.data.dtype for x in tensors if x.requires_grad and not is_foreign(x, mine)}
+    wanted = {x.data.dtype: x for x in tensors if x.requires_grad and not is_foreign(x, mine)}
     if len(wanted) > 1:
+        both = " with ".join(f"{_described(x)} in {dtype}" for dtype, x in wanted.items())
         raise TypeError(
-            "cannot mix float32 and float64 tensors that both want gradients: "
+            f"cannot mix {both}, as both want gradients: "
             "give them one dtype, with `Tensor(..., dtype=)` or `module.astype()`"
         )
     found = wanted or {x.data.dtype for x in tensors} or {getattr(x, "dtype", None) for x in values}
@@ -92,6 +92,11 @@ def starting_point(
             "backward: the output was computed from constants alone; "
             "pass the ops a Tensor with requires_grad=True, and not its `.data`"
         )
+    if output.dtype.kind != "f":  # its gradient, and those before it, would be rounded
+        raise TypeError(
+            f"backward: the output has dtype {output.dtype}; "
+            "an array assigned to `.data`, or recorded by an op, must hold floats"
+        )
     require_unchanged(tape)
     if grad is not None:
         return output, arrays.gradient_for(grad, output.data, "backward")
@@ -112,15 +117,24 @@ def require_unchanged(tape: Tape) -> None:
             if entry.time < x._changed <= clock:
                 raise RuntimeError(
                     f"backward: an optimizer step or a weight load has changed "
-                    f"{x.name or 'a tensor'} of shape {x.shape} since {entry.name} used it. "
+                    f"{_described(x)} since {entry.name} used it. "
                     "Call backward before the step, or run the forward pass again"
                 )
 
 
+def _described(x: Tensor) -> str:
+    return f"{x.name or 'a tensor'} of shape {x.shape}"
+
+
 def _unused_scalar(tape: Tape) -> Tensor:
     used = {x for entry in tape for x in entry.inputs}
-    unused = [y for entry in tape for y in entry.outputs if y not in used]
-    scalars = [y for y in unused if y.data.ndim == 0] or [y for y in unused if y.data.size == 1]
+    scalars = [
+        y
+        for entry in tape
+        for y in entry.outputs
+        # A loss may have shape (1,). A spare state or piece of that shape is no loss.
+        if y not in used and (y.ndim == 0 or y.size == len(entry.outputs) == 1)
+    ]
     if len(scalars) > 1:
         raise ValueError(
             f"backward: the tape has {len(scalars)} unused scalars. If they are all losses, add "

@@ -81,8 +81,8 @@ def conv1d(x, weight, bias=0, stride=1, dilation=1, padding="valid"):
     before = {"valid": 0, "causal": reach, "same": missing // 2}[padding]
     y = np.zeros((steps, *x.shape[1:-1], len(weight)))
     for t, k in np.ndindex(steps, weight.shape[2]):
-        if 0 <= (source := t * stride + k * dilation - before) < T:
-            y[t] += x[source] @ weight[:, :, k].T
+        source = t * stride + k * dilation - before
+        y[t] += (x[source] if 0 <= source < T else np.zeros(x.shape[1:])) @ weight[:, :, k].T
     return y + bias
 
 
