@@ -1,5 +1,6 @@
 """Layers, cells and sequence layers, and `Module`, which finds their weights."""
 
+from tape.nn import init
 from tape.nn.cells import (
     DeltaRNNCell,
     GRUCell,
@@ -32,4 +33,5 @@ __all__ = [
     "NestedLSTMCell",
     "RNNCell",
     "Recurrent",
+    "init",
 ]
