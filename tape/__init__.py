@@ -22,7 +22,7 @@ _LAZY = {
     "tape.files": "save load load_metadata",
     "tape.memory": "memory_report",
     "tape.profiling": "profile",
-    "tape.compiler": "compile",
+    "tape.compiler": "compile CompileError",
 }
 
 

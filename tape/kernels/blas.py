@@ -13,6 +13,7 @@ import numpy as np
 
 from tape.kernels import Array, products, threads, workspace
 
+CACHED = 1 << 16  # entries of a left side that our own kernel can read transposed at full speed
 _UNTHREADED = 1 << 18  # multiply-adds below which BLAS starts no thread
 
 
@@ -42,8 +43,12 @@ def stacked_product(a: Array, b: Array) -> Array:
 
 
 def add_product(a: Array, b: Array, out: Array) -> None:
-    """out += a @ b."""
-    out += product(a, b, workspace.empty(out.shape, out.dtype))
+    """out += a @ b. This is how a weight gets its gradient, and so `a` is usually a transpose."""
+    if a.size <= CACHED and a.flags.f_contiguous and a.size * b.shape[1] < threads.WORTH_SPLITTING:
+        panels = workspace.empty(products.panels_shape(*b.shape, b.dtype), b.dtype)
+        products.add_outer_products(a.T, np.ascontiguousarray(b), panels, out)
+    else:
+        out += product(a, b, workspace.empty(out.shape, out.dtype))
 
 
 @functools.cache

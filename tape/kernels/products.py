@@ -84,7 +84,7 @@ def packed(matrix: Array, transposed: bool) -> Array:
 
 
 @kernel
-def pack(matrix: Array, transposed: bool, panels: Array) -> None:
+def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
     """Cut `matrix`, or its transpose, into panels. Columns past its edge are zeros."""
     count, k, _ = panels.shape
     width = lanes(matrix)
@@ -111,28 +111,29 @@ def _finish(row: Array, j: int, sums: Array, adding: bool) -> None:
 
 @inlined
 def _tile(
-    height: Any, rows: int, a: Array, i: int, start: int, panel: Array, c: Array, j: int, add: Any
+    height: Any, rows: int, left: Any, panel: Array, c: Array, i: int, j: int, add: Any
 ) -> None:
-    """c[i : i+rows, j : j+lanes] (+)= a[i : i+rows, start : start+depth] @ panel.
+    """c[i : i+rows, j : j+lanes] (+)= some rows of the left side @ panel.
 
+    `left` is an array, the flat index to start at, and the steps to the next row and column.
     `height` ≥ `rows` is a constant at each call, so the branches on it compile away and the sums
     stay in registers.
     """
-    k = a.shape[1]
-    a0 = i * k + start
-    a1, a2, a3 = a0 + min(1, rows - 1) * k, a0 + 2 * k, a0 + min(3, rows - 1) * k
+    a, at, down, across = left
+    second, fourth = min(1, rows - 1) * down, min(3, rows - 1) * down
     s0 = s1 = s2 = s3 = s4 = s5 = splat(a, 0)
     for p in range(len(panel)):
         v = load_whole(panel, p * lanes(a))
-        s0 += entry(a, a0 + p) * v
-        s1 += entry(a, a1 + p) * v
+        s0 += entry(a, at) * v
+        s1 += entry(a, at + second) * v
         if height > 2:
-            s2 += entry(a, a2 + p) * v
-            s3 += entry(a, a3 + p) * v
+            s2 += entry(a, at + 2 * down) * v
+            s3 += entry(a, at + fourth) * v
         if height > 4:
-            s4 += entry(a, a0 + 4 * k + p) * v
+            s4 += entry(a, at + 4 * down) * v
         if height > 5:
-            s5 += entry(a, a0 + 5 * k + p) * v
+            s5 += entry(a, at + 5 * down) * v
+        at += across
     _finish(c[i], j, s0, add)
     if rows > 1:
         _finish(c[i + 1], j, s1, add)
@@ -146,10 +147,9 @@ def _tile(
         _finish(c[i + 5], j, s5, add)
 
 
-@kernel
-def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
-    """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
-    m, k = a.shape
+@inlined
+def _tiles(a: Array, down: int, across: Any, panels: Array, c: Array, adding: Any) -> None:
+    m, k = len(c), panels.shape[1]
     for first in range(0, m, _ROWS):
         block = min(_ROWS, m - first)
         tiles = (block + _TILE - 1) // _TILE
@@ -160,12 +160,26 @@ def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
                 panel, i, j = panels[index, start : start + _DEPTH], first, index * lanes(a)
                 for tile in range(tiles):
                     rows = least + (tile < taller)
+                    left = a, i * down + start * across, down, across
                     if rows == 6:
-                        _tile(np.intp(6), rows, a, i, start, panel, c, j, add)
+                        _tile(np.intp(6), rows, left, panel, c, i, j, add)
                     elif rows == 5:
-                        _tile(np.intp(5), rows, a, i, start, panel, c, j, add)
+                        _tile(np.intp(5), rows, left, panel, c, i, j, add)
                     elif rows > 2:
-                        _tile(np.intp(4), rows, a, i, start, panel, c, j, add)
+                        _tile(np.intp(4), rows, left, panel, c, i, j, add)
                     else:
-                        _tile(np.intp(2), rows, a, i, start, panel, c, j, add)
+                        _tile(np.intp(2), rows, left, panel, c, i, j, add)
                     i += rows
+
+
+@kernel
+def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
+    """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
+    _tiles(a, a.shape[1], np.intp(1), panels, c, adding)
+
+
+@kernel
+def add_outer_products(left: Array, right: Array, panels: Array, c: Array) -> None:
+    """c += leftᵀ @ right, packing `right` into `panels`. For a `left` that fits in the cache."""
+    pack(right, np.False_, panels)
+    _tiles(left, np.intp(1), left.shape[1], panels, c, ADD)

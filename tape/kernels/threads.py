@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 _WORTH_A_THREAD = 4_000_000  # multiply-adds: about twice the cost of waking one
+WORTH_SPLITTING = 2 * _WORTH_A_THREAD
 _MOST = 1024
 
 _chosen: int | None = None

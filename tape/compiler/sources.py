@@ -1,0 +1,106 @@
+"""All that a program takes from outside at each call: tensors, arguments, draws and checks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tape import rules
+from tape.compiler import arguments
+from tape.compiler.arguments import Argument, Recipe
+from tape.compiler.assembly import Value, new
+from tape.compiler.program import Program
+from tape.core import Tape, Tensor, _wrap
+
+
+class Binding(NamedTuple):
+    """A tensor whose data is read, and whose gradient is added to, where they lie."""
+
+    source: Tensor | int  # a tensor that the function closes over, or an argument's position
+    value: Value
+    dtype: np.dtype[Any]
+    requires_grad: bool
+
+
+class Sources:
+    """Turns whatever an op was given into a value of the program."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.program = Program()
+        self.values: dict[Tensor, Value] = {}
+        self.bindings: list[Binding] = []
+        self.feeds: list[tuple[Value, Recipe]] = []  # copied in before each run
+        self.draws: list[tuple[Value, Callable[..., Any], Recipe]] = []
+        self.checks: list[tuple[Callable[..., None], list[Value | Recipe]]] = []
+        self._pass, self._recording = tape._pass, tape.recording
+        self._fed: dict[tuple[int, bool], tuple[Argument, Value]] = {}
+
+    def stand_in(self, position: int, x: Any) -> Any:
+        """What the function gets in place of its flattened argument `x`."""
+        if not isinstance(x, Tensor):
+            return x if x is None else Argument(x, operator.itemgetter(position))
+        wanted = x.requires_grad and x._origin is None
+        twin = _wrap(x.data, wanted, self._pass)
+        if wanted and self._recording:
+            self._bind(twin, position)
+        else:
+            self.values[twin] = self._feed(x.shape, False, lambda args: args[position].data)
+        return twin
+
+    def floats(self, x: Any) -> Value:
+        if isinstance(x, Tensor):
+            return self.values.get(x) or self._bind(x, x)
+        return self._given(x, integer=False)
+
+    def integers(self, x: Any) -> Value:
+        return self._given(x, integer=True)
+
+    def draw(self, function: Callable[..., Any], shape: tuple[int, ...], *settings: Any) -> Value:
+        """function(rng, shape, *settings), drawn anew at each call."""
+        value = new(shape)
+        value.buffer.pinned = True
+        self.draws.append((value, function, arguments.recipe((shape, *settings))))
+        return value
+
+    def check(self, rule: Callable[..., None], values: tuple[Any, ...]) -> None:
+        """Run `rule` at each call, between the forward and the backward pass."""
+        parts: list[Value | Recipe] = []
+        for x in values:
+            parts.append(self.kept(x) if isinstance(x, Tensor) else arguments.recipe(x))
+        if any(isinstance(x, Tensor) for x in values) or arguments.stand_ins(values):
+            self.checks.append((rule, parts))
+
+    def kept(self, x: Tensor) -> Value:
+        """The value of `x`, for Python to read after a run."""
+        value = self.floats(x)
+        value.buffer.pinned = True
+        return value
+
+    def _bind(self, x: Tensor, source: Tensor | int) -> Value:
+        wanted = x.requires_grad and self._recording and not rules.is_foreign(x, self._pass)
+        value = self.values[x] = new(x.shape, wanted)
+        value.buffer.region = 1 + 2 * len(self.bindings)
+        self.bindings.append(Binding(source, value, x.dtype, x.requires_grad))
+        return value
+
+    def _feed(self, shape: tuple[int, ...], integer: bool, recipe: Recipe) -> Value:
+        value = new(shape, integer=integer)
+        value.buffer.pinned = True
+        self.feeds.append((value, recipe))
+        return value
+
+    def _given(self, x: Any, integer: bool) -> Value:
+        if type(x) is not Argument:
+            if not arguments.stand_ins(x):
+                return self.program.constant(x, integer)
+            x = arguments.derived(np.array, x)
+        root, key = x._root, (id(x._root), integer)
+        if key not in self._fed:
+            self._fed[key] = root, self._feed(root.shape, integer, root._recipe)
+        whole, where = self._fed[key][1], x._positions
+        if integer and (np.diff(where.ravel()) != 1).any():  # the machine gathers floats alone
+            return self._feed(x.shape, integer, x._recipe)
+        return self.program.take(whole, where) if x.size else new(x.shape, integer=integer)
