@@ -140,7 +140,10 @@ def _storable(name: object, value: Any) -> Array:
         )
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"save: {name!r} is a masked array, and would lose its mask")
-    array = np.asarray(value.data if isinstance(value, Tensor) else value)
+    try:
+        array = np.asarray(value.data if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"save: {name!r} cannot be made into one array") from error
     dtype = array.dtype.newbyteorder("<")
     if dtype not in _CODES:
         raise TypeError(
@@ -201,7 +204,10 @@ def _fault(start: bytes, size: int) -> str | None:
     """What the first nine bytes show to be wrong: they hold the header's length and a brace."""
     if not size:
         return "is empty, and not a safetensors file"
-    if start[8:] != b"{":
+    length = int.from_bytes(start[:8], "little")
+    if start[8:] != b"{" or length > _HEADER_LIMIT:
+        if size < 9:
+            return f"is truncated, or not a safetensors file: it has only {size} bytes"
         if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
             return (
                 "is not a safetensors file but a zip archive or a pickle, as torch.save writes; "
@@ -209,8 +215,7 @@ def _fault(start: bytes, size: int) -> str | None:
             )
         if start.startswith(b"version h"):
             return "is not a safetensors file but a Git LFS pointer; run `git lfs pull`"
-        return "is not a safetensors file" + (", or is truncated" if size < 9 else "")
-    length = int.from_bytes(start[:8], "little")
+        return "is not a safetensors file, or its start is damaged"
     if length > size - 8:
         return f"is truncated or damaged (its header asks for {length:,} bytes of {size:,})"
     return None

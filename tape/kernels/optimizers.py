@@ -37,18 +37,22 @@ def _sign(x: Lanes) -> Lanes:
 
 
 @inlined
+def _require_one_width(weights: Array, grads: Array, moments: Array) -> None:
+    """Once the compiler knows this, a loop looks for the end of one array and not of each."""
+    if weights.shape[1] != grads.shape[1] or weights.shape[1] != moments.shape[2]:
+        raise ValueError("the rows of weights, gradients and moments differ in length")
+
+
+@inlined
 def _take(dw: Array, i: int, w: Lanes, shared: Settings) -> Lanes:
     """The gradient with its decay terms, leaving zeros in its place."""
     _, direction, weight_decay, l1_decay = shared
     d = load(dw, i)
     store(dw, i, 0)
-    if direction < 0:
-        d = -d
-    if weight_decay:
-        d = d + weight_decay * w
-    if l1_decay:
-        d = d + l1_decay * _sign(w)
-    return d
+    if (direction > 0) & (weight_decay == 0) & (l1_decay == 0):
+        return d
+    d = direction * d + l1_decay * _sign(w)
+    return d + weight_decay * w if weight_decay else d
 
 
 @inlined
@@ -98,6 +102,7 @@ def sgd(
     lr = shared[0]
     momentum, dampening, nesterov, power = settings
     share = 1 - dampening if step > 1 else 1.0
+    _require_one_width(weights, grads, moments)
     for k, row in enumerate(rows):
         w, dw = weights[row], grads[k]
         for i in range(0, w.size, lanes(w)):
@@ -117,6 +122,7 @@ def adagrad(
 ) -> None:  # fmt: skip
     lr_decay, initial, eps = settings
     lr, eps = shared[0] / (1 + (step - 1) * lr_decay), max(eps, _least_root(weights))
+    _require_one_width(weights, grads, moments)
     for k, row in enumerate(rows):
         w, dw, v = weights[row], grads[k], moments[0, row]
         for i in range(0, w.size, lanes(w)):
@@ -133,6 +139,7 @@ def rmsprop(
 ) -> None:  # fmt: skip
     alpha, eps, momentum, centered = settings
     lr, eps = shared[0], max(eps, _least_root(weights))
+    _require_one_width(weights, grads, moments)
     for k, row in enumerate(rows):
         w, dw, v = weights[row], grads[k], moments[0, row]
         for i in range(0, w.size, lanes(w)):
@@ -157,6 +164,7 @@ def adadelta(
 ) -> None:  # fmt: skip
     rho, eps = settings
     lr, eps = shared[0], max(eps, _least_root(weights) ** 2)
+    _require_one_width(weights, grads, moments)
     for k, row in enumerate(rows):
         w, dw, v, u = weights[row], grads[k], moments[0, row], moments[1, row]
         for i in range(0, w.size, lanes(w)):
@@ -179,6 +187,7 @@ def adam(
     shared = lr, direction, 0.0 if decoupled else weight_decay, l1_decay
     lr, eps = lr / (1 - beta1 ** float(step)), max(eps, _least_root(weights))
     unbias = 1 / math.sqrt(1 - beta2 ** float(step))
+    _require_one_width(weights, grads, moments)
     for k, row in enumerate(rows):
         w, dw, m, v = weights[row], grads[k], moments[0, row], moments[1, row]
         for i in range(0, w.size, lanes(w)):
@@ -203,6 +212,7 @@ def sign_agreement(
     """PowerSign and AddSign: one factor each for sign(d)·sign(m) = −1, 0 and +1."""
     lr = shared[0]
     beta, opposed, neutral, agreed = settings
+    _require_one_width(weights, grads, moments)
     for k, row in enumerate(rows):
         w, dw, m = weights[row], grads[k], moments[0, row]
         for i in range(0, w.size, lanes(w)):

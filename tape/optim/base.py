@@ -52,16 +52,16 @@ class _Slot:
             )
 
     def fitted_moments(self) -> Array:
-        """The moments in the tensor's present dtype and, if they are unused, its shape."""
-        data = self.tensor.data
-        if self.moments.shape[1:] != data.shape and not (self.steps and len(self.moments)):
-            self.moments = np.zeros((len(self.moments), *data.shape), data.dtype)
-        self.moments = self.moments.astype(data.dtype, copy=False)
-        return self.moments
+        """The moments, which follow the tensor to a new shape as long as they are unused."""
+        count, shape = len(self.moments), self.tensor.shape
+        if self.moments.shape[1:] == shape or (self.steps and count):
+            return self.moments
+        return np.zeros((count, *shape), self.moments.dtype)
 
     def update(self, kernel: Callable[..., None], *settings: tuple[float, ...]) -> None:
         """The general step: for a sparse tensor, for any strides, and for new arrays."""
-        tensor, moments = self.tensor, self.fitted_moments()
+        tensor = self.tensor
+        moments = self.moments = self.fitted_moments().astype(tensor.dtype, copy=False)
         data = tensor.data = np.asanyarray(tensor.data)  # arithmetic on a 0-d array gives a scalar
         work = data if data.flags.carray else np.array(data, order="C")
         self.data = self.grad = None

@@ -69,7 +69,7 @@ def has_gradient(tensor: Tensor) -> bool:
 def require_floats(caller: str, tensor: Tensor) -> None:
     """Users may bind anything to `.data`, and kernels check nothing."""
     data = tensor.data
-    if not isinstance(data, np.ndarray | np.floating):
+    if not isinstance(data, (np.ndarray, np.floating)):
         raise TypeError(f"{caller}: a tensor's .data must be an array, not {type(data).__name__}")
     if data.dtype not in (arrays.FLOAT32, arrays.FLOAT64):
         raise TypeError(
@@ -79,10 +79,10 @@ def require_floats(caller: str, tensor: Tensor) -> None:
         shape = tensor._shape
     else:
         shape = data.shape if tensor._grad is None else tensor._grad.shape
-    if shape != data.shape:
+    if shape != data.shape and has_gradient(tensor):
         raise ValueError(
             f"{caller}: {describe(tensor)} has a gradient of shape {shape}, from before its .data "
-            "was replaced; clear it with zero_grad()"
+            "was replaced; clear the gradient when you give a tensor a new shape"
         )
 
 

@@ -74,7 +74,7 @@ def require_names(caller: str, state: Mapping[str, Any], names: list[str], exact
     """The state must hold these names and, if `exact`, no others."""
     missing = [name for name in names if name not in state]
     extra = sorted(set(state) - {"format", "kind", *names}, key=str) if exact else []
-    for what, wrong in (("lacks", missing), ("has no place here for", extra)):
+    for what, wrong in (("lacks", missing), ("holds an unexpected", extra)):
         if wrong:
             more = f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""
             raise ValueError(f"{caller}: the state {what} {wrong[0]!r}{more}")

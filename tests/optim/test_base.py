@@ -1,0 +1,252 @@
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tape
+from tape import Graph, Tensor, nn, optim
+from tape.sparse import SparseTensor
+from tests.optim.test_methods import LIKE_PYTORCH, NAMES
+
+
+def test_a_tied_weight_moves_once():
+    w = Tensor(1.0)
+    w.grad = 1
+    optim.SGD([w, w], lr=0.1).step()
+    assert w.item() == pytest.approx(0.9)
+
+
+def test_parameters_are_found_in_modules_lists_and_mappings():
+    layer, a, b = nn.Linear(2, 3, rng=0), Tensor(1), Tensor(2)
+    assert optim.SGD(layer).parameters() == layer.parameters()
+    assert optim.SGD(a).parameters() == [a]
+    found = optim.SGD({"z": a, "m": [layer, a], "b": b}).parameters()
+    assert list(map(id, found)) == list(map(id, [b, *layer.parameters(), a]))
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ([], "no parameters"),
+        (iter([]), "no parameters"),
+        ([np.zeros(3)], "not ndarray"),
+        ("weights", "not str"),
+        ({Tensor(1)}, "a set has no order"),
+        ([Graph().tanh(Tensor(1))], "the result of an op"),
+        ([{"params": [Tensor(1)], "lr": 0.1}], "no parameter groups"),
+    ],
+)
+def test_what_is_no_parameter_is_refused(params, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        optim.Adam(params)
+
+
+def test_an_idle_parameter_moves_once_even_if_its_gradient_is_read():
+    w = Tensor(0.0)
+    adam = optim.AdamW([w], lr=0.5)
+    w.grad = 1
+    for _ in range(30):
+        adam.step()
+        assert w.grad == 0
+    assert w.item() == pytest.approx(-0.5)
+
+
+def test_a_gradient_written_in_place_counts_and_so_does_one_of_zeros_that_flowed_in():
+    w = Tensor([1.0, 1.0])
+    sgd, kept = optim.SGD([w], lr=1, momentum=0.5), w.grad
+    for _ in range(2):
+        kept[0] = 2
+        sgd.step()
+    assert w.data.tolist() == [1 - 2 - 3, 1]
+    g = Graph()
+    g.backward(g.sum(g.mul(w, 0)))
+    sgd.step()
+    assert w.data.tolist() == [-5.5, 1]
+
+
+def test_a_frozen_tensor_stays_and_loses_its_gradient():
+    w = Tensor(1.0)
+    sgd = optim.SGD([w], lr=1)
+    w.grad, w.requires_grad = 1, False
+    sgd.step()
+    w.requires_grad = True
+    sgd.step()
+    assert w.item() == 1
+
+
+def test_zero_grad_cancels_the_step():
+    w = Tensor(1.0)
+    sgd = optim.SGD([w], weight_decay=1)
+    w.grad = 1
+    sgd.zero_grad()
+    sgd.step()
+    assert w.item() == 1
+
+
+def test_a_step_before_backward_is_an_error_only_for_the_tensors_it_moved():
+    w, other = Tensor(2.0), Tensor(2.0)
+    spoiled, sound = Graph(), Graph()
+    losses = spoiled.mul(w, w), sound.mul(other, other)
+    w.grad = 1
+    optim.SGD([w, other]).step()
+    with pytest.raises(RuntimeError, match="optimizer step"):
+        spoiled.backward(losses[0])
+    sound.backward(losses[1])
+    assert other.grad == 4
+
+
+def test_lr_is_writable_and_checked_and_the_other_settings_are_fixed():
+    w = Tensor(0.0)
+    sgd = optim.SGD([w], lr=1)
+    sgd.lr, w.grad = np.float32(0.25), 1
+    with pytest.raises(ValueError, match="lr"):
+        sgd.lr = -1
+    with pytest.raises(AttributeError, match="momentum is fixed"):
+        sgd.momentum = 0.9
+    sgd.step()
+    assert w.item() == -0.25
+
+
+def advance(optimizer, seeds):
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        for w in optimizer.parameters():
+            if rng.random() < 0.8:
+                w.grad = rng.normal(size=w.shape) * (rng.random(w.shape) < 0.5)
+        optimizer.step()
+    return [w.data.copy() for w in optimizer.parameters()]
+
+
+@pytest.mark.parametrize("kind", [Tensor, SparseTensor])
+@pytest.mark.parametrize(
+    "rebind",
+    [
+        np.copy,
+        np.asfortranarray,
+        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+        lambda x: x[::-1].copy()[::-1],
+        lambda x: x.astype(np.float64),
+    ],
+)
+def test_data_may_be_rebound_between_steps(kind, rebind):
+    plain, rebound = (optim.Adam([kind(np.ones((3, 5), np.float32))], lr=0.1) for _ in range(2))
+    advance(rebound, range(3))
+    (w,) = rebound.parameters()
+    array = w.data = rebind(w.data)
+    np.testing.assert_allclose(advance(rebound, range(3, 8)), advance(plain, range(8)), 1e-5)
+    assert w.data is array
+
+
+def test_a_scalar_survives_arithmetic_on_its_data():
+    w = Tensor(1.0)
+    w.data, w.grad = w.data * 3, 1
+    optim.SGD([w], lr=1).step()
+    assert w.item() == 2
+
+
+@pytest.mark.parametrize("kind", [Tensor, SparseTensor])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda w: setattr(w, "data", np.ones(2, int)), "holds int"),
+        (lambda w: setattr(w, "data", [1.0, 1.0]), "not list"),
+        (lambda w: setattr(w, "data", np.ones(1, np.float32)), r"gradient of shape \(2,\)"),
+        (lambda w: w.data.setflags(write=False), "read-only"),
+    ],
+)
+def test_data_that_cannot_be_updated_is_refused_before_anything_changes(kind, spoil, message):
+    first, second = Tensor([1.0]), kind([1.0, 1.0])
+    adam = optim.Adam([first, second])
+    first.grad, second.grad = [1], [1, 1]
+    adam.step()
+    before, first.grad = first.item(), [1]
+    second.accumulate(1.0, at=1)
+    spoil(second)
+    with pytest.raises((TypeError, ValueError), match=message):
+        adam.step()
+    assert (first.item(), first.grad.item()) == (before, 1)
+
+
+def test_a_new_shape_is_refused_only_if_there_are_moments_for_the_old_one():
+    w = Tensor([0.0])
+    adam, sgd = optim.Adam([w], lr=1), optim.SGD([w], lr=1)
+    for optimizer, size in [(adam, 2), (sgd, 3), (sgd, 4)]:
+        w.data, w.grad = np.zeros(size, np.float32), np.ones(size)
+        optimizer.step()
+        np.testing.assert_allclose(w.data, -np.ones(size), 1e-6)
+    w.grad = np.ones(4)
+    with pytest.raises(ValueError, match="make a new optimizer"):
+        adam.step()
+
+
+def tensors():
+    return [Tensor(1.0), Tensor(np.ones((2, 19))), SparseTensor(np.ones((9, 2), np.float32))]
+
+
+@pytest.mark.parametrize(("name", "settings"), LIKE_PYTORCH[6:] + [(name, {}) for name in NAMES])
+def test_resuming_from_a_file_is_bit_identical(name, settings, tmp_path):
+    first = getattr(optim, name)(tensors(), **settings)
+    first.lr *= 0.7
+    weights = advance(first, range(5))
+    tape.save(tmp_path / "state", first)
+    second = getattr(optim, name)(tensors())
+    advance(second, [99])
+    for w, values in zip(second.parameters(), weights, strict=True):
+        w.data[...] = values
+    second.load_state_dict(tape.load(tmp_path / "state"))
+    for ours, theirs in zip(advance(second, range(5, 9)), advance(first, range(5, 9)), strict=True):
+        assert ours.tobytes() == theirs.tobytes()
+
+
+def test_a_state_shares_no_memory_with_an_optimizer():
+    adam = optim.Adam(tensors())
+    state = adam.state_dict()
+    advance(adam, range(3))
+    adam.load_state_dict(state)
+    advance(adam, range(3))
+    assert not state["1.exp_avg"].any() and not state["steps"].any()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_optimizer_updates_its_own_tensors(duplicate):
+    adam = optim.Adam(tensors())
+    advance(adam, range(3))
+    twin = duplicate(adam)
+    for ours, theirs in zip(advance(twin, range(3)), advance(adam, range(3)), strict=True):
+        assert ours.tobytes() == theirs.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "upgrade"),
+        ({"format": None}, "not the state_dict"),
+        ({"kind": np.frombuffer(b"AdamW", np.uint8)}, "belongs to 'AdamW'"),
+        ({"eps": None}, "lacks 'eps'"),
+        ({"2.exp_avg_sq": None}, "lacks '2.exp_avg_sq'"),
+        ({"3.exp_avg": 0}, "unexpected '3.exp_avg'"),
+        ({"2.exp_avg": np.zeros(2)}, r"shape \(2,\)"),
+        ({"steps": np.zeros(2)}, "for 2 tensors"),
+        ({"steps": np.array([1, 1, -1])}, "steps must be"),
+        ({"beta1": 1.0}, "beta1 must be"),
+    ],
+)
+def test_a_wrong_state_is_refused_before_anything_changes(change, message):
+    source, target = optim.Adam(tensors(), lr=0.5), optim.Adam(tensors())
+    advance(source, range(2))
+    state = {k: v for k, v in (source.state_dict() | change).items() if v is not None}
+    with pytest.raises(ValueError, match=message):
+        target.load_state_dict(state)
+    np.testing.assert_equal(target.state_dict(), optim.Adam(tensors()).state_dict())
+
+
+def test_a_state_of_format_1_loads():
+    """It is of Adam(lr=0.25) after one step with the gradient [1, −2]."""
+    w = Tensor([0.0, 0.0])
+    adam = optim.Adam([w])
+    adam.load_state_dict(tape.load(Path(__file__).with_name("adam-format-1.safetensors")))
+    w.grad = [-1, -2]
+    adam.step()
+    np.testing.assert_allclose(w.data, [0.25 * 0.01 / 0.19, 0.25], 1e-5)

@@ -1,0 +1,89 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tape
+from tape import Tensor, optim
+
+CASES = [
+    (optim.WarmupSchedule, {"warmup": 4}, [2, 4, 6, 8, 8, 8]),
+    (optim.LinearSchedule, {"steps": 4}, [8, 6, 4, 2, 0, 0]),
+    (optim.LinearSchedule, {"steps": 4, "warmup": 2, "final_lr": 2}, [4, 8, 8, 5, 2, 2]),
+    (optim.LinearSchedule, {"steps": 2, "warmup": 2}, [4, 8, 0, 0, 0, 0]),
+    (optim.CosineSchedule, {"steps": 5, "warmup": 2}, [4, 8, 8, 6, 2, 0, 0]),
+    (optim.StepSchedule, {"every": 2, "gamma": 0.5, "warmup": 2}, [4, 8, 8, 8, 4, 4, 2]),
+]
+
+
+def sgd(lr=8):
+    return optim.SGD([Tensor(0)], lr=lr)
+
+
+def rates(optimizer, schedule, count):
+    seen = []
+    for _ in range(count):
+        seen.append(optimizer.lr)
+        schedule.step()
+    return seen
+
+
+@pytest.mark.parametrize(("kind", "settings", "expected"), CASES)
+def test_rates_worked_by_hand(kind, settings, expected):
+    optimizer = sgd()
+    assert rates(optimizer, kind(optimizer, **settings), len(expected)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda o: optim.CosineSchedule(o, 30, final_lr=1), ("CosineAnnealingLR", 30, 1)),
+        (lambda o: optim.LinearSchedule(o, 20, final_lr=2), ("LinearLR", 1.0, 0.25, 20)),
+        (lambda o: optim.StepSchedule(o, 7), ("StepLR", 7)),
+    ],
+)
+def test_rates_agree_with_pytorch(ours, theirs):
+    torch = pytest.importorskip("torch")
+    optimizer, other = sgd(), torch.optim.SGD([torch.zeros(1)], lr=8)
+    twin = getattr(torch.optim.lr_scheduler, theirs[0])(other, *theirs[1:])
+    for rate in rates(optimizer, ours(optimizer), 30):
+        assert rate == pytest.approx(other.param_groups[0]["lr"], rel=1e-12)
+        other.step()
+        twin.step()
+
+
+@pytest.mark.parametrize(("kind", "settings", "_"), CASES)
+def test_resuming_from_a_file_restores_the_peak_and_the_position(kind, settings, _, tmp_path):
+    first, second = sgd(0.3), sgd(5)
+    schedule, resumed = kind(first, **settings), kind(second, 100)
+    rates(first, schedule, 3)
+    tape.save(tmp_path / "schedule", schedule)
+    resumed.load_state_dict(tape.load(tmp_path / "schedule"))
+    assert resumed.position == 3
+    assert rates(second, resumed, 5) == rates(first, schedule, 5)
+
+
+def test_a_state_of_format_1_loads():
+    """It is of a line from 8 to 0 in 4 steps, after one."""
+    optimizer = sgd(1)
+    schedule = optim.LinearSchedule(optimizer, 1)
+    schedule.load_state_dict(tape.load(Path(__file__).with_name("linear-format-1.safetensors")))
+    np.testing.assert_equal(rates(optimizer, schedule, 4), [6, 4, 2, 0])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda o: optim.LinearSchedule(o, 0), "steps must be a whole number from 1"),
+        (lambda o: optim.LinearSchedule(o, 10, warmup=0.1), "warmup must be a whole number"),
+        (lambda o: optim.CosineSchedule(o, 10, warmup=11), r"warmup \(11\)"),
+        (lambda o: optim.StepSchedule(o, 2, gamma=10), "gamma must be from 0 to 1"),
+        (lambda o: optim.WarmupSchedule(0.1, 5), "pass an optimizer"),
+        (lambda o: optim.StepSchedule(o, 2).load_state_dict(o.state_dict()), "belongs to 'SGD'"),
+    ],
+)
+def test_wrong_input_is_named_and_leaves_the_rate_alone(call, message):
+    optimizer = sgd()
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(optimizer)
+    assert optimizer.lr == 8
