@@ -91,8 +91,8 @@ class _Stack(Module):
                 f"{type(self).__name__}: a state has shape {np.shape(state)}, but x of shape "
                 f"{shape} needs {needed}, with a row for each layer and direction"
             )
-        if not isinstance(state, Tensor):
-            return [state[row] for row in range(count)]
+        if not isinstance(state, Tensor):  # a constant takes the layer's dtype
+            state, _ = g.operands(state, getattr(self, self._names[0][0]))
         return [g.index(state, row) for row in range(count)]
 
 

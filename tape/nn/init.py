@@ -93,7 +93,7 @@ def lsuv(
         if isinstance(part, Linear | Conv1d) and part.weight.requires_grad
     ]
     names = {layer.weight: name for name, layer in layers}
-    used = [weight for weight in _outputs(module, inputs) if weight in names]
+    used = {weight: names[weight] for weight in _outputs(module, inputs) if weight in names}
     if not used:
         raise ValueError("lsuv: the module uses no Linear or Conv1d layer that can be trained")
     before = module.state_dict()
@@ -103,12 +103,12 @@ def lsuv(
                 orthogonal(layer.weight, rng=source)
                 if layer.bias is not None and layer.bias.requires_grad:
                     _assign(layer.bias, np.zeros(layer.bias.shape))
-        for weight in used:
+        for weight, name in used.items():
             for _ in range(attempts):
                 variance = np.concatenate(_outputs(module, inputs)[weight]).var(dtype=np.float64)
                 if not 0 < variance < math.inf:
                     raise ValueError(
-                        f"lsuv: the output of {names[weight]} has variance {variance}; "
+                        f"lsuv: the output of {name} has variance {variance}; "
                         "give a batch of real, varied inputs"
                     )
                 if abs(variance - 1) <= tolerance:

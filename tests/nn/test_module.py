@@ -1,0 +1,148 @@
+import copy
+
+import numpy as np
+import pytest
+
+from tape import Graph, Tensor, nn, optim
+
+
+class Model(nn.Module):
+    def __init__(self, rng=0, sparse=False):
+        rng = np.random.default_rng(rng)
+        self.embed = nn.Embedding(4, 2, sparse=sparse, rng=rng)
+        self.parts = [{"out": nn.Linear(2, 4, rng=rng)}, (Tensor([1.0], requires_grad=False),)]
+        self.parts[0]["out"].weight = self.embed.weight
+        self.words = ["not", "weights", 3]
+
+    def forward(self, g, ids):
+        self.last = self.parts[0]["out"](g, self.embed(g, ids))
+        return g.sum(g.tanh(self.last))
+
+
+def with_gradients(model):
+    g = Graph()
+    g.backward(model(g, [1, 3]))
+    return model
+
+
+def test_parameters_are_found_once_and_a_result_is_never_one():
+    model = with_gradients(Model())
+    assert list(model.named_parameters()) == ["embed.weight", "parts.0.out.bias", "parts.1.0"]
+    assert list(map(id, model.parameters())) == list(map(id, model.named_parameters().values()))
+
+
+def test_a_link_back_to_the_owner_is_no_endless_walk():
+    model = Model()
+    model.embed.owner = model
+    model.parts.append(model.parts)
+    assert len(model.parameters()) == 3 and "embed=Embedding" in repr(model)
+
+
+def test_parameters_that_could_not_be_saved_by_name_are_refused():
+    model = Model()
+    model.more = {1: Tensor(1), "1": Tensor(2)}
+    with pytest.raises(ValueError, match=r"two parameters have the name 'more\.1'"):
+        model.parameters()
+    model.more = {nn.Linear(1, 1)}
+    with pytest.raises(TypeError, match="more is a set"):
+        model.parameters()
+
+
+def test_the_state_has_copies_of_frozen_and_tied_tensors_under_each_name():
+    model = Model()
+    state = model.state_dict()
+    assert list(state) == ["embed.weight", "parts.0.out.weight", "parts.0.out.bias", "parts.1.0"]
+    state["embed.weight"][:] = 0
+    assert model.embed.weight.data.all() and state["parts.0.out.weight"].all()
+
+
+@pytest.mark.parametrize("dropped", [None, "embed.weight", "parts.0.out.weight"])
+def test_loading_is_in_place_and_a_tie_needs_one_name(dropped):
+    model, source = Model(), Model(rng=1)
+    weight, array = model.embed.weight, model.embed.weight.data
+    state = {k: v.astype(float) for k, v in source.state_dict().items() if k != dropped}
+    model.load_state_dict(state)
+    assert model.parts[0]["out"].weight is weight and weight.data is array
+    np.testing.assert_equal(model.state_dict(), source.state_dict())
+
+
+def test_loading_may_swap_a_modules_own_tensors():
+    layer = nn.LayerNorm(2)
+    layer.load_state_dict({"weight": layer.bias, "bias": layer.weight.data})
+    assert (layer.weight.data.tolist(), layer.bias.data.tolist()) == ([0, 0], [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"parts.1.0": None}, "lacks 'parts.1.0'"),
+        ({"extra": [1]}, "has no 'extra'"),
+        ({"parts.1.0": 1.0}, r"parts.1.0 has shape \(\), but the module needs \(1,\)"),
+        ({"parts.1.0": ["a"]}, "parts.1.0: .*not text"),
+        ({"parts.1.0": [1e300]}, "too large for float32"),
+        ({"parts.0.out.weight": np.zeros((4, 2))}, "one tied tensor"),
+    ],
+)
+def test_a_load_that_fails_changes_nothing(change, message):
+    model = Model()
+    state = {k: v for k, v in (Model(rng=1).state_dict() | change).items() if v is not None}
+    with pytest.raises((TypeError, ValueError), match=message):
+        model.load_state_dict(state)
+    np.testing.assert_equal(model.state_dict(), Model().state_dict())
+
+
+def test_a_lenient_load_takes_what_matches_but_not_nothing():
+    layer = nn.LayerNorm(1)
+    layer.load_state_dict({"bias": [5], "other": [6]}, strict=False)
+    assert (layer.weight.item(), layer.bias.item()) == (1, 5)
+    with pytest.raises(ValueError, match=r"has no 'model\.bias'"):
+        layer.load_state_dict({"model.bias": [5]}, strict=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.load_state_dict(model.state_dict()),
+        lambda model: model.astype(np.float64),
+        lambda model: nn.init.normal(model.embed.weight),
+    ],
+)
+def test_changing_weights_between_forward_and_backward_is_an_error(change):
+    model, g = Model(), Graph()
+    loss = model(g, [1])
+    change(model)
+    with pytest.raises(RuntimeError, match="changed"):
+        g.backward(loss)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_astype_keeps_ties_gradients_and_the_optimizer(sparse):
+    model, twin = with_gradients(Model(sparse=sparse)), with_gradients(Model(sparse=sparse))
+    weight, optimizers = model.embed.weight, [optim.Adam(m, lr=0.1) for m in (model, twin)]
+    assert model.astype(np.float64) is model and model.parts[0]["out"].weight is weight
+    for _ in range(2):
+        for one, adam in zip((model, twin), optimizers, strict=True):
+            adam.step()
+            with_gradients(one)
+    assert {a.dtype.name for p in model.parameters() for a in (p.data, p.grad)} == {"float64"}
+    np.testing.assert_allclose(weight.data, twin.embed.weight.data, atol=1e-5)
+
+
+def test_zero_grad_clears_every_gradient():
+    model = with_gradients(Model())
+    assert model.embed.weight.grad.any()
+    model.zero_grad()
+    assert not any(p.grad.any() for p in model.parameters())
+
+
+def test_a_deep_copy_has_its_own_weights_and_the_same_ties():
+    model = Model()
+    other = with_gradients(copy.deepcopy(model))
+    assert other.embed.weight is other.parts[0]["out"].weight and not model.embed.weight.grad.any()
+
+
+def test_a_call_without_a_graph_or_a_forward_says_so():
+    with pytest.raises(TypeError, match=r"call it as `layer\(g, x\)`"):
+        nn.Linear(2, 2)(np.ones(2))
+    with pytest.raises(AttributeError, match="forward"):
+        nn.Module()(Graph())
