@@ -1,0 +1,46 @@
+"""Refusing, before anything is built, a run that memory cannot hold."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+from tape.charrnn.network import CELLS
+from tape.charrnn.settings import Settings
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_COPIES = 10  # of the weights: latest, best, gradient, packed and two moments, and again in a save
+_BYTES_PER_OP = 1000  # of Python objects, while a cell's ops are recorded
+
+
+def training_bytes(settings: Settings, vocabulary: int) -> int:
+    """About how much memory training takes, the text and Python aside."""
+    s, cell = settings, CELLS[settings.cell]
+    per_character = s.layers * s.hidden * (cell.kept + 2) + 2 * s.embedding + 4 * vocabulary + 16
+    floats = _COPIES * s.shape(vocabulary).weight_count()
+    floats += s.batch_size * s.seq_length * per_character
+    return 4 * floats + (0 if cell.fused else _BYTES_PER_OP * cell.kept * s.layers * s.seq_length)
+
+
+def available_bytes() -> float:
+    """The least of the machine's memory, its container's, and this process's address space."""
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no limit is spelled "max"
+            limits.append(int(Path(path).read_text()))
+    with contextlib.suppress(ImportError):
+        import resource
+
+        limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)
+
+
+def require_memory(settings: Settings, vocabulary: int, text_bytes: int) -> None:
+    needed, available = training_bytes(settings, vocabulary) + text_bytes, available_bytes()
+    if needed > available:
+        raise MemoryError(
+            f"these settings need about {needed / 1e9:,.1f} GB of memory, and there are "
+            f"{available / 1e9:,.1f} GB; lower --hidden, --layers, --batch-size or --seq-length"
+        )

@@ -1,0 +1,94 @@
+"""The network: an embedding, a stack of recurrent layers, and a linear read-out."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tape import Graph, Tensor, nn
+
+
+class Cell(NamedTuple):
+    """A choice of `--cell`, with what it takes to know a layer's size before building it."""
+
+    build: Callable[..., nn.Module]
+    fused: bool
+    states: int  # arrays in its state
+    weights: tuple[int, int, int]  # how many it has of H×input matrices, H×H matrices and vectors
+    kept: int  # about how many H-vectors a training step keeps for each character
+
+
+CELLS = {
+    "lstm": Cell(nn.LSTM, True, 2, (4, 4, 8), 14),
+    "gru": Cell(nn.GRU, True, 1, (3, 3, 6), 14),
+    "rnn": Cell(nn.RNN, True, 1, (1, 1, 2), 7),
+    "mlstm": Cell(nn.MultiplicativeLSTMCell, False, 2, (5, 5, 8), 60),
+    "nested-lstm": Cell(nn.NestedLSTMCell, False, 3, (4, 12, 16), 100),
+    "nested-mlstm": Cell(
+        partial(nn.NestedLSTMCell, multiplicative=True), False, 3, (5, 15, 16), 115
+    ),
+    "delta": Cell(nn.DeltaRNNCell, False, 1, (1, 1, 5), 35),
+    "indrnn": Cell(nn.IndRNNCell, False, 1, (1, 0, 2), 15),
+}
+
+
+class Shape(NamedTuple):
+    """All that fixes the sizes of the weights."""
+
+    cell: str
+    layers: int
+    hidden: int
+    embedding: int
+    vocabulary: int
+
+    def weight_count(self) -> int:
+        H, (from_input, from_hidden, vectors) = self.hidden, CELLS[self.cell].weights
+        inputs = self.embedding + (self.layers - 1) * H
+        recurrent = H * (from_input * inputs + self.layers * (from_hidden * H + vectors))
+        return recurrent + self.vocabulary * (self.embedding + H + 1)
+
+
+class Network(nn.Module):
+    """`logits, state = network(g, ids, state)`, for ids (T, B) and logits (T, B, V).
+
+    The state is one array: the parts of each layer's state, stacked. `masks` (layers, B, H)
+    multiply each layer's output at every step; that is dropout.
+    """
+
+    def __init__(self, shape: Shape, rng: np.random.Generator) -> None:
+        self.shape, cell = shape, CELLS[shape.cell]
+        self.embedding = nn.Embedding(shape.vocabulary, shape.embedding, rng=rng)
+        self.layers = [
+            cell.build(shape.hidden if depth else shape.embedding, shape.hidden, rng=rng)
+            for depth in range(shape.layers)
+        ]
+        self.read_out = nn.Linear(shape.hidden, shape.vocabulary, rng=rng)
+
+    def zero_state(self, batch_size: int) -> NDArray[np.float32]:
+        parts = self.shape.layers * CELLS[self.shape.cell].states
+        return np.zeros((parts, batch_size, self.shape.hidden), np.float32)
+
+    def forward(self, g: Graph, ids: Any, state: Any, masks: Any = None) -> tuple[Tensor, Tensor]:
+        cell, lasts = CELLS[self.shape.cell], []
+        x = ids if cell.fused else self.embedding(g, ids)
+        for depth, layer in enumerate(self.layers):
+            rows = range(depth * cell.states, (depth + 1) * cell.states)
+            parts = tuple(g.index(state, slice(i, i + 1) if cell.fused else i) for i in rows)
+            first = parts if cell.states > 1 else parts[0]
+            if cell.fused:
+                x, last = layer(g, x, first, table=None if depth else self.embedding.weight)
+            else:
+                x, last = nn.Recurrent(layer)(g, x, first)
+            lasts += last if cell.states > 1 else [last]
+            if masks is not None:
+                x = g.mul(x, g.index(masks, depth))
+        return self.read_out(g, x), g.concat(lasts, axis=0) if cell.fused else g.stack(lasts)
+
+    def inherit(self, parent: "Network") -> None:
+        """Take the weights of a network whose vocabulary is the start of this one's."""
+        weights = self.state_dict()
+        for name, values in parent.state_dict().items():
+            weights[name][: len(values)] = values
+        self.load_state_dict(weights)

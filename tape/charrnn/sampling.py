@@ -1,0 +1,51 @@
+"""Drawing the next character from the network's logits."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tape.charrnn.settings import number
+
+_NOISE_AT_ONCE = 8192  # numbers; one call for each character would cost more than the draw
+
+
+class Picker:
+    """Draws ids from softmax(logits / temperature), cut down by `top_k` and then by `top_p`.
+
+    The largest of logits + temperature · Gumbel noise has just that distribution. So it takes no
+    softmax, and a temperature of 0 is no special case.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        rng: np.random.Generator,
+        temperature: float,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> None:
+        self._temperature = number("temperature", temperature, float, 0, math.inf)
+        self._top_k = size if top_k is None else min(size, int(number("top_k", top_k, int, 1)))
+        self._top_p = 1.0 if top_p is None else number("top_p", top_p, float, 0, 1, "(]")
+        if self._temperature < 1e-30:  # all but the best have no chance: there is nothing to cut
+            self._top_k, self._top_p = size, 1.0
+        self._noise = self._draw(size, rng)
+
+    def _draw(self, size: int, rng: np.random.Generator) -> Iterator[NDArray[np.float64]]:
+        scale = min(self._temperature, 1e30)
+        while True:
+            yield from rng.gumbel(0, scale, (_NOISE_AT_ONCE // size + 1, size))
+
+    def __call__(self, logits: NDArray[np.floating]) -> int:
+        scores = next(self._noise)
+        scores += logits
+        if self._top_k == len(logits) and self._top_p == 1:
+            return int(scores.argmax())
+        kept = (-logits).argsort(kind="stable")[: self._top_k]
+        if self._top_p < 1:
+            best = logits[kept].astype(np.float64)
+            mass = np.exp((best - best[0]) / self._temperature).cumsum()
+            kept = kept[: mass.searchsorted(self._top_p * mass[-1]) + 1]
+        return int(kept[scores[kept].argmax()])

@@ -1,0 +1,136 @@
+"""The three ways in which a run starts: afresh, from another model's weights, or where it stopped.
+
+Each refuses what it must before a large array is made or a file is touched.
+"""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tape.charrnn import checkpoint, limits
+from tape.charrnn import settings as options
+from tape.charrnn.checkpoint import Arrays, Corpus, Header, Progress
+from tape.charrnn.network import Network
+from tape.charrnn.reading import PathLike
+from tape.charrnn.settings import Settings, flag
+from tape.charrnn.text import Text, translation
+
+_FINE_TUNING = 0.3  # times the usual learning rate, which would wipe out what the weights know
+
+
+class Start(NamedTuple):
+    """A header, and the groups of arrays that a model file has; a new run has only "latest"."""
+
+    header: Header
+    arrays: dict[str, Arrays]
+
+
+def afresh(text: Text, given: Mapping[str, Any], ranks: int) -> Start:
+    settings = options.choose(given, _length(text), ranks)
+    header = _header(text, text.vocabulary, settings)
+    return Start(header, {"latest": _new_network(header, text, ranks).state_dict()})
+
+
+def from_model(
+    path: PathLike, text: Text, given: Mapping[str, Any], ranks: int, extend_vocab: bool
+) -> Start:
+    old, parent, _ = checkpoint.read(path)
+    vocabulary = old.vocabulary
+    if extend_vocab:
+        vocabulary += "".join(sorted(set(text.vocabulary) - set(vocabulary)))
+    translation(text, vocabulary, "; add them with --extend-vocab")
+    fixed = {name: getattr(old.settings, name) for name in options.ARCHITECTURE}
+    _require_unchanged(path, given, fixed, "--init-from keeps the network's shape")
+    settings = options.choose({**given, **fixed}, _length(text), ranks)
+    if "lr" not in given:
+        settings = replace(settings, lr=float(f"{settings.lr * _FINE_TUNING:.2g}"))
+    header = _header(text, vocabulary, settings)
+    network = _new_network(header, text, ranks)
+    network.inherit(parent)
+    return Start(header, {"latest": network.state_dict()})
+
+
+def resumed(path: PathLike, text: Text, given: Mapping[str, Any], ranks: int) -> Start:
+    header, _, arrays = checkpoint.read(path)
+    cure = "; to train further on other text, use --init-from"
+    translation(text, header.vocabulary, cure)
+    if (text.digest, len(text)) != (header.text.sha256, header.text.characters):
+        raise ValueError(f"{text.name} is not the text that {path} was started on{cure}")
+    old, changes = header.settings, dict(given)
+    if epochs := changes.pop("epochs", None):
+        length = options.training_length(len(text), old.val_fraction)
+        changes["steps"] = options.steps_for(epochs, length, old.batch_size, old.seq_length)
+    fixed = {name: v for name, v in asdict(old).items() if name not in options.FREE_ON_RESUME}
+    _require_unchanged(path, changes, fixed, "to change it, start a new run with --init-from")
+    header.settings = replace(old, **changes)
+    if header.settings.steps < header.progress.step:
+        raise ValueError(
+            f"{path} is already at step {header.progress.step:,}, "
+            f"so the run cannot end at step {header.settings.steps:,}"
+        )
+    _require_room(header, text, ranks)
+    return Start(header, arrays)
+
+
+def require_outputs(outputs: Mapping[str, PathLike | None], text: Text, may_exist: bool) -> None:
+    """See that each file can be written, and that writing it would destroy nothing."""
+    taken = {os.path.realpath(file): "the text" for file in text.files}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        real = os.path.realpath(path)
+        if (owner := taken.setdefault(real, option)) != option:
+            raise ValueError(f"{option} {path} would overwrite {owner}")
+        if os.path.isdir(real) or not os.path.basename(path):
+            raise ValueError(f"{option} must name a file, and {os.fspath(path)!r} is a folder")
+        if os.path.exists(real) and not os.path.isfile(real) and option == "--log":
+            continue  # a pipe or a terminal
+        if os.path.exists(real) and not may_exist:
+            cure = "--resume goes on with it, and " if option == "--out" else ""
+            raise FileExistsError(f"{path} exists; {cure}--force overwrites it")
+        if os.path.exists(real) and not (os.path.isfile(real) and os.access(real, os.W_OK)):
+            raise PermissionError(f"cannot write {path}: it is read-only, or no ordinary file")
+        try:
+            tempfile.TemporaryFile(dir=os.path.dirname(real)).close()
+        except OSError as error:
+            folder = os.path.dirname(real)
+            raise type(error)(f"cannot write {path} in {folder}: {error.strerror}") from None
+
+
+def _length(text: Text) -> int:
+    if len(text) < 2:
+        found = "has one character" if len(text) else "is empty"
+        raise ValueError(f"{text.name} {found}; training needs at least 2 characters")
+    return len(text)
+
+
+def _header(text: Text, vocabulary: str, settings: Settings) -> Header:
+    start = next((one for one in "\n " if one in text.vocabulary), text.vocabulary[text.ids[-1]])
+    corpus = Corpus(len(text), text.digest, text.raw, text.encoding)
+    return Header(vocabulary, start, settings, corpus, Progress())
+
+
+def _new_network(header: Header, text: Text, ranks: int) -> Network:
+    _require_room(header, text, ranks)
+    shape = header.settings.shape(len(header.vocabulary))
+    return Network(shape, np.random.default_rng(header.settings.seed))
+
+
+def _require_room(header: Header, text: Text, ranks: int) -> None:
+    batch_size = header.settings.batch_size
+    if batch_size < ranks:
+        raise ValueError(f"--batch-size {batch_size} cannot be shared among {ranks} ranks")
+    share = replace(header.settings, batch_size=-(-batch_size // ranks))
+    limits.require_memory(share, len(header.vocabulary), text.ids.nbytes)
+
+
+def _require_unchanged(
+    path: PathLike, given: Mapping[str, Any], fixed: Mapping[str, Any], cure: str
+) -> None:
+    for name, value in fixed.items():
+        if given.get(name, value) != value:
+            raise ValueError(f"{path} has {flag(name)} {value}, not {given[name]}; {cure}")

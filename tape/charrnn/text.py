@@ -1,0 +1,150 @@
+"""`Text`: a corpus held as one small integer per character."""
+
+import hashlib
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tape.charrnn import reading
+from tape.charrnn.reading import PIECE, PathLike
+
+Ids = NDArray[np.integer]
+
+
+class Text:
+    """Clean text, from `read_text`. `len` counts its characters, and `str` spells it out.
+
+    `vocabulary` holds the distinct characters in order, and `ids` index it. In a `raw` text the
+    characters U+0000 to U+00FF stand for bytes.
+    """
+
+    def __init__(
+        self, pieces: Iterable[str], name: str, raw: bool = False, encoding: str | None = None
+    ) -> None:
+        self.name, self.raw, self.encoding = name, raw, encoding
+        self.files: list[str] = []
+        # Until the vocabulary is known the text waits as UTF-8: a `str` with one emoji in it
+        # would take four bytes for every character.
+        waiting: deque[bytes] = deque()
+        seen, digest, length = np.zeros(sys.maxunicode + 1, bool), hashlib.sha256(), 0
+        for piece in pieces:
+            waiting.append(piece.encode())
+            digest.update(waiting[-1])
+            seen[_code_points(piece)] = True
+            length += len(piece)
+        self.digest = digest.hexdigest()
+        points = np.flatnonzero(seen)
+        self.vocabulary = "".join(map(chr, points))
+        id_of = np.zeros(len(seen), np.min_scalar_type(max(len(points) - 1, 0)))
+        id_of[points] = np.arange(len(points))
+        self.ids: Ids = np.empty(length, id_of.dtype)
+        while waiting:
+            ids = id_of[_code_points(waiting.pop().decode())]
+            self.ids[length - len(ids) : length] = ids
+            length -= len(ids)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __str__(self) -> str:
+        return _code_points(self.vocabulary)[self.ids].tobytes().decode("utf-32-le")
+
+    def __repr__(self) -> str:
+        return f"<Text: {self.name}, {len(self):,} {'bytes' if self.raw else 'characters'}>"
+
+
+Source = Text | str | bytes | os.PathLike[str]
+
+
+def read_text(
+    *paths: PathLike,
+    encoding: str | None = None,
+    raw: bool = False,
+    exclude: Iterable[PathLike] = (),
+) -> Text:
+    """Read files, folders (but for the files in `exclude`) and "-", standard input, as one text.
+
+    Files are UTF-8 unless a byte-order mark or `encoding` says otherwise. Line ends and accents
+    are made uniform, and a missing last newline is added. `raw` takes the bytes as they are.
+    With no path, this is the language reference that comes with Python.
+    """
+    if raw and encoding:
+        raise ValueError("--bytes decodes nothing, so it cannot go with --encoding")
+    if not paths:
+        reference = _python_reference()
+        name = "the Python language reference"
+        return as_text(reference.encode() if raw else reference, raw, name)
+    files = reading.find_files(paths, exclude)
+    name = reading.name_of(files[0]) if len(files) == 1 else f"{len(files)} files"
+    text = Text(_joined(files, encoding, raw), name, raw, encoding)
+    text.files = files
+    return text
+
+
+def _joined(files: list[str], encoding: str | None, raw: bool) -> Iterator[str]:
+    for file in files:
+        last, has_lines = "\n", len(files) > 1
+        for piece in filter(None, reading.read_pieces(file, encoding, raw)):
+            last, has_lines = piece[-1], has_lines or "\n" in piece
+            yield piece
+        if has_lines and last != "\n" and not raw:
+            yield "\n"
+
+
+def _python_reference() -> str:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise ValueError("this Python comes without its language reference: name a text") from None
+    paragraphs = re.split(r"\n\s*\n", "\n\n".join(topics.values()))
+    return "\n\n".join(dict.fromkeys(part.strip("\n") for part in paragraphs)) + "\n"
+
+
+def as_text(source: Source, raw: bool | None = None, name: str = "the text") -> Text:
+    """`source` for a model of bytes (`raw`), of characters, or of whichever it holds (None)."""
+    if isinstance(source, os.PathLike):
+        return read_text(source, raw=bool(raw))
+    if isinstance(source, str) and raw:
+        source = source.encode()
+    if isinstance(source, str):
+        pieces = (source[i : i + PIECE] for i in range(0, len(source), PIECE))
+        text = Text(reading.clean(pieces), name)
+    elif isinstance(source, bytes):
+        blocks = (source[i : i + PIECE] for i in range(0, len(source), PIECE))
+        text = Text((block.decode("latin-1") for block in blocks), name, raw=True)
+    elif isinstance(source, Text):
+        text = source
+    else:
+        raise TypeError(f"{name} must be a str, bytes, Path or Text, not {type(source).__name__}")
+    if raw is not None and text.raw != raw:
+        wanted, given = ("bytes", "characters") if raw else ("characters", "bytes")
+        raise ValueError(f"the model reads {wanted}, but {text.name} was read as {given}")
+    return text
+
+
+def translation(text: Text, vocabulary: str, cure: str = "") -> Ids:
+    """For each of the text's ids, the id of the same character in a model's vocabulary."""
+    id_of = {symbol: i for i, symbol in enumerate(vocabulary)}
+    if new := [symbol for symbol in text.vocabulary if symbol not in id_of]:
+        kind = ("byte" if text.raw else "character") + "s" * (len(new) > 1)
+        raise ValueError(
+            f"{text.name} has {len(new)} {kind} that the model does not know: "
+            f"{listed(new, text.raw)}{cure}"
+        )
+    return np.array([id_of[symbol] for symbol in text.vocabulary], np.int64)
+
+
+def listed(symbols: list[str], raw: bool, most: int = 100) -> str:
+    """Characters for a message: quoted, with control characters spelled out."""
+    shown = [f"{ord(one):#04x}" if raw else repr(one) for one in symbols[:most]]
+    rest = len(symbols) - len(shown)
+    return " ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
