@@ -49,8 +49,11 @@ class Tensor(Operators):
         """The gradient: a writable array like `data`, of zeros until something flows in."""
         if deferred.pending:
             deferred.settle(self)
-        self._grad = arrays.matching(self._grad, self.data)
-        return self._grad
+        grad, data = self._grad, self.data
+        if grad is None or grad.shape != data.shape or grad.dtype is not data.dtype:
+            with deferred.lock:  # another thread's backward may be making it too
+                grad = self._grad = arrays.matching(self._grad, data)
+        return grad
 
     @grad.setter
     def grad(self, value: ArrayLike | None) -> None:
@@ -68,7 +71,7 @@ class Tensor(Operators):
             return
         if type(dx) is not np.ndarray or dx.shape != self.data.shape:
             dx = arrays.gradient_for(dx, self.data, "accumulate")
-        if self._grad is None:
+        if self._grad is None or self._grad.shape != dx.shape:
             self._grad = dx.astype(self.data.dtype, "C")  # a copy: the caller may still need dx
         else:
             self._grad += dx
@@ -116,6 +119,7 @@ class Tape:
         self.recording = record
         self._entries: list[Any] = []  # the fields of each Entry: plain tuples are quicker
         self._pass = rules.Pass(finished=not record)  # results point here, and not at the tape
+        self._frozen: set[Tensor] = set()  # leaves that the forward pass took as constants
         self._observer: Callable[[Entry], Entry] | None = None  # sees every op, for debugging
 
     def __len__(self) -> int:
@@ -161,8 +165,12 @@ class Tape:
         """Wrap an op's result (an array, or a tuple of them), and note how to undo the op."""
         mine, wanted = self._pass, False
         for x in inputs:
-            if x._origin is mine or x._origin is None or not rules.is_foreign(x, mine):
-                wanted = wanted or x.requires_grad
+            if x._origin is not mine and x._origin is not None:
+                rules.is_foreign(x, mine)  # a constant, or else an error
+            elif x.requires_grad:
+                wanted = True
+            elif x._origin is None and self.recording:
+                self._frozen.add(x)
         wanted = wanted and self.recording
         if type(value) is tuple:
             result: Any = tuple([_wrap(array, wanted, mine) for array in value])

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from tape.core import Tensor
 
 pending: dict[Tensor, tuple[list[Array], list[Array]]] = {}  # empty between turns
-_lock = threading.RLock()
+lock = threading.RLock()
 
 
 @contextmanager
 def turn() -> Iterator[None]:
     """The right to change gradients, for one thread at a time."""
-    with _lock:
+    with lock:
         try:
             yield
         finally:
@@ -41,7 +41,7 @@ def add_outer(weight: Tensor, left: Array, right: Array) -> None:
     """Add the outer product of two vectors to a weight's gradient, by the end of this turn."""
     if not weight.requires_grad:
         return
-    if weight._origin is not None or not _lock._is_owned():  # type: ignore[attr-defined]
+    if weight._origin is not None or not lock._is_owned():  # type: ignore[attr-defined]
         weight.accumulate(np.outer(left, right))  # a closure will need it, or no turn will end
         return
     factors = pending.get(weight) or pending.setdefault(weight, ([], []))
@@ -52,7 +52,7 @@ def add_outer(weight: Tensor, left: Array, right: Array) -> None:
 def settle(weight: Tensor) -> None:
     """Add what was put off for this weight, if anything was."""
     if weight in pending:
-        with _lock:
+        with lock:
             if factors := pending.pop(weight, None):
                 left, right = (np.array(vectors, weight.dtype) for vectors in factors)
                 blas.add_product(left.T, right, weight._receive())
@@ -60,12 +60,12 @@ def settle(weight: Tensor) -> None:
 
 def _forget_threads() -> None:
     """In a forked child, the thread that held the lock may not exist."""
-    global _lock
-    if not _lock.acquire(blocking=False):
-        _lock = threading.RLock()
+    global lock
+    if not lock.acquire(blocking=False):
+        lock = threading.RLock()
         pending.clear()
     else:
-        _lock.release()
+        lock.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -98,6 +98,12 @@ def starting_point(
             "an array assigned to `.data`, or recorded by an op, must hold floats"
         )
     require_unchanged(tape)
+    for x in tape._frozen:
+        if x.requires_grad:  # it would get some of its gradient, and not the rest
+            raise RuntimeError(
+                f"backward: {_described(x)} had requires_grad=False in the forward pass and has "
+                "requires_grad=True now. Unfreeze it after backward, or before the forward pass"
+            )
     if grad is not None:
         return output, arrays.gradient_for(grad, output.data, "backward")
     if output.data.size != 1:

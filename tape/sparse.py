@@ -52,7 +52,7 @@ class SparseTensor(Tensor):
     @property
     def grad(self) -> Array:
         """The gradient: a writable array like `data`, of zeros until something flows in."""
-        with deferred._lock:  # not a turn, whose end would settle every other weight too
+        with deferred.lock:  # not a turn, whose end would settle every other weight too
             deferred.settle(self)
             grad = self._grad = arrays.matching(self._grad, self.data)
             for ids, values in self._take_pieces():
