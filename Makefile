@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.12,
+# and pass options on with ARGS, as in `make test ARGS="-k lstm"`.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint clean
+
+# Train a character LSTM on Python's own language reference, and print what it writes.
+demo: $(VENV)/.installed
+	$(BIN)/tape train --out demo.safetensors --force $(ARGS)
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info demo.safetensors
+
+# pip comes last in a new environment, so one that was left half made is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "tape needs Python 3.10 or newer: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[test]'
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[test,dev]'
+	@touch $@ $(VENV)/.installed-test $(VENV)/.installed
