@@ -1,0 +1,55 @@
+"""One file for each library. Only a worker process imports one.
+
+Each has `VERSION`, and `build(workload, weights, way)`, which returns the function for one step.
+"""
+
+from benchmarks.workloads import Workload
+
+TITLES = {"tape": "tape", "torch": "PyTorch", "jax": "JAX", "dynet": "DyNet"}
+SINGLE_THREADED = {"dynet"}
+
+# The ways to write each kind of workload. Where there are several, the fastest one counts.
+# "table" in a name means that the embedding table is projected, and not each token.
+_WAYS = {
+    "tape": {
+        "layers": ["fused, table"],
+        "by-hand": ["op by op"],
+        "compiled": ["compiled"],
+        "mlstm": ["compiled, table"],
+        "tree": ["op by op"],
+        "sample": ["compiled"],
+    },
+    "torch": {
+        "layers": ["fused"],
+        "by-hand": ["op by op"],
+        "compiled": ["op by op"],
+        "mlstm": ["hoisted, table"],
+        "tree": ["op by op"],
+        "sample": ["fused cell"],
+    },
+    "jax": {
+        "layers": ["scan", "scan, table"],
+        "compiled": ["scan"],
+        "mlstm": ["scan", "scan, table"],
+        "sample": ["jit"],
+    },
+    "dynet": {
+        "layers": ["vanilla builder", "composed"],
+        "by-hand": ["op by op", "autobatched"],
+        "mlstm": ["composed"],
+        "tree": ["op by op", "autobatched"],
+        "sample": ["composed"],
+    },
+}
+_UNBATCHED = {
+    "jax": ["scan"],
+    "dynet": ["vanilla builder", "compact builder", "hoisted"],
+}
+
+
+def ways(contender: str, w: Workload) -> list[str]:
+    if contender == "dynet" and w.cell == "gru":  # its GRUBuilder resets before the matrix
+        return ["composed"]
+    if w.kind == "layers" and w.B == 1 and contender in _UNBATCHED:
+        return _UNBATCHED[contender]
+    return _WAYS[contender][w.kind]

@@ -1,0 +1,104 @@
+"""JAX: one jitted step with donated buffers, and a scan that holds only the recurrent product."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.nn import log_softmax, sigmoid, softmax
+
+from benchmarks.problems import Step, Weights, draw
+from benchmarks.workloads import ADAM_LR, Workload
+
+VERSION = jax.__version__
+Parameters = dict[str, Array]
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_cpu_enable_async_dispatch", False)  # each step's result is read at once
+
+
+def build(w: Workload, weights: Weights, way: str) -> Step:
+    # Matrices are kept as (inputs, outputs), as JAX's own libraries keep them.
+    p = {name: jnp.array(array if name == "table" else array.T) for name, array in weights.items()}
+    return sample(w, p) if w.kind == "sample" else train(w, p, way)
+
+
+def train(w: Workload, p: Parameters, way: str) -> Step:
+    def loss(p: Parameters, ids: Array, targets: Array) -> Array:
+        def project(weight: Array) -> Array:
+            return (p["table"] @ weight)[ids] if "table" in way else p["table"][ids] @ weight
+
+        if w.B == 1:  # vectors are quicker than one-row matrices
+            ids, targets = ids[:, 0], targets[:, 0]
+        zeros = jnp.zeros((*ids.shape[1:], w.H))
+        y = zeros
+        for layer in range(w.layers):
+            inputs: Any = (y @ p[f"ih{layer}"] if layer else project(p["ih0"])) + p[f"bias{layer}"]
+            if w.cell == "gru":
+                _, y = jax.lax.scan(partial(gru, p[f"hh{layer}"]), zeros, inputs)
+            elif w.cell == "lstm":
+                _, y = jax.lax.scan(partial(lstm, p[f"hh{layer}"]), (zeros, zeros), inputs)
+            else:
+                _, y = jax.lax.scan(partial(mlstm, p), (zeros, zeros), (inputs, project(p["mx"])))
+        scores = log_softmax(y @ p["out"] + p["out_bias"])
+        return -jnp.take_along_axis(scores, targets[..., None], -1).sum()
+
+    @partial(jax.jit, donate_argnums=0)
+    def update(state: Any, ids: Array, targets: Array) -> tuple[Array, Any]:
+        p, m, v, t = state
+        value, d = jax.value_and_grad(loss)(p, ids, targets)
+        t = t + 1
+        m = {k: 0.9 * m[k] + 0.1 * d[k] for k in p}
+        v = {k: 0.999 * v[k] + 0.001 * d[k] ** 2 for k in p}
+        rate, scale = ADAM_LR / (1 - 0.9**t), 1 / (1 - 0.999**t)
+        p = {k: p[k] - rate * m[k] / (jnp.sqrt(scale * v[k]) + 1e-8) for k in p}
+        return value, (p, m, v, t)
+
+    m, v = ({k: jnp.array(np.zeros(p[k].shape, np.float32)) for k in p} for _ in range(2))
+    state = p, m, v, jnp.array(np.float32(0))
+
+    def step(batch: Any) -> float:
+        nonlocal state
+        value, state = update(state, *batch)
+        return float(value)
+
+    return step
+
+
+def lstm(weight: Array, state: Any, x: Array) -> tuple[Any, Array]:
+    h, c = state
+    i, f, u, o = jnp.split(x + h @ weight, 4, -1)
+    c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(u)
+    h = sigmoid(o) * jnp.tanh(c)
+    return (h, c), h
+
+
+def mlstm(p: Parameters, state: Any, inputs: Any) -> tuple[Any, Array]:
+    (h, c), (x, factor) = state, inputs
+    return lstm(p["hh0"], (factor * (h @ p["mh"]), c), x)
+
+
+def gru(weight: Array, h: Array, x: Array) -> tuple[Array, Array]:
+    (xr, xz, xn), (hr, hz, hn) = jnp.split(x, 3, -1), jnp.split(h @ weight, 3, -1)
+    n = jnp.tanh(xn + sigmoid(xr + hr) * hn)
+    h = n + sigmoid(xz + hz) * (h - n)
+    return h, h
+
+
+def sample(w: Workload, p: Parameters) -> Step:
+    @partial(jax.jit, donate_argnums=0)
+    def predict(state: Any, char: int) -> tuple[Any, Array]:
+        state, h = lstm(p["hh0"], state, p["table"][char] @ p["ih0"] + p["bias0"])
+        return state, softmax(h @ p["out"] + p["out_bias"])
+
+    char, state = 0, (jnp.zeros(w.H), jnp.zeros(w.H))
+
+    def step(uniform: float) -> float:
+        nonlocal char, state
+        state, probabilities = predict(state, char)
+        char, probability = draw(np.asarray(probabilities), uniform)
+        return probability
+
+    return step

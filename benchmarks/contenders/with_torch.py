@@ -1,0 +1,145 @@
+"""PyTorch: fused layers and fused Adam, and eager ops where the cell is written by hand."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn, sigmoid, tanh
+from torch.nn.functional import cross_entropy, embedding, linear
+
+from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
+from benchmarks.trees import Tree
+from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, Workload
+
+VERSION = torch.__version__
+
+torch.sparse.check_sparse_tensor_invariants.disable()  # the default, but it warns unless told
+
+
+def build(w: Workload, weights: Weights, way: str) -> Step:
+    builders = {
+        "layers": layers,
+        "by-hand": by_hand,
+        "compiled": by_hand,
+        "mlstm": mlstm,
+        "tree": tree_lstm,
+        "sample": sample,
+    }
+    return builders[w.kind](w, weights)
+
+
+def layers(w: Workload, weights: Weights) -> Step:
+    p = _parameters({name: weights[name] for name in ("table", "out", "out_bias")})
+    rnn = (nn.LSTM if w.cell == "lstm" else nn.GRU)(w.E, w.H, w.layers)
+    rnn.load_state_dict(_parameters(layer_state(w, weights)))
+    for name, parameter in rnn.named_parameters():
+        parameter.requires_grad = "bias_hh" not in name
+
+    def loss(ids: Tensor, targets: Tensor) -> Tensor:
+        return _read_out(p, rnn(embedding(ids, p["table"]))[0], targets)
+
+    return _with_adam(loss, [*p.values(), *rnn.parameters()])
+
+
+def by_hand(w: Workload, weights: Weights) -> Step:
+    p = _parameters(by_gate(weights))
+
+    def loss(ids: Tensor, targets: Tensor) -> Tensor:
+        h, c, total = torch.zeros(w.H), torch.zeros(w.H), torch.zeros(())
+        for word, target in zip(ids[:, 0].tolist(), targets[:, 0], strict=True):
+            x = p["table"][word]
+            i = sigmoid(p["Wi"] @ x + p["Ui"] @ h + p["bi"])
+            f = sigmoid(p["Wf"] @ x + p["Uf"] @ h + p["bf"])
+            u = tanh(p["Wu"] @ x + p["Uu"] @ h + p["bu"])
+            o = sigmoid(p["Wo"] @ x + p["Uo"] @ h + p["bo"])
+            c = f * c + i * u
+            h = o * tanh(c)
+            total = total + cross_entropy(p["out"] @ h + p["out_bias"], target)
+        return total
+
+    return _with_adam(loss, p.values())
+
+
+def mlstm(w: Workload, weights: Weights) -> Step:
+    p = _parameters(weights)
+
+    def loss(ids: Tensor, targets: Tensor) -> Tensor:
+        factors = embedding(ids, linear(p["table"], p["mx"]))
+        inputs = embedding(ids, linear(p["table"], p["ih0"], p["bias0"]))
+        h, c, hs = torch.zeros(w.B, w.H), torch.zeros(w.B, w.H), []
+        for factor, x in zip(factors.unbind(), inputs.unbind(), strict=True):
+            m = factor * linear(h, p["mh"])
+            i, f, u, o = linear(m, p["hh0"], x).chunk(4, 1)
+            c = torch.addcmul(sigmoid(f) * c, sigmoid(i), tanh(u))
+            h = sigmoid(o) * tanh(c)
+            hs.append(h)
+        return _read_out(p, torch.stack(hs), targets)
+
+    return _with_adam(loss, p.values())
+
+
+def tree_lstm(w: Workload, weights: Weights) -> Step:
+    p = _parameters(weights)
+    dense = [parameter for name, parameter in p.items() if name != "table"]
+    optimizers = [
+        torch.optim.Adagrad(dense, lr=ADAGRAD_LR, fused=True),
+        torch.optim.Adagrad([p["table"]], lr=ADAGRAD_LR),  # the fused one takes no sparse rows
+    ]
+
+    def step(tree: Tree) -> float:
+        hs, cs = [], []
+        for x in embedding(torch.tensor(tree.words), p["table"], sparse=True).unbind():
+            i, o, u = torch.addmv(p["leaf_bias"], p["leaf"], x).chunk(3)
+            cs.append(sigmoid(i) * tanh(u))
+            hs.append(sigmoid(o) * tanh(cs[-1]))
+        for left, right in tree.joins:
+            z = torch.addmv(p["join_bias"], p["join"], torch.cat([hs[left], hs[right]]))
+            i, f, k, o, u = z.chunk(5)
+            cs.append(sigmoid(i) * tanh(u) + sigmoid(f) * cs[left] + sigmoid(k) * cs[right])
+            hs.append(sigmoid(o) * tanh(cs[-1]))
+        return _update(_read_out(p, torch.stack(hs), torch.tensor(tree.labels)), optimizers)
+
+    return step
+
+
+def sample(w: Workload, weights: Weights) -> Step:
+    p = {name: torch.tensor(array) for name, array in weights.items()}
+    rows = p["table"].split(1)
+    cell = p["ih0"], p["hh0"], p["bias0"], None
+    char, state = 0, (torch.zeros(1, w.H), torch.zeros(1, w.H))
+    torch.set_grad_enabled(False)
+
+    def step(uniform: float) -> float:
+        nonlocal char, state
+        state = torch.lstm_cell(rows[char], state, *cell)
+        probabilities = linear(state[0], p["out"], p["out_bias"]).softmax(1)
+        char, probability = draw(probabilities.numpy()[0], uniform)
+        return probability
+
+    return step
+
+
+def _parameters(weights: Weights) -> dict[str, Tensor]:
+    return {name: torch.tensor(array, requires_grad=True) for name, array in weights.items()}
+
+
+def _read_out(p: dict[str, Tensor], hs: Tensor, targets: Tensor) -> Tensor:
+    logits = linear(hs.flatten(0, -2), p["out"], p["out_bias"])
+    return cross_entropy(logits, targets.flatten(), reduction="sum")
+
+
+def _with_adam(loss: Callable[[Tensor, Tensor], Tensor], parameters: Iterable[Tensor]) -> Step:
+    adam = torch.optim.Adam([p for p in parameters if p.requires_grad], lr=ADAM_LR, fused=True)
+
+    def step(batch: tuple[Array, Array]) -> float:
+        return _update(loss(*map(torch.from_numpy, batch)), [adam])
+
+    return step
+
+
+def _update(loss: Any, optimizers: Iterable[torch.optim.Optimizer]) -> float:
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    return float(loss.item())

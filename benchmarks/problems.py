@@ -1,0 +1,87 @@
+"""The seeded weights and data of a workload, which every contender starts from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks import trees
+from benchmarks.workloads import GATES, SENTIMENTS, Workload
+
+Array = NDArray[Any]
+Weights = dict[str, Array]  # in PyTorch's shapes and gate order
+Step = Callable[[Any], float]  # does the work for one batch, and returns its summed loss
+
+
+class Problem(NamedTuple):
+    weights: Weights
+    batches: list[Any]  # (ids, targets), each (T, B); or trees; or uniform numbers, to sample by
+    words: float  # tokens in a mean step
+    stride: int = 1  # steps that are timed together, where batches differ in size
+
+
+def make(w: Workload) -> Problem:
+    rng = np.random.default_rng(0)
+    if w.kind == "tree":
+        forest, V = trees.load(w)
+        shapes = {"leaf": (3 * w.H, w.E), "join": (5 * w.H, 2 * w.H), "out": (SENTIMENTS, w.H)}
+        biases = {f"{name}_bias": shape[:1] for name, shape in shapes.items()}
+        words = float(np.mean([len(tree.words) for tree in forest]))
+        return Problem(_weights(w, V, shapes | biases, rng), forest, words, len(forest))
+
+    weights = _weights(w, w.V, _sequence_shapes(w), rng)
+    if w.saturated:  # gates, gradients and moments then reach down through the denormal numbers
+        for layer in range(w.layers):
+            weights[f"bias{layer}"] *= 100 * w.H**0.5
+    if w.kind == "sample":
+        return Problem(weights, rng.random(1000).tolist(), 1)
+    count = max(3, 100_000 // (w.T * w.B))  # too many to learn by heart in a run
+    frequency = 1 / np.arange(1, w.V + 1)  # uneven, as in text, so that updates move the loss
+    texts = rng.choice(w.V, (count, w.T + 1, w.B), p=frequency / frequency.sum())
+    return Problem(weights, [(text[:-1], text[1:]) for text in texts], w.T * w.B)
+
+
+def draw(probabilities: Array, uniform: float) -> tuple[int, float]:
+    """A character and its probability. Every contender draws with this."""
+    drawn = int(probabilities.cumsum()[:-1].searchsorted(uniform))
+    return drawn, float(probabilities[drawn])
+
+
+def _sequence_shapes(w: Workload) -> dict[str, tuple[int, ...]]:
+    width = GATES[w.cell] * w.H
+    shapes: dict[str, tuple[int, ...]] = {"out": (w.V, w.H), "out_bias": (w.V,)}
+    for layer in range(w.layers):
+        shapes[f"ih{layer}"] = width, w.H if layer else w.E
+        shapes[f"hh{layer}"] = width, w.H
+        shapes[f"bias{layer}"] = (width,)
+    if w.cell == "mlstm":
+        shapes |= {"mx": (w.H, w.E), "mh": (w.H, w.H)}
+    return shapes
+
+
+def _weights(w: Workload, V: int, shapes: dict[str, Any], rng: np.random.Generator) -> Weights:
+    weights = {"table": rng.standard_normal((V, w.E), np.float32)}
+    for name, shape in shapes.items():
+        weights[name] = (2 * rng.random(shape, np.float32) - 1) * np.float32(w.H**-0.5)
+    return weights
+
+
+def layer_state(w: Workload, weights: Weights) -> Weights:
+    """The state dict of a fused layer. DyNet's has one bias, so bias_hh is 0 and stays frozen."""
+    state = {}
+    for layer in range(w.layers):
+        state[f"weight_ih_l{layer}"] = weights[f"ih{layer}"]
+        state[f"weight_hh_l{layer}"] = weights[f"hh{layer}"]
+        state[f"bias_ih_l{layer}"] = weights[f"bias{layer}"]
+        state[f"bias_hh_l{layer}"] = np.zeros_like(weights[f"bias{layer}"])
+    return state
+
+
+def by_gate(weights: Weights) -> Weights:
+    """One LSTM layer with a W, a U and a b for each of the gates i, f, u and o."""
+    parts = {name: weights[name] for name in ("table", "out", "out_bias")}
+    for letter, name in ("W", "ih0"), ("U", "hh0"), ("b", "bias0"):
+        for gate, part in zip("ifuo", np.split(weights[name], 4), strict=True):
+            parts[letter + gate] = part
+    return parts

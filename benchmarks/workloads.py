@@ -1,0 +1,77 @@
+"""What is timed, as data, and how much arithmetic it is."""
+
+from dataclasses import dataclass
+
+GATES = {"lstm": 4, "gru": 3, "mlstm": 4}
+SENTIMENTS = 5  # the classes of a tree's node
+ADAM_LR, ADAGRAD_LR = 0.002, 0.01
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One step of work. `kind` says how it is written, and each contender builds it from that."""
+
+    name: str
+    kind: str  # layers, by-hand, compiled, mlstm, tree or sample
+    B: int
+    T: int
+    H: int
+    cell: str = "lstm"
+    layers: int = 1
+    V: int = 65  # vocabulary
+    E: int = 64  # embedding
+    peers: tuple[str, ...] = ("torch", "jax", "dynet")
+    saturated: bool = False  # as late in training: most gates are stuck at 0 or 1
+    trees: str | None = None  # a folder of SST files; without one, the trees are random
+
+
+WORKLOADS = {
+    w.name: w
+    for w in [
+        Workload("online", "layers", B=1, T=25, H=100),
+        Workload("char-rnn", "layers", B=50, T=50, H=128, layers=2),
+        Workload("wide", "layers", B=64, T=50, H=512),
+        Workload("char-rnn-gru", "layers", B=50, T=50, H=128, layers=2, cell="gru"),
+        Workload("wide-gru", "layers", B=64, T=50, H=512, cell="gru"),
+        Workload("by-hand", "by-hand", B=1, T=25, H=100, peers=("torch", "dynet")),
+        Workload("compiled", "compiled", B=1, T=25, H=100, peers=("torch", "jax")),
+        Workload("mlstm", "mlstm", B=32, T=50, H=256, cell="mlstm"),
+        # T is the mean number of words, and V the vocabulary, of the random trees.
+        Workload("tree", "tree", B=1, T=19, H=128, V=18_000, E=128, peers=("torch", "dynet")),
+        Workload("sample", "sample", B=1, T=1, H=256),
+    ]
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A whole training run of a character LSTM, with AdamW, clipping and a carried state."""
+
+    layers: int = 2
+    H: int = 256
+    E: int = 64
+    B: int = 32
+    T: int = 64
+    steps: int = 4000
+    warm_up: int = 30  # steps; the rate then falls to 0 along a line
+    lr: float = 0.006
+    dropout: float = 0.15
+    weight_decay: float = 0.15
+
+
+RECIPE = Recipe()
+
+
+def flops(w: Workload, words: float, projects_table: bool) -> float:
+    """The operations in a step's matrix products, over `words` tokens.
+
+    A multiply-add is two, and backward is two products for each one of forward. Whoever projects
+    the embedding table, and not each token, is credited with the table's rows alone.
+    """
+    if w.kind == "tree":
+        leaves, joins = 3 * w.H * w.E * words, 5 * w.H * 2 * w.H * (words - 1)
+        return 6 * (leaves + joins + SENTIMENTS * w.H * (2 * words - 1))
+    width = (GATES[w.cell] + (w.cell == "mlstm")) * w.H
+    first = width * w.E * (min(w.V, words) if projects_table else words)
+    rest = (width * w.H * (2 * w.layers - 1) + w.V * w.H) * words
+    return (2 if w.kind == "sample" else 6) * (first + rest)
