@@ -1,0 +1,63 @@
+"""The hot loops really are vector instructions, and call no maths library."""
+
+import platform
+import re
+
+import numba
+import numpy as np
+import pytest
+
+from tape import Graph, Tensor, optim
+from tape.kernels import activations, cross_entropy, optimizers, products, recurrent, rows
+
+# float32 arithmetic on whole registers, and on one number.
+X86 = r"\bv?(?:add|sub|mul|div|fn?m(?:add|sub)\d+)ps\b", r"\bv?(?:add|sub|mul|div|fn?m\w+)ss\b"
+ARM = r"\bf(?:add|sub|mul|div|ml[as])(?:\.4s|\s+v\d+\.4s)", r"\bf(?:add|sub|mul|div|madd)\s+s\d+"
+PATTERNS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
+
+V, M = "f4[::1]", "f4[:, ::1]"
+KERNELS = [
+    (activations.exp, f"{V}, {V}"),
+    (activations.tanh, f"{V}, {V}"),
+    (activations.tanh_backward, f"{V}, {V}, {V}"),
+    (activations.sigmoid, f"{V}, {V}"),
+    (activations.sigmoid_backward, f"{V}, {V}, {V}"),
+    (activations.leaky_relu_backward, f"{V}, {V}, {V}, f8"),
+    (activations.elu, f"{V}, {V}, f8, f8"),
+    (products.matvec, f"{M}, {V}, {V}"),
+    (products.add_vecmat, f"{V}, {M}, {V}"),
+    (products.multiply, f"{M}, f4[:, :, ::1], {M}, b1"),
+    (cross_entropy.forward, f"{M}, intp[::1], {V}, {M}"),
+    (rows.scatter_add, f"{M}, intp[::1], {M}"),
+    (recurrent._lstm_step, ", ".join([V] * 6)),
+    (recurrent._lstm_step_backward, ", ".join([V] * 7)),
+]
+
+
+def require_vectorised(kernel, signature):
+    if (machine := platform.machine().lower()) not in PATTERNS:
+        pytest.skip(f"no patterns for {machine}")
+    # A kernel that came from the cache has no assembly to show, so compile it again.
+    fresh = numba.jit(signature, **kernel.targetoptions)(kernel.py_func)
+    assembly = fresh.inspect_asm(fresh.signatures[0])
+    packed, scalar = (len(re.findall(pattern, assembly)) for pattern in PATTERNS[machine])
+    assert packed > 2 * scalar
+    assert not re.findall(r"^\s+\w+\s.*\b_?(?:exp|expm1|tanh|sqrt)f?\b", assembly, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("kernel", "types"), KERNELS, ids=[one.__name__ for one, _ in KERNELS])
+def test_a_kernel_is_vectorised(kernel, types):
+    require_vectorised(kernel, f"void({types})")
+
+
+def test_a_scalar_loop_would_be_noticed():
+    with pytest.raises(AssertionError):
+        require_vectorised(activations.gelu_backward, f"void({V}, {V}, {V})")
+
+
+def test_adams_update_is_vectorised():
+    w, g = Tensor(np.ones(3, np.float32)), Graph()
+    g.backward(g.sum(w))
+    optim.Adam([w]).step()
+    single = next(types for types in optimizers.adam.signatures if types[0].dtype == numba.float32)
+    require_vectorised(optimizers.adam, single)

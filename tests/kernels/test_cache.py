@@ -1,0 +1,68 @@
+"""Compiled kernels on disk: the cache saves time when it works, and costs nothing else."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tape
+
+SCRIPT = """
+import tape
+from tape.kernels import activations
+y = tape.Graph().tanh(1)
+print(f"{y:.4f}", "loaded" if activations.tanh.stats.cache_hits else "compiled")
+"""
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A copy of the package with no cache."""
+    source, ignored = Path(tape.__file__).parent, shutil.ignore_patterns("__pycache__")
+    return Path(shutil.copytree(source, tmp_path / "site" / "tape", ignore=ignored))
+
+
+def test_importing_compiles_nothing_and_loads_nothing_optional(fresh_python):
+    script = """
+        import gc, sys
+        import tape, tape.losses, tape.nn, tape.optim
+        from numba.core.dispatcher import Dispatcher
+
+        kernels = [x for x in gc.get_objects() if issubclass(type(x), Dispatcher)]
+        assert len(kernels) > 20
+        optional = {"matplotlib", "mpi4py", "safetensors", "threadpoolctl", "torch", "tqdm"}
+        print([x for x in kernels if x.signatures], optional & set(sys.modules))
+    """
+    assert fresh_python(script) == "[] set()"
+
+
+def test_a_truncated_file_is_compiled_again_and_replaced(fresh_python, tmp_path):
+    cache = tmp_path / "cache"
+    assert fresh_python(SCRIPT, NUMBA_CACHE_DIR=cache) == "0.7616 compiled"
+    files = [path for path in cache.rglob("*") if path.is_file()]
+    assert files
+    for path in files:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert fresh_python(SCRIPT, NUMBA_CACHE_DIR=cache) == "0.7616 compiled"
+    assert fresh_python(SCRIPT, NUMBA_CACHE_DIR=cache) == "0.7616 loaded"
+
+
+def test_an_edit_to_a_helper_in_another_file_is_noticed(fresh_python, install):
+    variables = {"PYTHONPATH": install.parent, "NUMBA_CACHE_DIR": None}
+    assert fresh_python(SCRIPT, **variables) == "0.7616 compiled"
+    with (install / "kernels" / "elementary.py").open("a", encoding="utf-8") as file:
+        file.write("\ntanh = sigmoid\n")
+    assert fresh_python(SCRIPT, **variables) == "0.7311 compiled"
+
+
+def test_a_read_only_install_with_no_home_folder_works(fresh_python, install, tmp_path):
+    # Permissions do not stop root, but nobody can make a folder where a file is.
+    for folder in [install, *[path for path in install.rglob("*") if path.is_dir()]]:
+        (folder / "__pycache__").touch()
+    home = install / "__pycache__" / "home"
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "USERPROFILE", "LOCALAPPDATA"], home)
+    before = set(tmp_path.rglob("*"))
+    script = SCRIPT + "print(tape.__file__)"
+    printed = fresh_python(script, PYTHONPATH=install.parent, NUMBA_CACHE_DIR=None, **homes)
+    assert printed.splitlines() == ["0.7616 compiled", str(install / "__init__.py")]
+    assert set(tmp_path.rglob("*")) == before

@@ -1,0 +1,179 @@
+"""Threads: how many, the same bits each time, and a process left as it was found."""
+
+import hashlib
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import tape
+from tape import Graph, Tensor
+from tape.kernels import threads
+
+
+def step(seed=0):
+    """A digest of the gradients of one training step that is large enough to be split."""
+    rng = np.random.default_rng(seed)
+    shapes = (11, 64), (512, 64), (512, 128), (200, 128)
+    weights = [Tensor(rng.normal(0, 0.1, shape), dtype=np.float32) for shape in shapes]
+    ids, g = rng.integers(0, 11, (20, 25)), Graph(rng=rng)
+    y, _ = g.lstm(ids, *weights[1:3], table=weights[0])
+    g.backward(g.mean(g.softmax_cross_entropy(g.linear(g.dropout(y, 0.1), weights[3]), ids)))
+    return hashlib.sha256(b"".join(w.grad.tobytes() for w in weights)).hexdigest()
+
+
+PRELUDE = "import os, tape; from tests.kernels.test_threads import step; tape.set_num_threads(2)\n"
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2", True, 10**6])
+def test_a_bad_count_is_refused_and_changes_nothing(count, set_threads):
+    set_threads(3)
+    with pytest.raises((TypeError, ValueError), match="set_num_threads"):
+        set_threads(count)
+    assert tape.get_num_threads() == 3
+
+
+@pytest.mark.parametrize(
+    ("wish", "expected"), [("", 4), ("2", 2), (" 3,1", 3), ("64", 4), ("0", 4), ("many", 4)]
+)
+def test_the_default_is_the_allowed_cpus_capped_by_omp_num_threads(
+    wish, expected, monkeypatch, set_threads
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4, 6}, raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", wish)
+    set_threads(7)
+    assert tape.get_num_threads() == 7
+    set_threads(None)
+    assert tape.get_num_threads() == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity here")
+def test_a_process_pinned_to_one_cpu_starts_no_thread(fresh_python):
+    script = """
+import threading
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+tape.set_num_threads(None)
+step()
+print(tape.get_num_threads(), threading.active_count())
+"""
+    assert fresh_python(PRELUDE + script, OMP_NUM_THREADS=None) == "1 1"
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_work_is_split_into_that_many_parts_that_run_at_once(count, set_threads):
+    set_threads(count)
+    together, parts = threading.Barrier(count, timeout=60), []
+
+    def job(start, stop):
+        together.wait()
+        parts.append(range(start, stop))
+
+    threads.split(job, 13, work=10**12)
+    assert len(parts) == count
+    assert sorted(item for part in parts for item in part) == list(range(13))
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_an_error_in_a_part_reaches_the_caller(failing, set_threads):
+    set_threads(3)
+    with pytest.raises(ZeroDivisionError):
+        threads.split(lambda start, _: 1 / (start - failing), 3, work=10**12)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_one_thread_count_gives_the_same_bits_every_time(count, set_threads):
+    set_threads(count)
+    assert len({step() for _ in range(4)}) == 1
+
+
+def test_another_process_with_other_blas_threads_gives_the_same_bits(fresh_python, set_threads):
+    set_threads(2)
+    assert fresh_python(PRELUDE + "print(step())", OPENBLAS_NUM_THREADS=3) == step()
+
+
+def test_several_python_threads_get_what_each_would_alone(set_threads):
+    set_threads(2)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(step, range(8))) == [step(seed) for seed in range(8)]
+
+
+def test_a_thread_may_go_on_training_after_the_main_thread_has_ended(fresh_python):
+    script = """
+import threading
+before = step()
+
+def carry_on():
+    threading.main_thread().join()
+    print(step() == before)
+
+threading.Thread(target=carry_on).start()
+"""
+    assert fresh_python(PRELUDE + script) == "True"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_forked_child_can_train_even_if_another_thread_was_in_backward(fresh_python):
+    script = """
+import signal, threading
+before, inside, leave = step(), threading.Event(), threading.Event()
+
+def child_agrees():
+    if (child := os.fork()) == 0:
+        signal.alarm(100)
+        os._exit(step() != before)
+    return os.waitpid(child, 0)[1] == 0
+
+print(child_agrees())
+g, x = tape.Graph(), tape.Tensor(1)
+g.record("stall", x.data.copy(), (x,), lambda dy: (inside.set(), leave.wait()))
+threading.Thread(target=g.backward).start()
+inside.wait()
+print(child_agrees())
+leave.set()
+print(step() == before)
+"""
+    assert fresh_python(PRELUDE + script).split() == ["True"] * 3
+
+
+def test_idle_threads_use_no_cpu(fresh_python):
+    """Threads that spin between jobs are what makes two trainings starve each other."""
+    script = """
+import time
+step()
+time.sleep(0.5)  # BLAS's threads spin for a while after they start
+step()
+start = time.process_time()
+time.sleep(0.2)
+print(time.process_time() - start)
+"""
+    assert float(fresh_python(PRELUDE + script, OPENBLAS_NUM_THREADS=2)) < 0.02
+
+
+def test_blas_keeps_its_thread_count(set_threads):
+    def counts():
+        return [library["num_threads"] for library in threadpoolctl.threadpool_info()]
+
+    set_threads(2)
+    with threadpoolctl.threadpool_limits(3, "blas"), ThreadPoolExecutor(3) as pool:
+        before = counts()
+        list(pool.map(step, range(6)))
+        assert counts() == before
+        huge = np.full((300, 300), 1e30, np.float32)
+        with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+            set_threads(1)
+            Graph().matmul(huge, huge)
+        assert counts() == before
+
+
+def test_floating_point_settings_are_left_as_found(set_threads):
+    set_threads(2)
+    with np.errstate(divide="raise", under="ignore"):
+        before = np.geterr()
+        step()
+        assert np.geterr() == before
+        tiny, one = np.finfo(np.float32).tiny, np.float32(1)
+        assert (tiny / 4) * 4 == tiny  # denormals are neither flushed nor read as zero
+        assert one + tiny == one == one - tiny  # and rounding is to the nearest
