@@ -226,7 +226,7 @@ def _bfloat16_arrays(path: FilePath) -> dict[str, Array]:
     import safetensors
 
     with open(path, "rb") as file:
-        entries = safetensors.deserialize(file.read())
+        entries = safetensors.deserialize(file.read())  # type: ignore[no-untyped-call]
     return {
         name: (np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16)
         .view(np.float32)

@@ -50,8 +50,11 @@ def setting(caller: str, name: str, value: Any) -> float:
 
 def pack(kind: str, values: Mapping[str, float]) -> dict[str, Array]:
     """The start of a state: its format, what it belongs to, and that thing's settings."""
-    label = {"format": np.array(FORMAT, np.int64), "kind": np.array(list(kind.encode()), np.uint8)}
-    return label | {name: np.array(value, np.float64) for name, value in values.items()}
+    return {
+        "format": np.array(FORMAT, np.int64),
+        "kind": np.array(list(kind.encode()), np.uint8),
+        **{name: np.array(value, np.float64) for name, value in values.items()},
+    }
 
 
 def require_kind(kind: str, state: Any) -> None:
