@@ -65,7 +65,8 @@ def _train(args: Namespace) -> None:
         except _MISTAKES as error:
             if group.rank:
                 time.sleep(2)  # if rank 0 has the same error, it says so and ends the job first
-            raise SystemExit(_one_line(error)) from None
+            print(_one_line(error), file=sys.stderr)
+            raise SystemExit(1) from None
     if stopped is not None:
         raise stopped
 

@@ -33,10 +33,10 @@ class Picker:
             self._top_k, self._top_p = size, 1.0
         self._noise = self._draw(size, rng)
 
-    def _draw(self, size: int, rng: np.random.Generator) -> Iterator[NDArray[np.float64]]:
-        scale = min(self._temperature, 1e30)
-        while True:
-            yield from rng.gumbel(0, scale, (_NOISE_AT_ONCE // size + 1, size))
+    def _draw(self, size: int, rng: np.random.Generator) -> Iterator[NDArray[np.float32]]:
+        shape, scale = (_NOISE_AT_ONCE // size + 1, size), min(self._temperature, 1e30)
+        while True:  # `rng.gumbel` gives the same distribution, but is several times slower
+            yield from (-scale * np.log(rng.standard_exponential(shape))).astype(np.float32)
 
     def __call__(self, logits: NDArray[np.floating]) -> int:
         scores = next(self._noise)

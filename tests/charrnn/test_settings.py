@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from tape import Graph, nn, optim
+from tape.charrnn.network import CELLS, Network, Shape
+from tape.charrnn.settings import OPTIMIZERS, choose
+
+
+def classes(table):
+    return {getattr(entry.build, "func", entry.build).__name__ for entry in table.values()}
+
+
+def test_every_cell_and_optimizer_is_on_offer():
+    cells = {name for name in nn.__all__ if name.endswith("Cell")}
+    assert {name.removesuffix("Cell") + "Cell" for name in classes(CELLS)} == cells
+    exported = [getattr(optim, name) for name in optim.__all__]
+    methods = {c for c in exported if isinstance(c, type) and issubclass(c, optim.Optimizer)}
+    assert classes(OPTIMIZERS) == {c.__name__ for c in methods - {optim.Optimizer}}
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_network_has_the_size_foretold_and_carries_its_whole_state(cell):
+    shape = Shape(cell, layers=3, hidden=7, embedding=5, vocabulary=11)
+    network = Network(shape, np.random.default_rng(0))
+    assert shape.weight_count() == sum(p.data.size for p in network.parameters())
+    ids, g = np.random.default_rng(1).integers(11, size=(6, 2)), Graph(record=False)
+    whole, _ = network(g, ids, network.zero_state(2))
+    _, state = network(g, ids[:4], network.zero_state(2))
+    np.testing.assert_allclose(network(g, ids[4:], state)[0].data, whole.data[4:], atol=1e-6)
+
+
+def test_defaults_grow_with_the_text():
+    names, play, library = (choose({}, n) for n in (10_000, 1_115_394, 100_000_000))
+    assert names.hidden < play.hidden < library.hidden <= 512
+    assert names.dropout > play.dropout >= library.dropout == 0
+    assert names.steps < play.steps < library.steps < 25_000
+    assert play.steps * play.batch_size * play.seq_length <= 2000 * 32 * 50
+    assert (play.layers, play.hidden) == (1, 256)
+
+
+def test_epochs_count_passes_over_the_training_text():
+    given = {"epochs": 2.5, "batch_size": 10, "seq_length": 10, "val_fraction": 0.5}
+    assert choose(given, 2002).steps == 25
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--hidden 0", "--layers -1", "--steps 0", "--lr 0", "--lr nan", "--lr inf", "--dropout 1",
+        "--val-fraction 1", "--val-fraction -0.1", "--seed -1", "--epochs 0", "--epochs inf",
+        "--threads 0", "--threads 2000", "--save-every 0", "--sample-every 0", "--cell gpt",
+        "--optimizer lion", "--hidden many", "--steps 1 --epochs 1", "--extend-vocab",
+        "--bytes --encoding latin-1", "--plot curves.doc", "--hidden " + "9" * 400, "--nonsense",
+    ],
+    ids=lambda options: options[:25],
+)  # fmt: skip
+def test_an_impossible_option_is_named_and_nothing_is_written(refused, folder, options):
+    assert options.split()[0] in refused(f"train words.txt --out m {options}")
+    assert [path.name for path in folder.iterdir()] == ["words.txt"]
+
+
+@pytest.mark.parametrize("option", ["--hidden", "--embedding", "--batch-size", "--seq-length"])
+def test_settings_that_cannot_fit_in_memory_are_refused_with_the_figure(refused, option):
+    assert " GB of memory, and there are " in refused(f"train words.txt --out m {option} {10**12}")
