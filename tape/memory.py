@@ -150,7 +150,8 @@ def _measure(meter: Meter, inputs: list[Any], training: bool) -> dict[str, Usage
     peak = meter.peak(inputs, training)
     moments = _moments(meter.optimizer) if training else Counter()
     given = sum(getattr(x, "nbytes", 0) for x in inputs)
-    rows, counted = {_INPUT: Usage(activations=given)}, set()
+    rows = {_INPUT: Usage(activations=given)}
+    counted: set[Tensor] = set()
     for path, layer in meter.layers.items():
         own = {x for _, x in members(layer, nested=False) if isinstance(x, Tensor)} - counted
         counted |= own

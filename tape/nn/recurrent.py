@@ -69,7 +69,7 @@ def _valid_steps(g: Graph, lengths: Any, x: Tensor) -> Tensor:
             "needs one length for each example"
         )
     g.check_values(partial(_check_lengths, T), lengths)
-    steps = np.arange(T, dtype=np.float64)
+    steps = np.arange(T, dtype=x.dtype)
     return g.relu(g.sub(lengths, steps[:, None] if batch else steps))
 
 

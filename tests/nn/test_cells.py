@@ -223,3 +223,17 @@ def test_recurrent_refuses_what_is_not_a_cell():
         nn.Recurrent(lambda g, x, state: x)(Graph(), np.ones((3, 2, 2)))
     with pytest.raises(ValueError, match="batch axis first"):
         nn.Recurrent(lambda g, x, state: (x, g.sum(x)))(Graph(), np.ones((3, 2, 2)), None, [3, 1])
+
+
+@pytest.mark.filterwarnings("error")  # the compiler warns if it falls back to the plain tape
+@EVERY_CELL
+def test_a_cell_over_a_padded_batch_compiles(name):
+    layer, x = nn.Recurrent(make(name)).astype(np.float32), random((4, 2, 2), np.float32)
+
+    def loss(g, x, lengths):
+        return g.sum(layer(g, x, lengths=lengths)[0])
+
+    compiled = tape.compile(loss)
+    for lengths in np.array([[4, 2], [1, 3]]):
+        expected = loss(Graph(), x, lengths).item()
+        assert float(compiled(x, lengths)) == pytest.approx(expected, abs=1e-5)
