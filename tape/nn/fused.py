@@ -75,6 +75,8 @@ class _Stack(Module):
 
     def _rows(self, g: Graph, state: Any, x: Any, table: Any) -> list[Any]:
         """A state's part for each layer and direction, once x and the state are seen to fit."""
+        if isinstance(table, Module):
+            raise TypeError(f"{type(self).__name__}: table= takes a matrix: `embedding.weight`")
         shape, count = np.shape(x), len(self._names)
         steps = shape[:-1] if table is None else shape
         if table is None and (len(steps) not in (1, 2) or shape[-1] != self.input_size):

@@ -134,6 +134,7 @@ H = np.zeros((1, 2, 4))
         ((6, 2, 3), {}, r"LSTM: x has shape \(6, 2, 3\), but it must be \(time, batch, 5\)"),
         ((5,), {}, "x has shape"),
         ((0, 2, 5), {}, "empty"),
+        ((6, 2), {"table": nn.Embedding(3, 5)}, r"embedding\.weight"),
         ((6, 3, 5), {"state": (H, H)}, r"state has shape \(1, 2, 4\).*needs \(1, 3, 4\)"),
         ((6, 2, 5), {"state": (H[0], H[0])}, "a row for each layer"),
         ((6, 2, 5), {"state": H}, r"pair \(h, c\)"),
