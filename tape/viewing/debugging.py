@@ -52,9 +52,11 @@ class Fault(NamedTuple):
 
     call: Call
     what: str
+    grown: Call | None = None  # the first op that gave more NaN than it got
 
     def error(self, outcome: str = "") -> FloatingPointError:
-        return FloatingPointError(f"{self.call}: {self.what}{outcome}{self.call.source()}")
+        more = f"\n{self.grown} made more NaN on the way{self.grown.source()}" if self.grown else ""
+        return FloatingPointError(f"{self.call}: {self.what}{outcome}{self.call.source()}{more}")
 
 
 class CheckedClosure:
@@ -130,8 +132,12 @@ class Debugger:
         fault = self._value_faults.get(id(x)) or Fault(
             call, f"its input {slot} ({_describe(x)}) already held {_flaw(x.data)}"
         )
-        if np.isnan(y).all() and not any(np.isnan(x.data).all() for _, x in carriers):
+        given = [np.isnan(x.data) for _, x in carriers]
+        has_grown = np.isnan(y).sum() > sum(mask.sum() for mask in given)  # it was not just picked
+        if np.isnan(y).all() and (has_grown or y.ndim == 0) and not any(map(np.all, given)):
             raise fault.error(f", which has spread to the whole result of {call}")
+        if has_grown and x.shape == y.shape and fault.grown is None:  # perhaps a second cause
+            return fault._replace(grown=call)
         return fault
 
     def before_backward(self, tape: Tape, output: Tensor, seed: Array) -> None:
@@ -218,5 +224,5 @@ def _flaw(values: Array) -> str:
 
 def _ranges(inputs: tuple[Tensor, ...]) -> str:
     spans = [(x.data.min(), x.data.max()) for x in inputs[:6] if x.size]
-    words = [f"{low:.4g}" if low == high else f"[{low:.4g}, {high:.4g}]" for low, high in spans]
-    return f"inputs in the range {'; '.join(words)}" if words else "empty inputs"
+    words = [f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}" for low, high in spans]
+    return f"values of {' and of '.join(words)}" if words else "empty inputs"

@@ -1,5 +1,6 @@
 """The tape as text for Graphviz and for Mermaid. Names only ever go inside quoted labels."""
 
+import re
 from collections.abc import Iterator
 
 from tape.core import Tape, Tensor
@@ -8,6 +9,8 @@ from tape.viewing.part import MOST_ENTRIES, Box, Part, choose_part
 
 _FILLS = {"op": "#ffffff", "leaf": "#dbeafe", "constant": "#f1f5f9", "earlier": "#fef3c7"}
 _MOST_MERMAID_ARROWS = 500  # Mermaid refuses a diagram with more
+# Any character not known to be harmless, and a first one that would start a Markdown list.
+_MERMAID_SYNTAX = re.compile(r"[^\w .,=()+-]|_|^(?: |[-+](?= )|\d(?=\d*[.)] ))")
 
 
 def to_dot(tape: Tape, *, start: int = 0, limit: int = MOST_ENTRIES) -> str:
@@ -94,9 +97,9 @@ def _dot_label(lines: list[str]) -> str:
 
 
 def _mermaid_label(lines: list[str]) -> str:
-    # Inside quotes Mermaid still reads HTML, Markdown, icons and mathematics. So every character
-    # that is not known to be harmless goes in as its number.
+    # Inside quotes Mermaid still reads HTML, Markdown, icons and mathematics, but not in a
+    # character that is given by its number.
     def escaped(line: str) -> str:
-        return "".join(c if c.isalnum() or c in " .,=()+-" else f"#{ord(c)};" for c in line)
+        return _MERMAID_SYNTAX.sub(lambda found: f"#{ord(found[0][0])};", line)
 
     return '"' + "<br>".join(map(escaped, lines)) + '"'

@@ -1,6 +1,6 @@
 // Places boxes in columns, so that every arrow points to the right and none runs under a box.
 
-const BOX_WIDTH = 124, COLUMN_GAP = 38, ROW_GAP = 16, MARGIN = 20;
+const BOX_WIDTH = 140, COLUMN_GAP = 36, ROW_GAP = 16, MARGIN = 20;
 const TITLE_HEIGHT = 24, LINE_HEIGHT = 20, TENSOR_PADDING = 6;
 
 // A box shows a value and a gradient for each tensor, under its name if the title has no room.
@@ -28,7 +28,8 @@ function assignColumns(boxes, homes) {
   return columns;
 }
 
-// Puts each slot near the mean height of its neighbours, and then pushes overlapping ones apart.
+// Puts each slot near the mean height of its neighbours, but neither on nor far from the next.
+// A pull towards the middle keeps a long tape from drifting up or down.
 function arrange(column, side) {
   for (const slot of column) {
     const near = slot[side];
@@ -37,12 +38,14 @@ function arrange(column, side) {
   column.sort((a, b) => a.y - b.y);
   let bottom = -Infinity, shift = 0;
   for (const slot of column) {
-    const y = Math.max(slot.y, bottom + slot.height / 2);
+    const snug = bottom + slot.height / 2;
+    const y = slot === column[0] ? slot.y : Math.min(Math.max(slot.y, snug), snug + 2 * ROW_GAP);
     shift += (y - slot.y) / column.length;
     slot.y = y;
     bottom = y + slot.height / 2 + ROW_GAP;
   }
-  for (const slot of column) slot.y -= shift;
+  const middle = (column[0].y - column[0].height / 2 + bottom - ROW_GAP) / 2;
+  for (const slot of column) slot.y -= 0.6 * shift + 0.4 * middle;
 }
 
 // Returns a rectangle for each box, a path for each arrow, and the size of the whole.
@@ -68,14 +71,14 @@ function layOut(boxes, tensors) {
 
   // A tensor that skips columns gets a lane of empty slots, which all its arrows share.
   const lanes = homes.map((home) => [slots[home]]), routes = [];
-  boxes.forEach((box, target) => box.inputs.forEach((id, order) => {
+  boxes.forEach((box, target) => box.inputs.forEach((id) => {
     const lane = lanes[id], length = slots[target].column - lane[0].column;
     while (lane.length < length) {
       lane.push(addSlot(lane[0].column + lane.length, 0));
       link(lane.at(-2), lane.at(-1));
     }
     link(lane[length - 1], slots[target]);
-    routes.push({ id, target, order, via: lane.slice(1, length) });
+    routes.push({ id, target, via: lane.slice(1, length), from: lane[length - 1] });
   }));
 
   const filled = columns.filter(Boolean);
@@ -91,15 +94,19 @@ function layOut(boxes, tensors) {
   const left = (slot) => MARGIN + slot.column * (BOX_WIDTH + COLUMN_GAP);
   const top = (slot) => MARGIN + slot.y - slot.height / 2 - highest;
 
-  const arrows = routes.map(({ id, target, order, via }) => {
+  // Arrows enter a box in the order of the heights that they come from, so as not to cross.
+  const entered = boxes.map(() => 0);
+  routes.sort((a, b) => a.from.y - b.from.y || a.id - b.id);
+  const arrows = routes.map(({ id, target, via }) => {
+    const order = entered[target]++;
     const source = slots[homes[id]], end = slots[target], count = boxes[target].inputs.length;
     let y = top(source) + (boxes[homes[id]].outputs.length > 1 ? offsets[id] : source.height / 2);
     let path = `M${left(source) + BOX_WIDTH} ${y}`;
     for (const slot of [...via, end]) {
-      const x = left(slot), bend = x - COLUMN_GAP / 2;
+      const x = left(slot), bend = x - COLUMN_GAP / 2 - 3;
       const next = top(slot) + (slot.height * (order + 1)) / (count + 1);
-      path += `C${bend} ${y} ${bend} ${next} ${x} ${next}`;
-      path += slot === end ? "m-6 -4l6 4l-6 4" : `h${BOX_WIDTH}`;
+      path += `C${bend} ${y} ${bend} ${next} ${x - 7} ${next}`;
+      path += slot === end ? "h5m-5 -4l5 4l-5 4" : `h${BOX_WIDTH + 7}`;
       y = next;
     }
     return { target, path };

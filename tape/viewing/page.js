@@ -78,8 +78,7 @@ function card(id, role, { step, grads, changes }, hasValue = true) {
     if (change?.added) arrays.push(grid("grad", "added", change.added));
     arrays.push(grid(change ? "grad changed" : "grad", "gradient", grads.get(id)));
   }
-  const shape = tensor.shape.length ? tensor.shape.join(" × ") : "scalar";
-  const heading = element("h2", "", tensor.label, element("small", "", `${role}, ${shape}`));
+  const heading = element("h2", "", tensor.label, element("small", "", `${role}, ${tensor.shape}`));
   return element("div", "card", heading, element("div", "arrays", ...arrays));
 }
 
@@ -157,7 +156,7 @@ function go(target) {
 function fit() {
   const view = byId("view");
   const across = view.offsetWidth / layout.width, down = (view.offsetHeight - 18) / layout.height;
-  scale = Math.max(0.7, Math.min(1.5, across < 0.7 ? 1 : across, down));
+  scale = Math.max(0.8, Math.min(1.5, across < 0.8 ? 1 : across, down));
   const resize = (node, factor) => {
     node.style.width = `${Math.floor(layout.width * factor)}px`;
     node.style.height = `${Math.floor(layout.height * factor)}px`;

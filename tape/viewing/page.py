@@ -73,7 +73,7 @@ def _facts(tape: Tape, part: Part, rehearsal: Rehearsal) -> dict[str, Any]:
         "tensors": [
             {
                 "label": part.labels[x],
-                "shape": x.shape,
+                "shape": f"shape {x.shape}" if x.ndim else "scalar",
                 "constant": not x.requires_grad,
                 "number": is_number(x),
                 "value": preview(x.data),

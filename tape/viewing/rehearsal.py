@@ -13,7 +13,8 @@ from tape.viewing.debugging import bare_closure
 from tape.viewing.labels import gradient, norm, number, printable
 from tape.viewing.part import Part
 
-_ROWS, _COLUMNS = 5, 6
+_WHOLE = 6  # the longest side of a matrix that is shown whole
+_CORNER = np.s_[:3, :4]
 
 Preview = dict[str, Any]  # a corner of an array, as text
 
@@ -43,9 +44,10 @@ class _CannotRepeat(Exception):
 
 
 def preview(values: Array) -> Preview:
-    """The top left corner of the first matrix in `values`, and the norm of the whole."""
-    corner = np.atleast_2d(values[(0,) * (values.ndim - 2)] if values.size else np.empty(0))
-    cells = [[number(float(value)) for value in row[:_COLUMNS]] for row in corner[:_ROWS]]
+    """The first matrix in `values`, or its top left corner, and the norm of them all."""
+    matrix = np.atleast_2d(values[(0,) * (values.ndim - 2)] if values.size else np.empty(0))
+    shown = matrix if max(matrix.shape) <= _WHOLE else matrix[_CORNER]
+    cells = [[number(float(value)) for value in row] for row in shown]
     return {"cells": cells, "size": values.size, "norm": number(norm(values))}
 
 
