@@ -21,6 +21,7 @@ class Buffer:
     content: Array | None = None  # of a constant
     region: int = 0  # 0 is the plan's own arena; a tensor's data and gradient have one each
     pinned: bool = False  # Python writes or reads it, so its memory is never reused
+    sparse: tuple[int, ...] | None = None  # the shape of a `SparseTensor` that lies here
     uses: int = 0  # by primitives that will pass it a gradient
     gradient: Value | None = None
     offset: int = 0  # in bytes, once planned
@@ -76,6 +77,7 @@ class Assembler:
         self.dtype = dtype
         self.instructions: list[Instruction] = []
         self.large_products: list[tuple[Value, Value, Value]] = []  # left to BLAS and threads
+        self.sparse_rows: list[tuple[Value, Value, Value]] = []  # left to the table's `accumulate`
         self._panels: dict[tuple[Value, bool], Value] = {}
         self._factors: dict[Buffer, dict[Value, _Factors]] = {}
 

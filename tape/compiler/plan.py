@@ -36,9 +36,11 @@ class Plan:
         self._forward = sources.program.assemble(assembler, start)
         self._instructions, self._dtype = assembler.instructions, dtype
         self._bindings, self._large_products = sources.bindings, assembler.large_products
+        self._sparse_rows = assembler.sparse_rows
         self._backward = loss is not None
 
         outside = [*sources.values.values(), *(v for v, *_ in sources.feeds + sources.draws)]
+        outside += [value for values in self._sparse_rows for value in values]
         pinned = [value.buffer for value in outside if value.buffer.pinned]
         size, constants = _place_buffers(self._instructions, pinned, dtype)
         raw = np.zeros(size + vector.BYTES, np.uint8)
@@ -86,14 +88,20 @@ class Plan:
         result = self._result(args)
         if self._backward:
             with deferred.turn():
-                for source, value, _, _ in self._receivers:
-                    grad = (args[source] if isinstance(source, int) else source)._receive()
-                    if grad is not self._arrays[value.buffer.region + 1]:
-                        self._point(value.buffer.region + 1, grad)
-                machine.run(self._table, self._bases, self._like, self._forward, len(self._table))
-                for left, right, dw in self._large_products:
-                    blas.add_product(self._view(left).T, self._view(right), self._view(dw))
+                self._run_backward(args)
         return result
+
+    def _run_backward(self, args: list[Any]) -> None:
+        for source, value, _, _ in self._receivers:
+            grad = (args[source] if isinstance(source, int) else source)._receive()
+            if grad is not self._arrays[value.buffer.region + 1]:
+                self._point(value.buffer.region + 1, grad)
+        machine.run(self._table, self._bases, self._like, self._forward, len(self._table))
+        for left, right, dw in self._large_products:
+            blas.add_product(self._view(left).T, self._view(right), self._view(dw))
+        for table, ids, rows in self._sparse_rows:
+            tensor: Any = self._bindings[table.buffer.region // 2].source
+            tensor.accumulate(self._view(rows), at=self._view(ids))
 
     def _point(self, region: int, array: Array) -> None:
         self._arrays[region], self._bases[region] = array, array.ctypes.data

@@ -204,7 +204,11 @@ class Program:
             a.emit(Op.LOOKUP, table, ids, y, m=ids.size, n=n, k=k)
 
         def backward(a: Assembler, dy: Value) -> None:
-            a.emit(Op.LOOKUP_BACKWARD, a.gradient(table), ids, dy, m=ids.size, n=n, k=k)
+            if table.buffer.sparse == table.shape:
+                ids.buffer.pinned = dy.buffer.pinned = True
+                a.sparse_rows.append((table, ids, dy.shaped(*y.shape)))
+            else:
+                a.emit(Op.LOOKUP_BACKWARD, a.gradient(table), ids, dy, m=ids.size, n=n, k=k)
 
         self.nodes.append(Node((table, ids), y, forward, backward))
         return y

@@ -14,6 +14,7 @@ from tape.compiler.arguments import Argument, Recipe
 from tape.compiler.assembly import Value, new
 from tape.compiler.program import Program
 from tape.core import Tape, Tensor, _wrap
+from tape.sparse import SparseTensor
 
 
 class Binding(NamedTuple):
@@ -83,6 +84,7 @@ class Sources:
         wanted = x.requires_grad and self._recording and not rules.is_foreign(x, self._pass)
         value = self.values[x] = new(x.shape, wanted)
         value.buffer.region = 1 + 2 * len(self.bindings)
+        value.buffer.sparse = x.shape if isinstance(x, SparseTensor) else None
         self.bindings.append(Binding(source, value, x.dtype, x.requires_grad))
         return value
 

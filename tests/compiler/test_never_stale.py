@@ -213,6 +213,7 @@ def test_a_sparse_table_gets_its_rows():
     sgd = tape.optim.SGD([table], lr=1)
     for ids in ([1, 1], [1, 3]):
         step(ids)
+        assert table._grad is None
         sgd.step()
     assert table.data[:, 0].tolist() == [1, -2, 1, 0]
 

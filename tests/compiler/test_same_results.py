@@ -9,9 +9,13 @@ import tape
 from tape import Graph, Tensor, losses, nn, optim
 from tape.compiler.arguments import mapped
 from tests.ops.table import CASES, leaves
+from tests.programs import Program
 
-NOT_LOWERED = {"maxout", "conv1d"}
 pytestmark = pytest.mark.filterwarnings("error:tape.compile")
+
+
+def is_lowered(case):
+    return case.op not in ("maxout", "conv1d") and "lengths" not in repr(case)
 
 
 class Twins:
@@ -75,8 +79,20 @@ def test_every_op_agrees_with_the_plain_tape(case, dtype):
             template = case.arguments(*map(Tensor, case.arrays(dtype, seed)))
             given = [x for x in leaves(template) if is_input(x)]
             twins(*given)
-    plain = case.op in NOT_LOWERED or "lengths" in repr(case)
-    assert len([w for w in caught if "plain tape" in str(w.message)]) == plain
+    assert len([w for w in caught if "plain tape" in str(w.message)]) == (not is_lowered(case))
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_programs_agree_with_the_plain_tape(seed):
+    programs = (Program(seed + 10_000 * attempt, steps=8) for attempt in range(100))
+    program = next(p for p in programs if all(map(is_lowered, p.cases)))
+    params = [Tensor(x) for x in program.arrays()[1:]]
+    twins = Twins(lambda g, x: program(g, x, *params), params)
+    for values in range(2):
+        x, *rest = program.arrays(seed=values)
+        for param, new in zip(params, rest, strict=True):
+            param.data[...] = new
+        twins(Tensor(x))
 
 
 EDGES = np.array([-np.inf, -2.0, -0.0, 0.0, 1.0, 1.0, 3.0, np.inf, np.nan])
@@ -186,3 +202,18 @@ def test_stacked_bidirectional_layers_agree():
     twins = Twins(lambda g, x: weighted(g, leaves(lstm(g, x))), lstm.parameters())
     for seed in range(2):
         twins(np.random.default_rng(seed).normal(size=(5, 2, 3)))
+
+
+def test_a_sparse_table_agrees_alone_and_tied():
+    table = nn.Embedding(6, 3, sparse=True, rng=0, dtype=np.float64).weight
+
+    def alone(g, ids):
+        return weighted(g, [g.tanh(g.lookup(table, i)) for i in ids] + [g.lookup(table, 2)])
+
+    def tied(g, ids):
+        return weighted(g, [g.linear(g.lookup(table, ids), table)])
+
+    for fn in (alone, tied):
+        twins = Twins(fn, [table])
+        twins(np.array([[1, 1], [2, 5]]))
+        twins(np.array([[0, 3], [3, 3]]))
