@@ -1,5 +1,21 @@
-"""Gradient checks."""
+"""Gradient checks, and gradients of functions of plain arrays.
 
-from tape.checking.check import GradientError, gradcheck
+`check.gradcheck` asks two questions. `whole` asks whether the function's gradient matches finite
+differences, and `blame` whether each op's closure does, taken alone by `isolation`. Both leave the
+numerical judgement to `differences`.
+"""
 
-__all__ = ["GradientError", "gradcheck"]
+from tape.checking.check import gradcheck
+from tape.checking.functional import grad, jacobian, value_and_grad
+from tape.checking.report import Finding, GradientError, Report, Row
+
+__all__ = [
+    "Finding",
+    "GradientError",
+    "Report",
+    "Row",
+    "grad",
+    "gradcheck",
+    "jacobian",
+    "value_and_grad",
+]

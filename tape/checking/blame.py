@@ -1,0 +1,171 @@
+"""Which op's backward is wrong: screen them all together, then try each suspect by itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from tape.checking import differences, kinks, mistakes
+from tape.checking.differences import Judgement, Ladder, Tolerance, Verdict
+from tape.checking.isolation import Isolated, Lens, Rerun, Values
+from tape.checking.report import Finding
+from tape.checking.surface import Claim
+from tape.checking.trace import Call, Trace
+from tape.checking.whole import Backward
+from tape.kernels import Array
+
+# Where to look, and with what steps, for as long as an op has no verdict.
+_ATTEMPTS = (
+    ("here", "typical"), ("here", "own"), ("nearby", "typical"), ("here", "unit"),
+    ("above", "own"),
+)  # fmt: skip
+
+
+class Audit:
+    """The verdicts on the ops between the checked tensors and the outputs."""
+
+    def __init__(self, run: Backward, tolerance: Tolerance, rng: np.random.Generator) -> None:
+        self._run, self._tolerance, self._rng = run, tolerance, rng
+        self._found: dict[tuple[object, ...], Finding] = {}  # one for each op and line
+        self.kinked: list[Call] = []
+        self.undecided = list(run.calls)
+        for attempt, (where, scaling) in enumerate(_ATTEMPTS):
+            skipped = set(self.kinked if where == "here" else ())
+            if calls := [call for call in self.undecided if call not in skipped]:
+                self._attempt(calls, where, scaling, thorough=attempt == 0)
+        self._check_kinks()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._found.values())
+
+    def follow(self, run: Backward, number: int, shift: Array, miss: float) -> None:
+        """Look for the source of a known error, with the very nudge and dy that showed it.
+
+        Along that line the whole function's error is the sum of its ops' errors, so one of them
+        has a fair share of it, however well it hid among larger terms before.
+        """
+        step = differences.STEPS[differences.FIRST]
+        try:
+            up, down = (
+                Trace(run.problem, run.moved(number, run.point[number] + sign * shift)).values
+                for sign in (1, -1)
+            )
+            used = {i for call in run.calls for i in call.cues}
+            direction = {i: differences.finite(up[i] - down[i]) / (2 * step) for i in used}
+        except Exception:  # the nudge left the domain, or led down another branch
+            return
+        if run.calls and miss > 0:
+            dys = {call.index: [run.gradients[i] for i in call.outputs] for call in run.calls}
+            lens = Lens({i: run.trace.values[i] for i in used}, direction, dys)
+            self._run = run
+            share = miss / step / (2 * len(run.calls))
+            for call, found in self._screen(run.calls, lens, share=share).items():
+                if found.verdict is Verdict.WRONG:  # it matters, even if it is within tolerance
+                    self._try(call, lens, Tolerance(1e-3 * self._tolerance.relative, 0))
+
+    def _attempt(self, calls: list[Call], where: str, scaling: str, thorough: bool) -> None:
+        lens, decided = self._lens(calls, where, scaling), set()
+        for call, found in self._screen(calls, lens, thorough=thorough).items():
+            verdict = found.verdict
+            if verdict is Verdict.WRONG:
+                verdict = self._try(call, lens, self._tolerance)
+            if verdict in (Verdict.RIGHT, Verdict.WRONG):
+                decided.add(call)
+            elif verdict is Verdict.KINK and where == "here":
+                self.kinked.append(call)
+        self.undecided = [call for call in self.undecided if call not in decided]
+
+    def _lens(self, calls: list[Call], where: str, scaling: str) -> Lens:
+        values, rng = self._run.trace.values, self._rng
+        point = {i: values[i] for call in calls for i in call.cues}
+        if where != "here":
+            point = {i: differences.nearby(rng, x, where == "above") for i, x in point.items()}
+        direction = {
+            i: differences.signs(rng, x.shape) * differences.units(x, scaling)
+            for i, x in point.items()
+        }
+        dys = {
+            call.index: differences.weights_for(rng, [values[i] for i in call.outputs])
+            for call in calls
+        }
+        return Lens(point, direction, dys)
+
+    def _screen(
+        self, calls: list[Call], lens: Lens, *, thorough: bool = False, share: float | None = None
+    ) -> dict[Call, Judgement]:
+        """Judge the ops along the lens's line. `share` is the least error that is of interest."""
+        rerun = functools.partial(Rerun, self._run.problem, self._run.trace, calls)
+        start = rerun(lens.point, complete=True)
+        twins = rerun(lens.point, complete=True).ops if thorough else {}
+        rise = lens.rises(rerun, start, calls)
+        lines: list[tuple[Call, Claim, Ladder, Finding | None]] = []
+        for call in calls:  # every closure first, before another run can disturb what they saved
+            if op := start.ops.get(call.index):
+                gradients = self._backward(call, lens, op, twins.get(call.index))
+                ladder = Ladder(functools.partial(rise, call), lens.noise(call, op, gradients))
+                flaw = mistakes.not_finite(call, lens.point, gradients) if op.is_finite() else None
+                lines.append((call, lens.claim(gradients), ladder, flaw))
+        judgements = {}
+        for call, claim, ladder, flaw in lines:
+            if not math.isfinite(claim.slope):
+                self._add(call, flaw if flaw and ladder.has_slope(claim.unit) else None)
+            elif share is None:
+                judgements[call] = ladder.judge(*claim, self._tolerance)
+            else:
+                judgements[call] = ladder.judge(claim.slope, share, claim.unit, Tolerance(1, 0))
+        return judgements
+
+    def _backward(self, call: Call, lens: Lens, op: Isolated, twin: Isolated | None) -> Values:
+        """The op's gradients. A twin, as a closure may be good for one call only, does the same
+        on gradients that are not clear: some mistakes spoil nothing until a value is used twice."""
+        effect = op.backward(lens.dys[call.index])
+        if twin is not None:
+            start = {
+                i: differences.signs(self._rng, dx.shape) * (differences.norm([dx]) or 1.0)
+                for i, dx in effect.gradients.items()
+            }
+            after = twin.backward(lens.dys[call.index], start).gradients
+            self._add(call, mistakes.in_manners(call, effect, start, after))
+        return effect.gradients
+
+    def _try(self, call: Call, lens: Lens, tolerance: Tolerance) -> Verdict:
+        if (earlier := self._found.get(self._key(call))) and len(earlier.repeats) >= 2:
+            self._add(call, earlier)  # in a long loop, three trials of one line are enough
+            return Verdict.WRONG
+        trial = mistakes.Trial(self._run, call, lens, tolerance, self._rng)
+        self._add(call, trial.finding)
+        return trial.verdict
+
+    def _check_kinks(self) -> None:
+        """An op that is right near a kink is free in its choice of slope there, within limits."""
+        calls = [
+            call
+            for call in self.kinked
+            if call not in self.undecided and self._key(call) not in self._found
+        ]
+        if not calls:
+            return
+        lens = self._lens(calls, "here", "own")
+        for call, finding in kinks.outside_their_sides(self._run, calls, lens, self._rng):
+            self._add(call, finding)
+        lens.direction = {i: kinks.keeping_ties(x) for i, x in lens.point.items()}
+        for call, found in self._screen(calls, lens).items():
+            if found.verdict is Verdict.WRONG:
+                self._add(call, kinks.unshared_tie(call, found))
+
+    @staticmethod
+    def _key(call: Call) -> tuple[object, ...]:
+        return call.name, call.places
+
+    def _add(self, call: Call, finding: Finding | None) -> None:
+        """Note a finding. The same op on the same line, as in a loop, joins the earlier one."""
+        if finding is None:
+            return
+        first = self._found.setdefault(self._key(call), finding)
+        if call.position is not None and call.position not in (first.position, *first.repeats):
+            repeats = (*first.repeats, call.position)
+            self._found[self._key(call)] = dataclasses.replace(first, repeats=repeats)

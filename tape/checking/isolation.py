@@ -1,0 +1,209 @@
+"""Every op taken alone, all of them in one run of the function.
+
+An op cannot be called again by itself: a user's is any Python that ends in `g.record`. So the whole
+function runs again, on a graph that nudges each op's inputs just before the op reads them, notes
+what the op makes of them, and hands on the *original* result. No op feels another's nudge, and two
+runs give a central difference for every op on the tape.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tape import deferred
+from tape.checking import differences
+from tape.checking.loans import forget_gradient
+from tape.checking.problem import Probe, Problem, as_tuple
+from tape.checking.surface import Claim, claim_along
+from tape.checking.trace import Call, Trace, same
+from tape.core import Operand, Tensor
+from tape.kernels import Array
+
+Values = dict[int, Array]  # by the numbers of a trace
+
+
+class _Finished(BaseException):
+    """Ends a run early. No Exception, so that the function's own handlers let it through."""
+
+
+class Effect(NamedTuple):
+    """What a closure did."""
+
+    gradients: Values
+    unnoticed: list[int]  # the inputs whose gradient it changed without the tape's knowing
+    overwritten: list[int]  # the inputs whose values it changed
+
+
+class Isolated:
+    """An op as it ran on inputs of our choosing."""
+
+    def __init__(
+        self, call: Call, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], backward: Any
+    ) -> None:
+        self._call, self._inputs, self._backward = call, inputs, backward
+        self._seen = [(x, x.data) for x in (*inputs, *outputs)]
+        self.results = [y.data.copy() for y in outputs]
+
+    def is_finite(self) -> bool:
+        """Whether all that the op read and made is finite."""
+        return all(np.isfinite(values).all() for _, values in self._seen)
+
+    def rise(self, dys: list[Array], start: Isolated) -> float:
+        """How much the weighted sum of the results exceeds that of another run."""
+        triples = zip(dys, self.results, start.results, strict=True)
+        return sum(differences.inner(dy, y - before) for dy, y, before in triples)
+
+    def backward(self, dys: list[Array], start: Values | None = None) -> Effect:
+        """Run the closure, once, on gradients that are clear or that hold `start`."""
+        pairs = zip(self._call.inputs, self._inputs, strict=True)
+        live = {number: x for number, x in pairs if number in self._call.cues}
+        with deferred.turn():  # whose end adds the outer products that the closure put off
+            for x, values in self._seen:
+                x.data = values
+                forget_gradient(x)
+            before = {number: x.data.copy() for number, x in live.items()}
+            for number, gradient in (start or {}).items():
+                live[number].grad = gradient
+            self._backward(*[np.array(dy) for dy in dys])
+        effect = Effect({number: x.grad for number, x in live.items()}, [], [])
+        for number, x in live.items():
+            if not same(x.data, before[number]):
+                x.data[...] = before[number]
+                effect.overwritten.append(number)
+            if x.grad.any() and not _is_noticed(x):
+                effect.unnoticed.append(number)
+            forget_gradient(x)
+        return effect
+
+
+def _is_noticed(x: Tensor) -> bool:
+    """Whether the tape would run the closure of an op that made `x`."""
+    runs: list[Array] = []
+    Probe._replay((x,), runs.append)
+    return bool(runs)
+
+
+class Rerun(Probe):
+    """A run in which the ops of `calls` read `values` in place of their inputs.
+
+    It stops after the last of them, unless it is to be `complete`. It must be if closures are to
+    run, as later calls of an op may spoil what an earlier one has saved.
+    """
+
+    def __init__(
+        self, problem: Problem, trace: Trace, calls: list[Call], values: Values,
+        complete: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(problem)
+        self.ops: dict[int, Isolated] = {}  # by call index; one that could not run is missing
+        self._trace, self._values = trace, values
+        self._wanted = {call.index for call in calls}
+        self._last = len(trace.calls) - 1 if complete else max(self._wanted)
+        self._tensors = list(problem.tensors)
+        self._index, self._asks = 0, 0  # the next call, and its `operands` calls so far
+        self._swapped: list[tuple[Tensor, Array]] = []
+        with contextlib.suppress(_Finished, Exception):  # a nudge may leave an op's domain
+            problem.run(self, self._start(trace.values[: len(self._tensors)]))
+
+    def _start(self, point: list[Array]) -> list[Array]:
+        return point
+
+    def __enter__(self) -> Rerun:
+        self._nudge()
+        return super().__enter__()
+
+    def operands(self, *values: Operand) -> tuple[Tensor, ...]:
+        tensors = super().operands(*values)
+        self._asks += 1
+        self._nudge()
+        return tensors
+
+    def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
+        result = super().record(name, value, inputs, backward)
+        call, outputs = self._trace.calls[self._index], as_tuple(result)
+        shapes = [self._trace.values[number].shape for number in call.outputs]
+        if name != call.name or shapes != [y.shape for y in outputs]:
+            raise _Finished  # the function has taken another branch
+        if self._index in self._wanted and _unchanged(call, inputs):
+            self.ops[self._index] = Isolated(call, tuple(inputs), outputs, backward)
+        if self._index == self._last:
+            raise _Finished
+        while self._swapped:
+            x, x.data = self._swapped.pop()
+        for number, y in zip(call.outputs, outputs, strict=True):
+            y.data = self._handed_on(number, y.data)
+        self._tensors += outputs
+        self._index, self._asks = self._index + 1, 0
+        self._nudge()
+        return result
+
+    def _handed_on(self, number: int, computed: Array) -> Array:
+        return self._trace.values[number].copy()
+
+    def _nudge(self) -> None:
+        if self._index in self._wanted:
+            for number, cue in self._trace.calls[self._index].cues.items():
+                if cue == self._asks:
+                    x = self._tensors[number]
+                    self._swapped.append((x, x.data))
+                    x.data = np.asarray(self._values[number])
+
+
+class EarlyRerun(Rerun):
+    """For one op, whose inputs hold `values` from the moment they exist.
+
+    This is the second opinion on a suspect: an op may have read its inputs sooner than it seemed
+    to, as when it computes its result with other ops and then records a closure of its own.
+    """
+
+    def _start(self, point: list[Array]) -> list[Array]:
+        return [self._values.get(number, x) for number, x in enumerate(point)]
+
+    def _handed_on(self, number: int, computed: Array) -> Array:
+        return np.array(self._values[number]) if number in self._values else computed
+
+    def _nudge(self) -> None:
+        """There is nothing left to do at the op itself."""
+
+
+def _unchanged(call: Call, inputs: tuple[Tensor, ...]) -> bool:
+    """Whether the op's constants are as traced. If not, the op is not to answer for the rise."""
+    return all(same(inputs[slot].data, values) for slot, values in call.constants.items())
+
+
+class Lens:
+    """A way to look at ops: the `point` that they read, the dy of each, and a line to nudge along."""
+
+    def __init__(self, point: Values, direction: Values, dys: dict[int, list[Array]]) -> None:
+        self.point, self.direction, self.dys = point, direction, dys
+
+    def inputs(self, call: Call) -> Values:
+        return {number: self.point[number] for number in call.cues}
+
+    def claim(self, gradients: Values) -> Claim:
+        return claim_along(list(gradients.values()), [self.direction[i] for i in gradients])
+
+    def noise(self, call: Call, op: Isolated, gradients: Values) -> float:
+        """The rounding error of the op's weighted sum, from its results and from its inputs."""
+        felt = [dy * y for dy, y in zip(self.dys[call.index], op.results, strict=True)]
+        felt += [gradients[number] * self.point[number] for number in call.cues]
+        return call.epsilon * differences.norm(felt)
+
+    def rises(
+        self, rerun: Callable[[Values], Rerun], start: Rerun, calls: list[Call]
+    ) -> Callable[[Call, float], float]:
+        """Each op's rise after a step along the line. All the ops share one run for each step."""
+
+        @functools.cache
+        def at(t: float) -> dict[int, float]:
+            ops = rerun({i: x + t * self.direction[i] for i, x in self.point.items()}).ops
+            shared = [call.index for call in calls if call.index in ops and call.index in start.ops]
+            return {i: ops[i].rise(self.dys[i], start.ops[i]) for i in shared}
+
+        return lambda call, t: at(t).get(call.index, math.nan)

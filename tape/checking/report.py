@@ -1,0 +1,155 @@
+"""What a gradient check found, as data and as text."""
+
+from __future__ import annotations
+
+import linecache
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# The kinds of finding in which the op itself is at fault.
+_MISTAKES = frozenset({
+    "sign", "factor", "missing", "ignores dy", "wrong", "at a kink", "assigns", "not added", "unnoticed",
+    "overwrites", "not finite",
+})  # fmt: skip
+_HEADINGS = {"cut": "The gradient is cut at", "not finite": "The gradient stops being finite in"}
+_MOST_LISTED = 5
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason for a failure. `position` counts from 0, as in `list(g)`."""
+
+    kind: str
+    message: str
+    op: str | None = None
+    position: int | None = None
+    places: tuple[Place, ...] = ()  # the user's lines, innermost first
+    repeats: tuple[int, ...] = ()  # other positions of the same op and line that fail too
+
+    @property
+    def file(self) -> str | None:
+        return self.places[0].file if self.places else None
+
+    @property
+    def line(self) -> int | None:
+        return self.places[0].line if self.places else None
+
+    def __str__(self) -> str:
+        lines = []
+        if self.op is not None:
+            usual = "Wrong backward in" if self.kind in _MISTAKES else "At"
+            where = "" if self.position is None else f", entry {self.position} of the tape"
+            where += f" (and {_some(self.repeats)})" if self.repeats else ""
+            lines.append(f"{_HEADINGS.get(self.kind, usual)} {_printable(self.op)}{where}:")
+        indent = "  " if lines else ""
+        lines += textwrap.wrap(
+            _printable(self.message), 96, initial_indent=indent, subsequent_indent=indent
+        )
+        for file, line in reversed(self.places):  # as in a traceback, which editors can follow
+            lines.append(f'  File "{file}", line {line}')
+            if source := linecache.getline(file, line).strip():
+                lines.append(f"    {source}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One checked tensor, and its worst entry. An `index` of None stands for a direction."""
+
+    name: str
+    shape: tuple[int, ...]
+    method: str  # "entries" or "directions"
+    entries: int
+    index: tuple[int, ...] | None
+    analytic: float
+    numeric: float
+    status: str
+    kinks: int
+    unresolved: int
+
+    @property
+    def absolute_error(self) -> float:
+        return abs(self.analytic - self.numeric)
+
+    @property
+    def relative_error(self) -> float:
+        error = self.absolute_error
+        return error / max(abs(self.analytic), abs(self.numeric)) if error > 0 else error
+
+    def _cells(self) -> list[str]:
+        return [
+            _printable(self.name), str(self.shape),
+            "many" if self.index is None else subscript(self.index),
+            f"{self.analytic:.7g}", f"{self.numeric:.7g}",
+            f"{self.absolute_error:.1e}", f"{self.relative_error:.1e}", self.status,
+        ]  # fmt: skip
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A row for each checked tensor, and the findings that made the check fail, if it did."""
+
+    rows: tuple[Row, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.rows) and not self.findings
+
+    @property
+    def guilty(self) -> tuple[Finding, ...]:
+        """The findings in which an op's backward is at fault, last on the tape first."""
+        return tuple(finding for finding in self.findings if finding.kind in _MISTAKES)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        parts = ["gradcheck passed" if self.passed else "gradcheck failed"]
+        parts += map(str, self.findings[:_MOST_LISTED])
+        if len(self.findings) > _MOST_LISTED:
+            parts.append(f"... and {len(self.findings) - _MOST_LISTED} more in `report.findings`.")
+        if self.rows:
+            parts.append(self._table())
+        if self.notes:
+            parts.append("\n".join(textwrap.fill(_printable(note), 96) for note in self.notes))
+        return "\n\n".join(parts)
+
+    def _table(self) -> str:
+        heads = ["input", "shape", "worst", "analytic", "numeric", "abs error", "rel error", ""]
+        table = [heads, *[row._cells() for row in self.rows]]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join(
+            "  ".join(map("{:{}{}}".format, cells, "<<<>>>><", widths)).rstrip() for cells in table
+        )
+
+
+class GradientError(AssertionError):
+    """A gradient check did not pass. `report` holds all that it found."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def subscript(index: Iterable[int]) -> str:
+    return f"[{', '.join(map(str, index))}]"
+
+
+def _some(positions: tuple[int, ...]) -> str:
+    listed = ", ".join(map(str, positions[:_MOST_LISTED]))
+    more = len(positions) - _MOST_LISTED
+    return f"{listed} and {more} more" if more > 0 else listed
+
+
+def _printable(text: object) -> str:
+    """A name must not break a line, or steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
