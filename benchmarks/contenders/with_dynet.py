@@ -15,9 +15,11 @@ VERSION = dy.__version__
 Parameters = dict[str, Any]
 Loss = Callable[[Any], Any]  # from a batch to an expression
 
+_models: list[Any] = []  # DyNet crashes if one is collected while its parameters are in use
+
 
 def build(w: Workload, weights: Weights, way: str) -> Step:
-    model = dy.ParameterCollection()
+    _models.append(model := dy.ParameterCollection())
     if w.kind == "sample":
         return sample(w, _parameters(model, weights))
     if w.kind == "tree":
@@ -36,7 +38,7 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
         trainer.set_sparse_updates(False)  # skipping the idle rows would be another optimizer
     trainer.set_clip_threshold(0)
 
-    def step(batch: Any, model: Any = model) -> float:  # a trainer does not keep its model alive
+    def step(batch: Any) -> float:
         dy.renew_cg(autobatching="autobatched" in way)
         total = loss(batch)
         value: float = total.scalar_value()

@@ -62,7 +62,7 @@ def by_hand(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
 
     def loss(g: Graph, ids: Array, targets: Array) -> Tensor:
         h: Any = np.zeros(w.H, np.float32)
-        c, total = h, np.zeros((), np.float32)
+        c, total = h, Tensor(0, requires_grad=False)
         for t in range(len(ids)):
             x = g.lookup(p["table"], ids[t])
             i = g.sigmoid(g.add(g.add(g.matmul(p["Wi"], x), g.matmul(p["Ui"], h)), p["bi"]))
