@@ -42,7 +42,9 @@ def require_vectorised(kernel, signature):
     assembly = fresh.inspect_asm(fresh.signatures[0])
     packed, scalar = (len(re.findall(pattern, assembly)) for pattern in PATTERNS[machine])
     assert packed > 2 * scalar
-    assert not re.findall(r"^\s+\w+\s.*\b_?(?:exp|expm1|tanh|sqrt)f?\b", assembly, re.MULTILINE)
+    instructions = "\n".join(re.findall(r"^\t\w.*", assembly, re.MULTILINE))
+    library_calls = re.findall(r"\b_?(?:exp|expm1|tanh|sqrt)f?\b", instructions)
+    assert library_calls == []
 
 
 @pytest.mark.parametrize(("kernel", "types"), KERNELS, ids=[one.__name__ for one, _ in KERNELS])
