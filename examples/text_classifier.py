@@ -55,7 +55,8 @@ class Classifier(nn.Module):
             x = g.add(x, larger)
         # The convolutions are causal, so padding reaches no real character. Pooling skips it too.
         strongest = g.max(g.where(ids[..., None] != 0, x, -np.inf), axis=0)  # (B, H)
-        return self.read_out(g, strongest)
+        logits: Tensor = self.read_out(g, strongest)
+        return logits
 
 
 def main(steps: int = 300, H: int = 24, seed: int = 0) -> float:

@@ -62,7 +62,8 @@ class TreeLSTM(nn.Module):
             return h, c
 
         visit(tree)
-        return self.read_out(g, g.dropout(g.concat(hs, axis=0), 0.5))
+        logits: Tensor = self.read_out(g, g.dropout(g.concat(hs, axis=0), 0.5))
+        return logits
 
     def join(self, g: Graph, left: State, right: State) -> State:
         """An LSTM step with two previous states, and a forget gate for each."""
@@ -107,7 +108,7 @@ def made_up(rng: np.random.Generator, depth: int = 4) -> Tree:
 
 
 def parse(line: str) -> Tree:
-    tokens = deque(re.findall(r"[()]|[^()\s]+", unicodedata.normalize("NFC", line)))
+    tokens: deque[str] = deque(re.findall(r"[()]|[^()\s]+", unicodedata.normalize("NFC", line)))
 
     def take(allowed: str, what: str) -> str:
         if not tokens or tokens[0] not in set(allowed):

@@ -27,7 +27,8 @@ class MLP(nn.Module):
     def forward(self, g: Graph, x: Tensor | Pictures) -> Tensor:
         for layer in self.layers[:-1]:
             x = g.relu(layer(g, x))
-        return self.layers[-1](g, x)
+        y: Tensor = self.layers[-1](g, x)
+        return y
 
 
 class VAE(nn.Module):
