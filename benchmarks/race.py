@@ -9,7 +9,7 @@ from benchmarks.contenders import SINGLE_THREADED, TITLES, ways
 from benchmarks.processes import BenchmarkError, Process, cpus
 from benchmarks.workloads import Workload, flops
 
-TOLERANCE = 2e-5  # relative, between float32 losses
+TOLERANCE = 5e-5  # relative: above float32 rounding, and below leaving one tensor untrained
 _HOPELESS = 1.5  # a way that is this much slower than its library's best gets no more rounds
 
 
