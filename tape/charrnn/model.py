@@ -140,7 +140,10 @@ class Model:
         recent: list[int] = []
         while not ending or recent != ending:
             logits, state = step(ids, state)
-            ids[0, 0] = chosen = pick(logits.data.ravel())
+            row = logits.data.ravel()
+            ids[0, 0] = chosen = pick(row)
+            if not math.isfinite(row[chosen]):
+                raise FloatingPointError("the model's state has overflowed")
             yield chosen
             if ending:
                 recent = [*recent, chosen][-len(ending) :]
@@ -159,7 +162,7 @@ def load(path: PathLike) -> Model:
 def mean_loss(network: Network, ids: Ids, id_of: Ids, start: int, most: int | None = None) -> float:
     """Nats per character, over the windows that `scoring_windows` makes of these arguments."""
     total, count = 0.0, 0
-    state: Tensor | Any = None
+    state: Tensor | None = None
     for inputs, targets, counts in windows.scoring_windows(ids, id_of, start, most):
         g = Graph(record=False)
         first = network.zero_state(inputs.shape[1]) if state is None else state

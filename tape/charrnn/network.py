@@ -71,7 +71,8 @@ class Network(nn.Module):
         return np.zeros((parts, batch_size, self.shape.hidden), np.float32)
 
     def forward(self, g: Graph, ids: Any, state: Any, masks: Any = None) -> tuple[Tensor, Tensor]:
-        cell, lasts = CELLS[self.shape.cell], []
+        cell = CELLS[self.shape.cell]
+        lasts: list[Tensor] = []
         x = ids if cell.fused else self.embedding(g, ids)
         for depth, layer in enumerate(self.layers):
             rows = range(depth * cell.states, (depth + 1) * cell.states)

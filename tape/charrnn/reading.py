@@ -29,7 +29,7 @@ def find_files(paths: Iterable[PathLike], exclude: Iterable[PathLike] = ()) -> l
     """The paths, with each folder replaced by the files below it, in order of name."""
     unwanted = {os.path.realpath(path) for path in exclude}
     files = []
-    for path in map(os.fspath, paths):
+    for path in [os.fspath(path) for path in paths]:
         if path == "-" or not os.path.isdir(path):
             files.append(path)
         elif found := [file for file in _walk(path) if os.path.realpath(file) not in unwanted]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import shutil
 import sys
 import textwrap
 import time
@@ -45,7 +46,8 @@ class Reporter:
             self._bar.close()
             self._bar = None
         if self._log is not None:
-            self._log.close()
+            with contextlib.suppress(BrokenPipeError):
+                self._log.close()
         if self._plot is not None and self._progress.history:
             curves.draw(self._plot, self._progress.history)
 
@@ -70,7 +72,8 @@ class Reporter:
         epochs = s.steps * s.batch_size * s.seq_length / (len(trainer.ids) - 1)
         ranks = f", on {trainer.group.size} ranks" if trainer.group else ""
         weights = trainer.network.shape.weight_count()
-        self.say(f"run: {weights:,} parameters, {s.steps:,} steps, {epochs:,.2f} epochs{ranks}")
+        passes = f"{epochs:.2g}" if epochs < 10 else f"{epochs:,.0f}"
+        self.say(f"run: {weights:,} parameters, {s.steps:,} steps, {passes} epochs{ranks}")
         self.say("settings: " + " ".join(f"{flag(k)} {value}" for k, value in asdict(s).items()))
         if step == s.steps:
             self.say("this run has already ended; a larger --steps makes it longer")
@@ -80,7 +83,9 @@ class Reporter:
             from tqdm import tqdm
 
             layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {elapsed}<{remaining}{postfix}"
-            self._bar = tqdm(total=s.steps, initial=step, bar_format=layout, dynamic_ncols=True)
+            # Left to itself, tqdm draws nothing on a terminal that reports no size.
+            width = min(shutil.get_terminal_size().columns or 80, 120) - 1
+            self._bar = tqdm(total=s.steps, initial=step, bar_format=layout, ncols=width, nrows=24)
 
     def stepped(self, loss: float) -> None:
         taken = self._progress.step - self._first_step
@@ -102,7 +107,8 @@ class Reporter:
                 "seconds": round(time.perf_counter() - self._began, 3),
                 "chars_per_second": self._speed(),
             }
-            self._log.write(json.dumps(entry | extra) + "\n")
+            with contextlib.suppress(BrokenPipeError):
+                self._log.write(json.dumps(entry | extra) + "\n")
         if "val_loss" in entry:
             best = " (best)" if self._progress.best_step == step else ""
             self._say_step(f"  validation {entry['val_loss']:.4f}{best}")

@@ -23,7 +23,7 @@ class Method(NamedTuple):
 
 
 OPTIMIZERS = {
-    "adamw": Method(partial(optim.AdamW, betas=(0.9, 0.99)), 0.01, 0.2),
+    "adamw": Method(partial(optim.AdamW, betas=(0.9, 0.99)), 0.01, 0.1),
     "adam": Method(partial(optim.Adam, betas=(0.9, 0.99)), 0.01),
     "rmsprop": Method(partial(optim.RMSprop, alpha=0.95), 0.005),
     "adagrad": Method(optim.Adagrad, 0.1),
@@ -142,13 +142,15 @@ def choose(given: Mapping[str, Any], characters: int, ranks: int = 1) -> Setting
     default("embedding", min(H, 64))
     T = default("seq_length", min(n - 1, 32 if n < 4e6 else 64))
     B = default("batch_size", max(ranks, min((n - 1) // T, 16 if n < 1e5 else 32)))
-    reading = min(3100 * math.sqrt(n), 60 * n, 5e7)
+    reading = min(3100 * math.sqrt(n), 16 * n, 5e7)
     steps = steps_for(epochs, n, B, T) if epochs else max(100, _rounded(reading / (B * T)))
     passes = default("steps", steps) * B * T / n
 
     method = OPTIMIZERS[default("optimizer", "adamw")]
-    default("lr", float(f"{method.lr * min(1, 256 / H) * _GENTLER.get(s['cell'], 1):.2g}"))
-    default("weight_decay", method.weight_decay)
+    default(
+        "lr", float(f"{method.lr * min(2, math.sqrt(256 / H)) * _GENTLER.get(s['cell'], 1):.2g}")
+    )
+    default("weight_decay", round(method.weight_decay * min(1, passes / 3), 3))
     default("dropout", round(min(max(0.15 * math.log(passes / 3), 0), 0.5), 2))
 
     # Validating a character costs a third of training on one: keep that to a twelfth of the run.

@@ -87,7 +87,7 @@ def require_outputs(outputs: Mapping[str, PathLike | None], text: Text, may_exis
             raise ValueError(f"{option} {path} would overwrite {owner}")
         if os.path.isdir(real) or not os.path.basename(path):
             raise ValueError(f"{option} must name a file, and {os.fspath(path)!r} is a folder")
-        if os.path.exists(real) and not os.path.isfile(real) and option == "--log":
+        if option == "--log" and os.path.exists(path) and not os.path.isfile(path):
             continue  # a pipe or a terminal
         if os.path.exists(real) and not may_exist:
             cure = "--resume goes on with it, and " if option == "--out" else ""

@@ -6,6 +6,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +41,8 @@ class Text:
         self.digest = digest.hexdigest()
         points = np.flatnonzero(seen)
         self.vocabulary = "".join(map(chr, points))
-        id_of = np.zeros(len(seen), np.min_scalar_type(max(len(points) - 1, 0)))
+        smallest: Any = np.min_scalar_type(max(len(points) - 1, 0))
+        id_of: Ids = np.zeros(len(seen), smallest)
         id_of[points] = np.arange(len(points))
         self.ids: Ids = np.empty(length, id_of.dtype)
         while waiting:

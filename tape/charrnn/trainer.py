@@ -19,6 +19,7 @@ from tape.charrnn.model import mean_loss
 from tape.charrnn.network import CELLS, Network
 from tape.charrnn.reading import PathLike
 from tape.charrnn.settings import MOST_VALIDATED, OPTIMIZERS, training_length
+from tape.charrnn.signals import StopRequest
 from tape.charrnn.starting import Start
 from tape.charrnn.text import Text, translation
 from tape.parallel import Group
@@ -70,8 +71,8 @@ class Trainer:
         g.backward(loss)
         return loss, state
 
-    def step(self, signal: int = 0) -> tuple[float, int]:
-        """Learn from one batch. Returns its loss, and a `signal` that any rank has had, or 0."""
+    def step(self, request: StopRequest) -> tuple[float, int]:
+        """Learn from one batch. Returns its loss, and a signal that any rank has had, or 0."""
         s, step, lanes = self.settings, self.progress.step, self._lanes
         window = windows.training_window(self.ids, step, s.batch_size, s.seq_length)
         inputs, targets = (self._id_of[ids[:, lanes]] for ids in window)
@@ -84,7 +85,7 @@ class Trainer:
 
         with np.errstate(all="ignore"):  # NaN is caught below
             result, state = self._learn(inputs, targets, self._state, masks)
-            loss, self._state = result.item(), state.data.copy()
+            loss, self._state, signal = result.item(), state.data.copy(), request.number
             if self.group:
                 count = inputs.shape[1]
                 with self._clock():

@@ -92,7 +92,7 @@ def train(
         reporter.begin(text)
         signal = _run(trainer, out, reporter, request, sample_every, leader)
     reporter.end(out)
-    if signal:
+    if signal := signal if group else request.number:  # one may have come during the last save
         signals.stop(signal)
     if group:
         trainer.header, trainer.best = group.share((trainer.header, trainer.best))
@@ -120,7 +120,7 @@ def _run(
     saved, began = progress.step, time.perf_counter()
     try:
         while progress.step < s.steps and not signal:
-            loss, signal = trainer.step(request.number)
+            loss, signal = trainer.step(request)
             step, last = progress.step, progress.step == s.steps
             progress.loss_sum += loss
             reporter.stepped(loss)

@@ -45,6 +45,14 @@ def test_streams_do_not_disturb_each_other(model):
         assert "".join(characters) == model.sample("", 80, seed=seed)[:50]
 
 
+def test_an_overflow_is_an_error_and_not_text(model):
+    model.network.read_out.bias.data[3] = np.inf
+    with pytest.raises(FloatingPointError, match="overflow"):
+        model.sample()
+    with pytest.raises(FloatingPointError, match="overflow"):
+        model.score("hello")
+
+
 def test_long_sampling_is_flat_in_memory_and_time(model):
     stream = model.stream(seed=0)
 

@@ -94,7 +94,7 @@ def test_a_signal_saves_and_resuming_ends_in_the_same_bytes(run, before_step, nu
     status, _, err = run(f"{TRAIN} {options} --out m --log m.log")
     assert status == 128 + number and "--resume" in err
     assert signal.getsignal(number) is handler
-    assert charrnn.load("m").info()["step"] == 13
+    assert charrnn.load("m").info()["step"] == 12
     assert run("train words.txt --out m --resume --log m.log").status == 0
     assert Path("m").read_bytes() == Path("whole").read_bytes()
     assert log_of("m.log") == log_of("whole.log")
