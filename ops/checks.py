@@ -12,6 +12,8 @@ from tape import arrays
 from tape.core import Operand, Tape, Tensor
 from tape.kernels import Array
 
+_ONE_ID = (int, np.int64, np.int32)
+
 
 def check_values(g: Tape, rule: Any, *values: Any) -> None:
     """Call `rule` on the arrays behind `values`; it raises if they are outside their domain.
@@ -93,7 +95,7 @@ def some_axes(op: str, axis: Axes, x: Tensor, *, may_be_empty: bool = False) -> 
 
 def several(op: str, g: Tape, xs: Iterable[Operand]) -> tuple[Tensor, ...]:
     """The operands of an op that takes a list."""
-    if isinstance(xs, Tensor) or not isinstance(xs, Iterable):
+    if isinstance(xs, Tensor) or not hasattr(xs, "__iter__"):
         raise TypeError(f"{op}: takes a list of tensors, not one {type(xs).__name__}")
     if not (tensors := g.operands(*xs)):
         raise ValueError(f"{op}: the list is empty")
@@ -122,11 +124,13 @@ def integers(op: str, what: str, values: Any) -> Array:
 
 def ids_below(op: str, what: str, values: Any, count: int, mask: Array | None = None) -> Array:
     """A copy of ids in range(count). Any that `mask` omits may be anything; they become −1."""
+    if type(values) in _ONE_ID and mask is None and 0 <= values < count:  # for op-by-op loops
+        return np.array(values, np.intp)
     ids = integers(op, what, values)
     if mask is not None and mask.shape != ids.shape:
         raise ValueError(f"{op}: the mask has shape {mask.shape} and the {what}s {ids.shape}")
     kept = ids if mask is None else ids[mask]
-    if kept.size and not 0 <= (int(kept) if kept.ndim == 0 else kept.view(np.uintp).max()) < count:
+    if kept.size and kept.view(np.uintp).max() >= count:  # as unsigned, a negative id is huge
         wrong = kept[(kept < 0) | (kept >= count)][0]
         raise IndexError(f"{op}: {what} {wrong} is out of range: it must be from 0 to {count - 1}")
     return ids if mask is None else np.where(mask, ids, -1)

@@ -20,7 +20,7 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     a, b = g.operands(a, b)
     left, right = a.data, b.data
     if left.ndim == 2 and right.ndim == 1 and left.shape[1] == len(right):
-        return _matvec(g, a, b)
+        return _matvec(g, "matmul", (a, b), a, b)
     _check_matmul(a.shape, b.shape)
     left = left[None] if a.ndim == 1 else left  # a vector on the left is a row,
     right = right[:, None] if b.ndim == 1 else right  # and on the right a column
@@ -44,18 +44,29 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     return g.record("matmul", y[..., 0, :] if a.ndim == 1 else y, (a, b), backward)
 
 
-def _matvec(g: Tape, matrix: Tensor, x: Tensor) -> Tensor:
-    """The fast path of `matmul`, which a cell written op by op takes many times a step."""
+def _matvec(
+    g: Tape,
+    op: str,
+    inputs: tuple[Tensor, ...],
+    matrix: Tensor,
+    x: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """The fast path for one vector, which a cell written op by op takes many times a step."""
     weights = np.ascontiguousarray(matrix.data)
     y = np.empty(len(weights), weights.dtype)
     products.matvec(weights, x.data.ravel(), y)
+    if bias is not None:
+        y += bias.data
 
     def backward(dy: Array) -> None:
         deferred.add_outer(matrix, dy, x.data)
         if x.requires_grad:
             products.add_vecmat(dy, weights, x._receive())
+        if bias is not None:
+            bias.accumulate(dy)
 
-    return g.record("matmul", y, (matrix, x), backward)
+    return g.record(op, y, inputs, backward)
 
 
 def _check_matmul(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -93,6 +104,8 @@ def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) ->
         )
     if biases and biases[0].data.shape != weights.shape[:1]:
         raise ValueError(f"linear: the bias has shape {biases[0].shape}, not ({len(weights)},)")
+    if len(shape) == 1:
+        return _matvec(g, "linear", inputs, weight, x, *biases)
     rows = _rows(x.data)
     y = blas.product(rows, weights.T)
     if biases:

@@ -1,7 +1,6 @@
 """Ops that only move entries. Backward moves dy the other way. Results are copies, never views."""
 
 import copy
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -70,8 +69,11 @@ def broadcast_to(g: Tape, x: Operand, shape: Shape) -> Tensor:
 
 
 def _pieces(x: Array, sizes: Iterable[int], axis: int) -> list[Array]:
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x[(*[slice(None)] * axis, slice(start, stop))] for start, stop in edges]
+    pieces, start, before = [], 0, (slice(None),) * axis
+    for size in sizes:
+        pieces.append(x[(*before, slice(start, start + size))] if axis else x[start : start + size])
+        start += size
+    return pieces
 
 
 def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
@@ -134,7 +136,7 @@ def split(
 
 
 def _split_sizes(length: int, parts: Any, sizes: Any) -> list[int]:
-    if (parts is None) == (sizes is None) or isinstance(parts, list | tuple):
+    if (parts is None) == (sizes is None) or isinstance(parts, (list, tuple)):
         raise TypeError("split: give either `parts`, a count, or `sizes=`, a list of lengths")
     if sizes is None:
         if length % checks.whole_number("split", "parts", parts, least=1):

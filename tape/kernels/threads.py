@@ -49,8 +49,15 @@ def split(job: Callable[[int, int], object], count: int, work: int, least: int =
         job(0, count)
         return
     edges = [count * part // parts for part in range(parts + 1)]
-    others = [_pool.submit(job, edges[part], edges[part + 1]) for part in range(1, parts)]
+    others = []
     try:
+        for part in range(1, parts):
+            try:
+                others.append(_pool.submit(job, edges[part], edges[part + 1]))
+            except RuntimeError as error:
+                if "shutdown" not in str(error):
+                    raise
+                job(edges[part], edges[part + 1])  # the pool closes when the main thread ends
         job(0, edges[1])
     except BaseException:
         wait(others)
