@@ -196,15 +196,12 @@ def test_a_step_on_other_tensors_or_before_first_use_is_fine():
     assert (w.grad, other.grad) == (2, 4)
 
 
-def test_a_weight_that_was_frozen_during_the_forward_pass_gets_no_gradient():
-    """A common way to train a generator through a critic. An error would be as good."""
+def test_unfreezing_a_weight_between_forward_and_backward_is_an_error():
     x, critic, g = Tensor(2), Tensor(3, requires_grad=False), Graph()
     y = g.mul(x, critic)
     critic.requires_grad = True
-    try:
+    with pytest.raises(RuntimeError, match="requires_grad"):
         g.backward(y)
-    except RuntimeError as error:
-        assert "requires_grad" in str(error)
     assert critic.grad == 0
 
 

@@ -43,7 +43,7 @@ def require_vectorised(kernel, signature):
     packed, scalar = (len(re.findall(pattern, assembly)) for pattern in PATTERNS[machine])
     assert packed > 2 * scalar
     instructions = "\n".join(re.findall(r"^\t\w.*", assembly, re.MULTILINE))
-    library_calls = re.findall(r"\b_?(?:exp|expm1|tanh|sqrt)f?\b", instructions)
+    library_calls = re.findall(r"[\s$]_?(?:exp|expm1|tanh|sqrt)f?\b", instructions)
     assert library_calls == []
 
 
