@@ -36,6 +36,7 @@ class Audit:
             skipped = set(self.kinked if where == "here" else ())
             if calls := [call for call in self.undecided if call not in skipped]:
                 self._attempt(calls, where, scaling, thorough=attempt == 0)
+        self._check_tiny_inputs()
         self._check_kinks()
 
     @property
@@ -139,6 +140,22 @@ class Audit:
         trial = mistakes.Trial(self._run, call, lens, tolerance, self._rng)
         self._add(call, trial.finding)
         return trial.verdict
+
+    def _check_tiny_inputs(self) -> None:
+        """Steps in proportion to a tiny input may vanish beside the op's other terms."""
+        values, cleared = self._run.trace.values, set(self._run.calls) - set(self.undecided)
+        calls = [
+            call
+            for call in self._run.calls
+            if call in cleared
+            and self._key(call) not in self._found
+            and any(differences.typical(values[i]) < 1e-3 for i in call.cues)
+        ]
+        if calls:
+            lens = self._lens(calls, "here", "unit")
+            for call, found in self._screen(calls, lens).items():
+                if found.verdict is Verdict.WRONG:
+                    self._try(call, lens, self._tolerance)
 
     def _check_kinks(self) -> None:
         """An op that is right near a kink is free in its choice of slope there, within limits."""

@@ -17,6 +17,8 @@ from tape.checking.trace import Trace
 from tape.checking.whole import Backward, Comparison
 from tape.ops import checks
 
+_REPEATS = 8  # more runs at the same point, since two flips of a coin often agree
+
 
 def gradcheck(
     fn: Callable[..., Any],
@@ -30,8 +32,8 @@ def gradcheck(
     """Check the gradients of `fn(g, *inputs)`, and of each op in it, against finite differences.
 
     Float inputs are checked, as are `params`: a module, or a list or mapping of tensors and
-    modules. Other inputs, such as ids, pass through. `fn` returns a tensor of any shape, or several.
-    It runs in float64 with the same noise each time, and every tensor is left as it was found.
+    modules. Other inputs, such as ids, pass through. `fn` returns tensors of any shape. It runs in
+    float64 with the same noise each time, and every tensor is left as it was found.
 
     An entry may be off by `atol + rtol·|gradient|`, and by what rounding hides. Above `max_entries`
     in all, random directions take the place of single entries. `seed` picks those, and the noise.
@@ -69,6 +71,9 @@ def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
     audit = Audit(run, tolerance, rng)
     wrong = [one for one in comparisons if one.is_wrong]
     findings = _explain(wrong, audit) if wrong else audit.findings or _unchecked(comparisons, audit)
+    for _ in range(_REPEATS if findings or by_entry else 1):
+        if obstacle := causes.unrepeatable(earlier, Trace(problem, problem.point)):
+            return Report(findings=(obstacle,))
     rows = tuple(one.row for one in comparisons)
     return Report(rows, tuple(findings), tuple(_notes(run, comparisons, audit)))
 

@@ -120,6 +120,13 @@ class Ladder:
         scatter = abs(a.slope - b.slope) + abs(b.slope - c.slope)
         return b.slope, scatter + abs(b.gap - a.gap / _RATIO) + b.floor
 
+    def _is_settled(self, k: int) -> bool:
+        """Whether three rungs tend to a limit. Over too steep or chaotic a function, they grow."""
+        rungs = [self.rung(k + i) for i in range(3)]
+        a, b, c = (abs(rung.slope) + abs(rung.gap) for rung in rungs)
+        is_rounding = c * STEPS[k + 2] <= min(6 * self._noise, 1e-6)
+        return is_rounding or a >= 3 * b >= 9 * c or _alike([rung.slope for rung in rungs], 0.1)
+
     def _weigh(self, claim: float, allowed: float, resolution: float) -> Judgement:
         """No single rung was decisive, so set the evidence for the claim against the rest."""
         rises = [abs(self._rise(sign * step)) for step in STEPS for sign in (1, -1)]
@@ -127,15 +134,14 @@ class Ladder:
         confirming, refuting = [], []
         for k in range(len(STEPS) - 2):
             slope, error = self._estimate(k)
-            step, last = STEPS[k + 1], self.rung(k + 2)
+            step = STEPS[k + 1]
             if self._rise(step) == self._rise(-step) == 0 and abs(claim) * step > 0:
                 error += grain / step  # flat, or else too small a step for the function to feel
             if not math.isfinite(error):
                 continue
-            is_settled = abs(last.slope) <= 2 * abs(slope) + last.floor
             if abs(slope - claim) <= 3 * error + allowed:
                 confirming.append((error, slope, step))
-            elif abs(slope - claim) > 10 * error + allowed and is_settled:
+            elif abs(slope - claim) > 10 * error + allowed and self._is_settled(k):
                 refuting.append((error, slope, step))
         error, slope, step = min(confirming, default=(math.inf, math.nan, STEPS[FIRST]))
         if refuting and error > abs(min(refuting)[1] - claim) / 10:
@@ -169,9 +175,9 @@ def inner(weights: Array, x: Array) -> float:
     return total if math.isfinite(total) else float(np.where(weights != 0, weights * x, 0).sum())
 
 
-def _typical(sizes: Array) -> float:
-    """The median of the sizes above zero, or 1."""
-    some = sizes[sizes > 0]
+def typical(x: Array) -> float:
+    """The median size of the entries that are finite and not zero, or else 1."""
+    some = np.abs(x[np.isfinite(x) & (x != 0)])
     some = np.sort(some[:: len(some) // 1000 + 1])
     return float(some[len(some) // 2]) if len(some) else 1.0
 
@@ -183,9 +189,9 @@ def units(x: Array, scaling: str) -> Array:
     """How far a step of 1 moves each entry: by its own size, or more. Not at all if not finite."""
     sizes = np.abs(finite(x))
     if scaling == "own":
-        sizes = np.where(sizes > 0, sizes, _typical(sizes))
+        sizes = np.where(sizes > 0, sizes, typical(sizes))
     else:
-        sizes = np.maximum(sizes, _typical(sizes) if scaling == "typical" else 1.0)
+        sizes = np.maximum(sizes, typical(sizes) if scaling == "typical" else 1.0)
     return np.where(np.isfinite(x), sizes, 0.0)
 
 
@@ -198,7 +204,7 @@ def signs(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
 def weights_for(rng: np.random.Generator, ys: list[Array]) -> list[Array]:
     """A random dy for each y. An entry that dwarfs the rest is damped, lest it drown them."""
     sizes = [np.abs(finite(y)) for y in ys]
-    limit = 1e3 * max(_typical(np.concatenate([size.ravel() for size in sizes])), 1.0)
+    limit = 1e3 * max(typical(np.concatenate([size.ravel() for size in sizes])), 1.0)
     return [
         np.where(np.isfinite(y), signs(rng, y.shape) * limit / np.maximum(size, limit), 0.0)
         for y, size in zip(ys, sizes, strict=True)

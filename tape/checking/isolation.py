@@ -46,7 +46,7 @@ class Isolated:
     def __init__(
         self, call: Call, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], backward: Any
     ) -> None:
-        self._call, self._inputs, self._backward = call, inputs, backward
+        self._call, self._inputs, self._outputs, self._backward = call, inputs, outputs, backward
         self._seen = [(x, x.data) for x in (*inputs, *outputs)]
         self.results = [y.data.copy() for y in outputs]
 
@@ -70,7 +70,9 @@ class Isolated:
             before = {number: x.data.copy() for number, x in live.items()}
             for number, gradient in (start or {}).items():
                 live[number].grad = gradient
-            self._backward(*[np.array(dy) for dy in dys])
+            for y, dy in zip(self._outputs, dys, strict=True):
+                y.grad = dy  # a closure may read this in place of its argument
+            self._backward(*[y.grad for y in self._outputs])
         effect = Effect({number: x.grad for number, x in live.items()}, [], [])
         for number, x in live.items():
             if not same(x.data, before[number]):
@@ -135,7 +137,8 @@ class Rerun(Probe):
         if self._index == self._last:
             raise _Finished
         while self._swapped:
-            x, x.data = self._swapped.pop()
+            x, values = self._swapped.pop()
+            x.data = values
         for number, y in zip(call.outputs, outputs, strict=True):
             y.data = self._handed_on(number, y.data)
         self._tensors += outputs
@@ -178,7 +181,7 @@ def _unchanged(call: Call, inputs: tuple[Tensor, ...]) -> bool:
 
 
 class Lens:
-    """A way to look at ops: the `point` that they read, the dy of each, and a line to nudge along."""
+    """A way to look at ops: the `point` that they read, the dy of each, and a line of nudges."""
 
     def __init__(self, point: Values, direction: Values, dys: dict[int, list[Array]]) -> None:
         self.point, self.direction, self.dys = point, direction, dys

@@ -97,27 +97,28 @@ class Trial:
 
     def _factor(self, number: int, found: Judgement) -> float | None:
         """Claim over truth, if that is the same for other values, directions and dy."""
-        if abs(found.estimate) <= found.allowance and not found.claim * found.estimate > 0:
-            return None
-        factor, rng = found.claim / found.estimate, self._rng
-        for _ in range(2):
-            inputs = self._lens.inputs(self._call)
-            inputs = {i: differences.nearby(rng, x) for i, x in inputs.items()}
-            dys = differences.weights_for(
-                rng, [self._run.trace.values[i] for i in self._call.outputs]
-            )
-            if factor == 0 or (surface := self._surface(inputs, number, dys)) is None:
-                return None
-            direction = differences.signs(rng, surface.point.shape) * surface.units("own")
-            other = surface.along(direction)
-            slack = 1e-6 * abs(other.claim) + 1e-4 * abs(other.claim - other.estimate)
-            if not abs(other.claim - factor * other.estimate) <= slack:
-                return None
-        return factor
+        for scaling in ("own", "unit"):
+            first, second = (self._ratio(number, scaling) for _ in range(2))
+            slack = 1e-6 * abs(first) + 1e-4 * abs(first - 1)
+            leeway = abs(first) * found.allowance + slack * abs(found.estimate)
+            if abs(first - second) <= slack and abs(found.claim - first * found.estimate) <= leeway:
+                return first
+        return None
+
+    def _ratio(self, number: int, scaling: str) -> float:
+        """Claim over truth at a random point nearby, or NaN."""
+        rng, values = self._rng, self._run.trace.values
+        inputs = {i: differences.nearby(rng, x) for i, x in self._lens.inputs(self._call).items()}
+        dys = differences.weights_for(rng, [values[i] for i in self._call.outputs])
+        if (surface := self._surface(inputs, number, dys)) is None:
+            return math.nan
+        found = surface.along(differences.signs(rng, surface.point.shape) * surface.units(scaling))
+        is_usable = found.verdict is Verdict.WRONG and found.claim and found.estimate
+        return found.claim / found.estimate if is_usable else math.nan
 
 
 def in_manners(call: Call, effect: Effect, start: Values, after: Values) -> Finding | None:
-    """Compare what a closure does to clear gradients with what it does to ones that hold `start`."""
+    """Compare what a closure does to clear gradients, and to ones that hold `start`."""
     for number in effect.overwritten:
         return call.finding(
             "overwrites",

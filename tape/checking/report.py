@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 # The kinds of finding in which the op itself is at fault.
 _MISTAKES = frozenset({
-    "sign", "factor", "missing", "ignores dy", "wrong", "at a kink", "assigns", "not added", "unnoticed",
-    "overwrites", "not finite",
+    "sign", "factor", "missing", "ignores dy", "wrong", "not finite", "at a kink",
+    "assigns", "not added", "unnoticed", "overwrites",
 })  # fmt: skip
 _HEADINGS = {"cut": "The gradient is cut at", "not finite": "The gradient stops being finite in"}
 _MOST_LISTED = 5

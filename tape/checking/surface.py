@@ -65,7 +65,16 @@ class Surface:
             # A tiny entry may have detail, such as the pole of 1/x, that those steps pass over.
             finer = self._entry_by(flat, own)
             found = found if finer.verdict is Verdict.UNRESOLVED else finer
-        return self._entry_by(flat, large) if found.verdict is Verdict.UNRESOLVED else found
+        if found.verdict is Verdict.UNRESOLVED:
+            return self._entry_by(flat, large)
+        is_rough = found.allowance > 10 * self._tolerance.relative * abs(found.claim)
+        if found.verdict is Verdict.RIGHT and is_rough and usual < large / 100:
+            # Tiny steps met rounding. Larger ones may see more, if they see the same slope.
+            sharper = self._entry_by(flat, large)
+            is_same = abs(sharper.estimate - found.estimate) <= found.allowance
+            is_sharper = is_same and sharper.allowance < found.allowance
+            return sharper if is_sharper and sharper.verdict is Verdict.WRONG else found
+        return found
 
     def _entry_by(self, flat: int, unit: float) -> Judgement:
         claim = float(self.gradient.flat[flat])

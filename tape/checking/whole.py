@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -123,7 +123,7 @@ class Comparison:
         undecided = Verdict.KINK, Verdict.UNRESOLVED
         return [flat for flat, found in self._found.items() if found.verdict in undecided]
 
-    def _judge(self, entries: list[int | None]) -> dict[int | None, Judgement]:
+    def _judge(self, entries: Sequence[int | None]) -> dict[int | None, Judgement]:
         """By entry, up to the first that is wrong. The key None stands for a random direction."""
         surface, found = self._surface, dict[int | None, Judgement]()
         if self._by_entry:

@@ -7,8 +7,8 @@ fail it, and blame that entry of the tape and no other. On unspoiled programs it
 import argparse
 import collections
 import itertools
+import multiprocessing
 import sys
-import time
 
 import numpy as np
 
@@ -133,24 +133,24 @@ def vet(seed):
     return "passed" if report.passed else "false alarm"
 
 
-def _tally(title, trial, jobs, fine):
-    start, counts = time.process_time(), collections.Counter()
-    for job in jobs:
-        counts[outcome := trial(*job)] += 1
-        if outcome not in fine:
-            print(f"  {outcome}: {job}", flush=True)
-    print(f"{title}: {dict(counts)}, in {time.process_time() - start:.0f} s", flush=True)
-    return set(counts) <= fine
+def _tally(pool, title, trial, jobs, fine):
+    outcomes = pool.starmap(trial, jobs, chunksize=10)
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        if outcome != fine:
+            print(f"  {outcome}: {job}")
+    print(f"{len(jobs)} {title}: {dict(collections.Counter(outcomes))}", flush=True)
+    return set(outcomes) <= {fine, "equivalent"}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="picks another set of programs")
     parser.add_argument("--every", type=int, default=1, help="run only every nth")
+    parser.add_argument("--jobs", type=int, help="processes; by default, one for each core")
     options = parser.parse_args()
-    seeds = [(1000 * options.seed + i,) for i in range(0, 1000, options.every)]
-    quiet = _tally("right programs", vet, seeds, {"passed"})
-    sharp = _tally(
-        "mutants", hunt, mutants(options.seed)[:: options.every], {"named", "equivalent"}
-    )
-    sys.exit(0 if quiet and sharp else 1)
+    spoiled = mutants(options.seed)[:: options.every]
+    right = [(1000 * options.seed + i,) for i in range(0, 1000, options.every)]
+    with multiprocessing.Pool(options.jobs) as pool:
+        is_sharp = _tally(pool, "mutants", hunt, spoiled, "named")
+        is_quiet = _tally(pool, "right programs", vet, right, "passed")
+    sys.exit(0 if is_sharp and is_quiet else 1)

@@ -209,6 +209,11 @@ def test_one_entry_that_is_one_percent_off_is_found(size):
     assert "at [617]" in report.guilty[0].message
 
 
+def test_tiny_inputs_beside_a_constant_hide_no_small_error():
+    op = entrywise("mine", np.exp, lambda x, dy: 0.999 * np.exp(x) * dy)
+    assert blamed(failure(op, X * 1e-9)) == [("mine", "factor")]
+
+
 def test_an_error_among_far_larger_terms_is_traced():
     scales = np.array([1, 1, 1, 1.01])
     op = entrywise("mine", np.tanh, lambda x, dy: dy / np.cosh(x) ** 2 * scales)

@@ -164,6 +164,13 @@ def test_a_function_with_its_own_randomness_is_told_so():
     assert "g.rng" in str(report)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_so_is_one_whose_runs_often_agree_by_chance(seed):
+    rng = np.random.default_rng(seed)
+    report = failure(lambda g, x: g.tanh(x) * float(rng.integers(1, 3)), X)
+    assert [one.kind for one in report.findings] == ["not deterministic"]
+
+
 def test_a_function_that_carries_state_is_told_so():
     cell, state = nn.GRUCell(3, 2, rng=0), [None]
 

@@ -105,6 +105,20 @@ def test_a_relu_network_on_zeros_passes(max_entries):
     assert any(row.kinks for row in report.rows)
 
 
+@pytest.mark.parametrize("steps", [40, 120])
+def test_a_chaotic_recurrence_passes(steps):
+    rng = np.random.default_rng(0)
+    weight = rng.normal(size=(30, 30))
+
+    def run(g, h):
+        for _ in range(steps):
+            h = g.tanh(g.matmul(weight, h))
+        return h
+
+    report = tape.gradcheck(run, rng.normal(size=30), max_entries=0)
+    assert f"and {2 * steps} ops in isolation" in str(report)
+
+
 def test_dropout_and_noise_are_on_and_repeat():
     masks = set()
 
@@ -160,6 +174,26 @@ def test_an_op_may_skip_operands_and_use_up_its_buffers():
         return g.record("mine", np.exp(x.data), (x,), backward)
 
     assert tape.gradcheck(lambda g, x: exp(g, exp(g, x * 0.1)) * x, X).passed
+
+
+def test_a_closure_may_read_its_results_grad():
+    def double(g, x):
+        y = g.record("mine", 2 * x.data, (x,), lambda _: x.accumulate(2 * y.grad))
+        return y
+
+    assert tape.gradcheck(lambda g, x: g.tanh(double(g, x)), X).passed
+
+
+def test_a_closure_may_run_a_graph_of_its_own():
+    def recomputed(g, x):
+        def backward(dy):
+            inner, leaf = tape.Graph(), Tensor(x.data)
+            inner.backward(inner.softmax(leaf), dy)
+            x.accumulate(leaf.grad)
+
+        return g.record("mine", tape.Graph(record=False).softmax(x.data).data, (x,), backward)
+
+    assert tape.gradcheck(lambda g, x: recomputed(g, x * x) * x, X).passed
 
 
 def test_a_leaf_made_inside_the_function_is_promoted():
