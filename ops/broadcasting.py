@@ -3,7 +3,7 @@
 import numpy as np
 
 from tape.core import Tensor
-from tape.kernels import Array
+from tape.kernels import Array, rows
 from tape.ops import checks
 
 
@@ -19,7 +19,14 @@ def broadcast(op: str, function: np.ufunc, a: Tensor, b: Tensor) -> Array:
 def accumulate(x: Tensor, dy: Array) -> None:
     """Add `dy` to the gradient of `x`, summed over the axes along which x was broadcast."""
     if dy.shape != x.data.shape and x.requires_grad:
-        new = dy.ndim - x.ndim
-        stretched = [new + axis for axis, size in enumerate(x.shape) if size == 1]
-        dy = dy.sum((*range(new), *stretched), np.float64).astype(dy.dtype).reshape(x.shape)
+        dy = _summed(dy, x.shape).astype(dy.dtype)
     x.accumulate(dy)
+
+
+def _summed(dy: Array, shape: tuple[int, ...]) -> Array:
+    new, totals = dy.ndim - len(shape), np.zeros(shape)
+    if dy.shape[new:] == shape and totals.size > 1:  # as for a bias: whole rows were repeated
+        rows.add_up(dy.ravel().reshape(-1, totals.size), totals.ravel())
+        return totals
+    stretched = [new + axis for axis, size in enumerate(shape) if size == 1]
+    return np.reshape(dy.sum((*range(new), *stretched), np.float64), shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tape import arrays
 from tape.core import Operand, Tape, Tensor
-from tape.kernels import Array
+from tape.kernels import Array, rows
 
 _ONE_ID = (int, np.int64, np.int32)
 
@@ -84,6 +84,8 @@ Axes = int | tuple[int, ...] | None
 
 def some_axes(op: str, axis: Axes, x: Tensor, *, may_be_empty: bool = False) -> tuple[int, ...]:
     """The axes of `x` that `axis` names, in order; None names all."""
+    if axis is None and (may_be_empty or x.size):
+        return tuple(range(x.ndim))
     given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
     axes = tuple(sorted(one_axis(op, one, x.ndim) for one in given))
     if len(set(axes)) < len(axes):
@@ -130,7 +132,7 @@ def ids_below(op: str, what: str, values: Any, count: int, mask: Array | None = 
     if mask is not None and mask.shape != ids.shape:
         raise ValueError(f"{op}: the mask has shape {mask.shape} and the {what}s {ids.shape}")
     kept = ids if mask is None else ids[mask]
-    if kept.size and kept.view(np.uintp).max() >= count:  # as unsigned, a negative id is huge
+    if not rows.all_below(kept.ravel(), count):
         wrong = kept[(kept < 0) | (kept >= count)][0]
         raise IndexError(f"{op}: {what} {wrong} is out of range: it must be from 0 to {count - 1}")
     return ids if mask is None else np.where(mask, ids, -1)

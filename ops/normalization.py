@@ -13,7 +13,7 @@ from tape.ops.checks import Axes
 
 def total(x: Array, axes: tuple[int, ...], divisor: int = 1) -> Array:
     """A sum that keeps its axes and its dtype, added up in float64."""
-    return np.asarray(x.sum(axes, np.float64, keepdims=True) / divisor, x.dtype)
+    return np.asarray(np.add.reduce(x, axes, np.float64, keepdims=True) / divisor, x.dtype)
 
 
 class Exponentials(NamedTuple):

@@ -10,6 +10,8 @@ from tape.kernels import Array, blas, products
 from tape.ops import checks
 from tape.ops.broadcasting import accumulate
 
+_ONE_STEP = 128  # a product with no more rows is likely one of many with the same weight
+
 
 def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a @ b, as in NumPy: vectors, matrices or stacks of them. da = dy @ bᵀ and db = aᵀ @ dy.
@@ -33,8 +35,8 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
         if a.requires_grad:
             da = _product(dy, right.swapaxes(-1, -2))
             accumulate(a, da.reshape(a.shape) if right.ndim == 2 else da)
-        if a.ndim == 1 and b.ndim == 2:
-            deferred.add_outer(b, a.data, dy[0])
+        if b.ndim == 2 and len(left) <= _ONE_STEP:
+            deferred.add_outer(b, left, dy)
         elif b.requires_grad:
             db = _product(left.swapaxes(-1, -2), dy)
             accumulate(b, db[:, 0] if b.ndim == 1 else db)
@@ -115,8 +117,8 @@ def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) ->
         drows = dy.reshape(y.shape)
         if x.requires_grad:
             x.accumulate(blas.product(drows, weights).reshape(shape))
-        if len(rows) == 1:
-            deferred.add_outer(weight, drows[0], rows[0])
+        if len(rows) <= _ONE_STEP:
+            deferred.add_outer(weight, drows, rows)
         elif weight.requires_grad:
             blas.add_product(drows.T, rows, weight._receive())
         if biases:

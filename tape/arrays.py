@@ -53,31 +53,33 @@ def matching(grad: Array | None, data: Array) -> Array:
     return grad if grad.dtype is data.dtype else grad.astype(data.dtype, copy=False)
 
 
-def gradient_for(dx: ArrayLike, data: Array, caller: str) -> Array:
-    """`dx` as an array, which must have exactly the shape of `data`."""
+def gradient_for(dx: ArrayLike, shape: tuple[int, ...], caller: str) -> Array:
+    """`dx` as an array, which must have exactly this shape."""
     array = real(dx)
-    if array.shape != data.shape:
+    if array.shape != shape:
         raise ValueError(
             f"{caller}: a gradient of shape {array.shape} does not fit a value of shape "
-            f"{data.shape}; sum over any axes that were broadcast"
+            f"{shape}; sum over any axes that were broadcast"
         )
     return array
 
 
-def is_rows(key: Any) -> bool:
-    """Whether an index picks whole rows by an array of ids."""
-    return isinstance(key, np.ndarray) and key.dtype.kind in "iu"
+def is_rows(key: Any, count: int) -> bool:
+    """Whether an index is an array of one or more ids, all in range(count)."""
+    if not (isinstance(key, np.ndarray) and key.dtype.kind in "iu" and key.size):
+        return False
+    return rows.all_below(key.astype(np.intp).ravel(), count)
 
 
 def add_at(grad: Array, key: Any, dx: ArrayLike) -> None:
     """grad[key] += dx, where an entry that `key` picks several times gets every share."""
-    if is_rows(key) and grad.ndim and key.size and 0 <= key.min() <= key.max() < len(grad):
-        values = gradient_for(dx, np.broadcast_to(0, key.shape + grad.shape[1:]), "accumulate")
+    if grad.ndim and is_rows(key, len(grad)):
+        values = gradient_for(dx, key.shape + grad.shape[1:], "accumulate")
         values = np.ascontiguousarray(values, grad.dtype).reshape(key.size, -1)
         rows.scatter_add(values, key.astype(np.intp).ravel(), grad.reshape(len(grad), -1))
         return
     part = grad[key]
-    values = gradient_for(dx, part, "accumulate")
+    values = gradient_for(dx, part.shape, "accumulate")
     if isinstance(part, np.ndarray) and part.base is grad:  # a view, so nothing is picked twice
         part += values
     else:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tape import arrays, deferred, rules
+from tape import arrays, collector, deferred, rules
 from tape.kernels import Array
 from tape.operators import Operators
 
@@ -47,7 +47,7 @@ class Tensor(Operators):
     @property
     def grad(self) -> Array:
         """The gradient: a writable array like `data`, of zeros until something flows in."""
-        if deferred.pending:
+        if self in deferred.pending:
             deferred.settle(self)
         grad, data = self._grad, self.data
         if grad is None or grad.shape != data.shape or grad.dtype is not data.dtype:
@@ -60,7 +60,7 @@ class Tensor(Operators):
         if value is None:
             self.zero_grad()
         else:
-            self._receive()[...] = arrays.gradient_for(value, self.data, "grad")
+            self._receive()[...] = arrays.gradient_for(value, self.data.shape, "grad")
 
     def accumulate(self, dx: ArrayLike, at: Any = None) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it."""
@@ -69,9 +69,10 @@ class Tensor(Operators):
         if at is not None:
             arrays.add_at(self._receive(), at, dx)
             return
-        if type(dx) is not np.ndarray or dx.shape != self.data.shape:
-            dx = arrays.gradient_for(dx, self.data, "accumulate")
-        if self._grad is None or self._grad.shape != dx.shape:
+        shape = self.data.shape
+        if type(dx) is not np.ndarray or dx.shape != shape:
+            dx = arrays.gradient_for(dx, shape, "accumulate")
+        if self._grad is None or self._grad.shape != shape:
             self._grad = dx.astype(self.data.dtype, "C")  # a copy: the caller may still need dx
         else:
             self._grad += dx
@@ -85,6 +86,8 @@ class Tensor(Operators):
 
     def _receive(self) -> Array:
         """The gradient, for a kernel that is about to add to it."""
+        if self._grad is None:
+            self._grad = np.zeros(self.data.shape, self.data.dtype)
         self._reached = True
         return self.grad
 
@@ -94,7 +97,7 @@ Operand = Tensor | ArrayLike  # anything but a tensor is a constant
 
 def _wrap(array: Array, requires_grad: bool, origin: rules.Pass) -> Tensor:
     """A tensor around an op's result, without the copy and checks of `Tensor(...)`."""
-    y = Tensor.__new__(Tensor)
+    y = object.__new__(Tensor)
     y.data = array if type(array) is np.ndarray else arrays.result(array)
     y.requires_grad, y._origin = requires_grad, origin
     y.name = y._grad = None
@@ -120,6 +123,7 @@ class Tape:
         self._entries: list[Any] = []  # the fields of each Entry: plain tuples are quicker
         self._pass = rules.Pass(finished=not record)  # results point here, and not at the tape
         self._frozen: set[Tensor] = set()  # leaves that the forward pass took as constants
+        self._patience = collector.Patience() if record else None
         self._observer: Callable[[Entry], Entry] | None = None  # sees every op, for debugging
 
     def __len__(self) -> int:
@@ -194,6 +198,7 @@ class Tape:
             self._seed(output, grad)
             for _, _, outputs, backward, _ in reversed(self._entries):
                 self._replay(outputs, backward)
+        self._patience = None
 
     def _seed(self, output: Tensor | None, grad: ArrayLike | None) -> None:
         """Refuse a backward pass that would go wrong, or else give `output` its gradient."""

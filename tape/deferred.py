@@ -11,8 +11,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,27 +24,30 @@ pending: dict[Tensor, tuple[list[Array], list[Array]]] = {}  # empty between tur
 lock = threading.RLock()
 
 
-@contextmanager
-def turn() -> Iterator[None]:
+class turn:  # a class, as `contextmanager` costs a small step several per cent
     """The right to change gradients, for one thread at a time."""
-    with lock:
+
+    def __enter__(self) -> None:
+        lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
         try:
-            yield
+            while pending:
+                settle(next(iter(pending)))
         finally:
-            for weight in list(pending):
-                settle(weight)
+            lock.release()
 
 
 def add_outer(weight: Tensor, left: Array, right: Array) -> None:
-    """Add the outer product of two vectors to a weight's gradient, by the end of this turn."""
+    """Add leftᵀ @ right to a weight's gradient by the end of this turn. A vector is one row."""
     if not weight.requires_grad:
         return
     if weight._origin is not None or not lock._is_owned():  # type: ignore[attr-defined]
-        weight.accumulate(np.outer(left, right))  # a closure will need it, or no turn will end
+        _add(weight, [left], [right])  # a closure will need it, or no turn will end
         return
-    factors = pending.get(weight) or pending.setdefault(weight, ([], []))
-    factors[0].append(left)
-    factors[1].append(right)
+    lefts, rights = pending.get(weight) or pending.setdefault(weight, ([], []))
+    lefts.append(left)
+    rights.append(right)
 
 
 def settle(weight: Tensor) -> None:
@@ -54,8 +55,14 @@ def settle(weight: Tensor) -> None:
     if weight in pending:
         with lock:
             if factors := pending.pop(weight, None):
-                left, right = (np.array(vectors, weight.dtype) for vectors in factors)
-                blas.add_product(left.T, right, weight._receive())
+                _add(weight, *factors)
+
+
+def _add(weight: Tensor, lefts: list[Array], rights: list[Array]) -> None:
+    grad = weight._receive()
+    if grad.size:
+        left, right = (np.concatenate(rows, None, dtype=grad.dtype) for rows in (lefts, rights))
+        blas.add_product(left.reshape(-1, len(grad)).T, right.reshape(-1, grad.shape[1]), grad)
 
 
 def _forget_threads() -> None:

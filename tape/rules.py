@@ -105,7 +105,7 @@ def starting_point(
                 "requires_grad=True now. Unfreeze it after backward, or before the forward pass"
             )
     if grad is not None:
-        return output, arrays.gradient_for(grad, output.data, "backward")
+        return output, arrays.gradient_for(grad, output.shape, "backward")
     if output.data.size != 1:
         raise ValueError(
             f"backward: the output has shape {output.shape} and is not a scalar; "

@@ -75,7 +75,7 @@ class SparseTensor(Tensor):
         ids = np.array(at, np.intp)
         shape = ids.shape + data.shape[1:]
         if type(dx) is not np.ndarray or dx.shape != shape:
-            dx = arrays.gradient_for(dx, np.broadcast_to(0, shape), "accumulate")
+            dx = arrays.gradient_for(dx, shape, "accumulate")
         if self._shape != data.shape:
             self._take_pieces()
         self._pieces.append((ids.ravel(), dx.astype(data.dtype, "C").reshape(ids.size, -1)))
@@ -140,4 +140,4 @@ def _picks_rows(key: Any, count: int) -> bool:
     """Whether `key` is an id or an array of ids, each from 0 and below `count`."""
     if type(key) is int or isinstance(key, np.integer):
         return bool(0 <= key < count)
-    return bool(arrays.is_rows(key) and key.size and 0 <= key.min() <= key.max() < count)
+    return arrays.is_rows(key, count)

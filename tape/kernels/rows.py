@@ -24,6 +24,24 @@ def add(source: Array, target: Array) -> None:
 
 
 @kernel
+def all_below(ids: Array, count: int) -> bool:
+    """Whether every id is in range(count). NumPy's `min` and `max` take ten times as long."""
+    wrong = 0
+    for i in range(len(ids)):
+        wrong += (ids[i] < 0) | (ids[i] >= count)
+    return wrong == 0
+
+
+@kernel
+def add_up(values: Array, totals: Array) -> None:
+    """Add each row of `values` to `totals`, which may be of a wider dtype."""
+    for i in range(len(values)):
+        row = values[i]
+        for j in range(len(totals)):
+            totals[j] += row[j]
+
+
+@kernel
 def scatter_add(values: Array, ids: Array, table: Array) -> None:
     """table[ids[i]] += values[i], for every i: a repeated id gets each of its rows."""
     for i in range(len(ids)):

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from tape.kernels import Array
 
-_SMALL = 1 << 16  # bytes; the allocator reuses smaller arrays well enough
+_SMALL = 1 << 17  # bytes; the allocator reuses smaller arrays well enough
 _MOST_IDLE = 1 << 29  # bytes kept for reuse
 _ALIGNMENT = 64
 

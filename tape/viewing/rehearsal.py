@@ -96,7 +96,7 @@ def _start(
             output = results[-1]
             notes.append("Backward starts from the last result. Pass output= to choose another.")
     if grad is not None:
-        return output, arrays.gradient_for(grad, output.data, "to_html"), notes
+        return output, arrays.gradient_for(grad, output.shape, "to_html"), notes
     if output.size != 1:
         notes.append("The output is no scalar, so the gradients are those of its sum.")
     return output, np.ones(output.shape, output.dtype), notes
