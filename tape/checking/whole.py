@@ -188,8 +188,10 @@ class Comparison:
             status = "WRONG nearby" if self._is_nearby else "WRONG"
         elif not self.is_used:
             status = "unused"
+        elif kinks or self._open():
+            status = "kink" if kinks else "unresolved"
         else:
-            status = "kink" if kinks else "unresolved" if self._open() else "ok"
+            status = "ok nearby" if Verdict.UNRESOLVED in verdicts else "ok"
         weights = self.run.weights
         is_scalar = len(weights) == 1 and weights[0].size == 1
         scale = 1 / weights[0].item() if is_scalar else 1.0  # then show the gradient itself

@@ -88,6 +88,10 @@ def test_kinks_are_counted_and_their_op_is_named():
     assert "relu (entry 1)" in str(report)
 
 
+def test_the_edge_of_a_domain_is_checked_just_inside_it():
+    assert tape.gradcheck(lambda g, x: x**1.5, [0.0, 1.0]).rows[0].status == "ok nearby"
+
+
 def test_curvature_is_no_kink():
     assert tape.gradcheck(lambda g, x: 1e4 * x * x, np.zeros(3)).rows[0].status == "ok"
 
