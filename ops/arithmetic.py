@@ -158,7 +158,7 @@ def xlogy(g: Tape, a: Operand, b: Operand) -> Tensor:
     """
     a, b = g.operands(a, b)
     checks.common_shape("xlogy", a.shape, b.shape)
-    safe = np.where((a.data == 0) & ((b.data <= 0) | (b.data == np.inf)), 1, b.data)
+    safe = np.where((a.data == 0) & ((b.data <= 0) | (b.data == np.inf)), b.dtype.type(1), b.data)
     logarithm = np.log(safe)
 
     def backward(dy: Array) -> None:

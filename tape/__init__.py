@@ -1,35 +1,71 @@
 """Reverse-mode autodiff: a `Graph` records a closure for each op and replays them in reverse."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tape import ops, viewing
 from tape.core import Tape, Tensor
 from tape.graph import Graph
 from tape.kernels.threads import get_num_threads, set_num_threads
 
+# All that is built on the graph is imported on first use, which halves the time of `import tape`.
+_MODULES = "charrnn", "gortex", "losses", "nn", "optim", "parallel"
+_HOMES = {
+    "checking": ("GradientError", "grad", "gradcheck", "jacobian", "value_and_grad"),
+    "compiler": ("CompileError", "compile"),
+    "files": ("load", "load_metadata", "save"),
+    "memory": ("memory_report",),
+    "profiling": ("profile",),
+}
+
+if TYPE_CHECKING:
+    from tape import charrnn, gortex, losses, nn, optim, parallel
+    from tape.checking import GradientError, grad, gradcheck, jacobian, value_and_grad
+    from tape.compiler import CompileError, compile
+    from tape.files import load, load_metadata, save
+    from tape.memory import memory_report
+    from tape.profiling import profile
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"tape.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                found = globals()[name] = getattr(importlib.import_module(f"tape.{home}"), name)
+                return found
+        raise AttributeError(f"module 'tape' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "CompileError",
+    "GradientError",
     "Graph",
     "Tape",
     "Tensor",
+    "charrnn",
+    "compile",
     "get_num_threads",
+    "gortex",
+    "grad",
+    "gradcheck",
+    "jacobian",
+    "load",
+    "load_metadata",
+    "losses",
+    "memory_report",
+    "nn",
+    "ops",
+    "optim",
+    "parallel",
+    "profile",
+    "save",
     "set_num_threads",
+    "value_and_grad",
+    "viewing",
 ]
-
-_LAZY = {
-    "tape.checking": "gradcheck GradientError grad value_and_grad jacobian",
-    "tape.files": "save load load_metadata",
-    "tape.memory": "memory_report",
-    "tape.profiling": "profile",
-    "tape.compiler": "compile CompileError",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _LAZY.items():
-        if name in names.split():
-            return getattr(importlib.import_module(module), name)
-    if name in ("nn", "optim", "losses", "gortex", "charrnn", "parallel", "viewing"):
-        return importlib.import_module(f"tape.{name}")
-    raise AttributeError(name)

@@ -61,8 +61,13 @@ def settle(weight: Tensor) -> None:
 def _add(weight: Tensor, lefts: list[Array], rights: list[Array]) -> None:
     grad = weight._receive()
     if grad.size:
-        left, right = (np.concatenate(rows, None, dtype=grad.dtype) for rows in (lefts, rights))
+        left, right = (_piled(rows, grad) for rows in (lefts, rights))
         blas.add_product(left.reshape(-1, len(grad)).T, right.reshape(-1, grad.shape[1]), grad)
+
+
+def _piled(rows: list[Array], like: Array) -> Array:
+    pile = rows[0] if len(rows) == 1 else np.concatenate(rows, None)
+    return np.ascontiguousarray(pile, like.dtype)
 
 
 def _forget_threads() -> None:

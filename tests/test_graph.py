@@ -400,3 +400,20 @@ def test_threads_that_train_their_own_weights_do_not_alarm_each_other(hasty_thre
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(train, range(4))) == [300] * 4
+
+
+@pytest.mark.parametrize("setting", [(700, 10, 10), (0, 3, 4), (500_000, 10, 10)])
+def test_the_cycle_collector_waits_only_while_a_graph_records(setting):
+    found = gc.get_threshold()
+    gc.set_threshold(*setting)
+    try:
+        expected = gc.get_threshold()
+        g, other = Graph(), Graph()
+        assert gc.get_threshold()[0] == (setting[0] and max(setting[0], 100_000))
+        g.backward(g.tanh(Tensor(1.0)))
+        assert gc.get_threshold() == expected
+        del other
+        Graph()  # dropped without a backward pass
+        assert gc.get_threshold() == expected
+    finally:
+        gc.set_threshold(*found)

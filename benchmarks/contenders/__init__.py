@@ -16,7 +16,7 @@ _WAYS = {
         "by-hand": ["op by op"],
         "compiled": ["compiled"],
         "mlstm": ["compiled, table"],
-        "tree": ["op by op"],
+        "tree": ["op by op", "compiled cell"],
         "sample": ["compiled"],
     },
     "torch": {

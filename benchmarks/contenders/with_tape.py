@@ -19,7 +19,7 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
     if w.kind == "sample":
         return sample(w, weights)
     if w.kind == "tree":
-        return tree_lstm(w, weights)
+        return tree_lstm(w, weights, way)
     model = {"layers": layers, "by-hand": by_hand, "compiled": by_hand, "mlstm": mlstm}[w.kind]
     loss, parameters = model(w, weights)
     adam = optim.Adam(parameters, lr=ADAM_LR)
@@ -98,25 +98,32 @@ def mlstm(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
     return loss, list(p.values())
 
 
-def tree_lstm(w: Workload, weights: Weights) -> Step:
+def tree_lstm(w: Workload, weights: Weights, way: str) -> Step:
     p = _parameters({name: array for name, array in weights.items() if name != "table"})
     embedding = nn.Embedding(len(weights["table"]), w.E, sparse=True)
     embedding.load_state_dict({"weight": weights["table"]})
     adagrad = optim.Adagrad([embedding, *p.values()], lr=ADAGRAD_LR)
 
+    def leaves(g: Graph, words: list[int]) -> list[tuple[Tensor, Tensor]]:
+        i, o, u = g.split(g.linear(embedding(g, words), p["leaf"], p["leaf_bias"]), 3)
+        c = g.mul(g.sigmoid(i), g.tanh(u))
+        h = g.mul(g.sigmoid(o), g.tanh(c))
+        return list(zip(*[g.split(g.reshape(x, -1), len(words)) for x in (h, c)], strict=True))
+
+    def join(g: Graph, h0: Tensor, c0: Tensor, h1: Tensor, c1: Tensor) -> tuple[Tensor, Tensor]:
+        i, f, k, o, u = g.split(g.linear(g.concat([h0, h1]), p["join"], p["join_bias"]), 5)
+        kept = g.add(g.mul(g.sigmoid(f), c0), g.mul(g.sigmoid(k), c1))
+        c = g.add(g.mul(g.sigmoid(i), g.tanh(u)), kept)
+        return g.mul(g.sigmoid(o), g.tanh(c)), c
+
+    cell = tape.compile(join) if "compiled" in way else join
+
     def step(tree: Tree) -> float:
-        g, hs, cs = Graph(), [], []
-        for word in tree.words:
-            i, o, u = g.split(g.linear(embedding(g, word), p["leaf"], p["leaf_bias"]), 3)
-            cs.append(g.mul(g.sigmoid(i), g.tanh(u)))
-            hs.append(g.mul(g.sigmoid(o), g.tanh(cs[-1])))
+        g = Graph()
+        nodes = leaves(g, tree.words)
         for left, right in tree.joins:
-            z = g.linear(g.concat([hs[left], hs[right]]), p["join"], p["join_bias"])
-            i, f, k, o, u = g.split(z, 5)
-            kept = g.add(g.mul(g.sigmoid(f), cs[left]), g.mul(g.sigmoid(k), cs[right]))
-            cs.append(g.add(g.mul(g.sigmoid(i), g.tanh(u)), kept))
-            hs.append(g.mul(g.sigmoid(o), g.tanh(cs[-1])))
-        logits = g.linear(g.stack(hs), p["out"], p["out_bias"])
+            nodes.append(cell(g, *nodes[left], *nodes[right]))
+        logits = g.linear(g.stack([h for h, _ in nodes]), p["out"], p["out_bias"])
         total = losses.cross_entropy(g, logits, tree.labels, reduction="sum")
         g.backward(total)
         adagrad.step()

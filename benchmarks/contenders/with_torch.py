@@ -87,11 +87,10 @@ def tree_lstm(w: Workload, weights: Weights) -> Step:
     ]
 
     def step(tree: Tree) -> float:
-        hs, cs = [], []
-        for x in embedding(torch.tensor(tree.words), p["table"], sparse=True).unbind():
-            i, o, u = torch.addmv(p["leaf_bias"], p["leaf"], x).chunk(3)
-            cs.append(sigmoid(i) * tanh(u))
-            hs.append(sigmoid(o) * tanh(cs[-1]))
+        x = embedding(torch.tensor(tree.words), p["table"], sparse=True)
+        i, o, u = linear(x, p["leaf"], p["leaf_bias"]).chunk(3, 1)
+        c = sigmoid(i) * tanh(u)
+        hs, cs = list((sigmoid(o) * tanh(c)).unbind()), list(c.unbind())
         for left, right in tree.joins:
             z = torch.addmv(p["join_bias"], p["join"], torch.cat([hs[left], hs[right]]))
             i, f, k, o, u = z.chunk(5)

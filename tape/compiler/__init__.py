@@ -6,6 +6,7 @@ lowering   says each op in a few primitives, which make up a `program`
 batching   merges a weight's independent mat-vecs into one product
 assembly   turns a program into instructions, forward and backward
 plan       gives their buffers addresses, and runs them in `tape.kernels.machine`
+    runners    call a plan as a whole step, or as one entry of another graph
 """
 
 from tape.compiler.arguments import CompileError

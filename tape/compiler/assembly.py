@@ -21,7 +21,8 @@ class Buffer:
     content: Array | None = None  # of a constant
     region: int = 0  # 0 is the plan's own arena; a tensor's data and gradient have one each
     pinned: bool = False  # Python writes or reads it, so its memory is never reused
-    sparse: tuple[int, ...] | None = None  # the shape of a `SparseTensor` that lies here
+    shape: tuple[int, ...] | None = None  # of the tensor whose data this is
+    sparse: bool = False  # whether that is a `SparseTensor`
     uses: int = 0  # by primitives that will pass it a gradient
     gradient: Value | None = None
     offset: int = 0  # in bytes, once planned
@@ -73,10 +74,10 @@ class _Factors:
 class Assembler:
     """Collects instructions. Primitives call it, first to last and then last to first."""
 
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: np.dtype[Any], deferring: bool) -> None:
+        self.dtype, self._deferring = dtype, deferring
         self.instructions: list[Instruction] = []
-        self.large_products: list[tuple[Value, Value, Value]] = []  # left to BLAS and threads
+        self.products: list[tuple[Value, Value, Value]] = []  # left to `tape.deferred`
         self.sparse_rows: list[tuple[Value, Value, Value]] = []  # left to the table's `accumulate`
         self._panels: dict[tuple[Value, bool], Value] = {}
         self._factors: dict[Buffer, dict[Value, _Factors]] = {}
@@ -146,14 +147,15 @@ class Assembler:
     def settle(self, buffer: Buffer) -> None:
         """Complete the gradient of `buffer`."""
         for w, factors in self._factors.pop(buffer, {}).items():
-            dw, (m, n) = self.gradient(w), w.shape
+            m, n = w.shape
             if not (k := w.size and factors.left.size // m):
                 continue
             left, right = Value(factors.left, 0, (k, m)), Value(factors.right, 0, (k, n))
-            if buffer.region and (left.size > blas.CACHED or k * m * n > threads.WORTH_SPLITTING):
-                factors.left.pinned = factors.right.pinned = True
-                self.large_products.append((left, right, dw))
+            large = left.size > blas.CACHED or k * m * n > threads.WORTH_SPLITTING
+            if buffer.shape == w.shape and (large or self._deferring):
+                self.products.append((w, left, right))
             else:
+                dw = self.gradient(w)
                 self.emit(
                     Op.ADD_OUTER_PRODUCTS, left, self._new_panels(k, n), dw, right, m=m, n=n, k=k
                 )

@@ -12,14 +12,15 @@ _FEW_ROWS = 6  # a product with more already runs at full speed
 _MANY_PRODUCTS = 6  # fewer would not repay packing the matrix
 
 
-def merge_products(program: Program, loss: Value | None) -> None:
-    leads_to_loss = {loss.buffer} if loss else set()
+def merge_products(program: Program, outputs: list[Value]) -> None:
+    """Rewrite a program whose backward pass, if it has one, starts from `outputs`."""
+    needed = {y.buffer for y in outputs}
     groups: dict[tuple[Value, bool], list[Node]] = {}
     for node in reversed(program.nodes):
-        if reached := node.output.wanted and node.output.buffer in leads_to_loss:
-            leads_to_loss.update(x.buffer for x in node.inputs if x.wanted)
+        if reached := node.output.wanted and node.output.buffer in needed:
+            needed.update(x.buffer for x in node.inputs if x.wanted)
         # One that gets no gradient stays out: a dy of 0 would turn its NaN into the weight's.
-        if node.transposed is not None and (reached or not loss):
+        if node.transposed is not None and (reached or not outputs):
             rows, weight = node.inputs
             if rows.shape[0] < _FEW_ROWS:
                 groups.setdefault((weight, node.transposed), []).append(node)

@@ -102,7 +102,7 @@ class Entrywise:
         if low is not None and high is not None:
             self._sources.check(arithmetic.require_ordered, (low, high))
         x = self._value(x) if low is None else self.maximum(x, low)
-        return x if high is None else self.minimum(x, high)  # type: ignore[no-any-return]
+        return x if high is None else self.minimum(x, high)
 
     def stop_gradient(self, x: Any) -> Value:
         return self._value(x).fixed

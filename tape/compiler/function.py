@@ -15,13 +15,13 @@ import numpy as np
 from tape import rules
 from tape.compiler import arguments
 from tape.compiler.arguments import CompileError, Unrecordable
-from tape.compiler.plan import FINISHED, Plan
+from tape.compiler.plan import Plan
+from tape.compiler.runners import FINISHED, OneEntry, WholeStep
 from tape.compiler.tracing import NotLowered, Probe, Tracer
 from tape.core import Tensor, _wrap
-from tape.graph import Graph
+from tape.graph import G, Graph
 
 MOST_PLANS = 32
-_USING = rules.Pass(finished=False)  # stands for a recording graph that is about to use a tensor
 
 
 @overload
@@ -46,6 +46,8 @@ def compile(
     gradients and returns copies of what `fn` returns. With `backward=False` it only runs forward,
     and may return anything. `training` (by default as `backward`) and `rng` are as for `Graph`.
 
+    Called with a graph first, as `fn` is, it is one op of that graph, and may return any tensors.
+
     `fn` itself runs only when the arguments' shapes or dtypes are new. Arguments and tensors are
     read at every call; other numbers and arrays that `fn` closes over are frozen.
 
@@ -66,108 +68,134 @@ class Compiled:
 
     def __init__(self, fn: Callable[..., Any], like: Graph) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._rng = fn, like.rng
-        self._backward, self._training = like.recording, like.training
-        self._plans: dict[Any, Plan | str] = {}  # most recently used last; or why there is none
+        self._fn, self._like = fn, like  # a graph that holds the settings, and stays empty
+        self._backward = like.recording
+        self._plans: dict[Any, Any] = {}  # most recently used last; a string says why there is none
         self._warned = False
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **named: Any) -> Any:
+        graph = args[0] if args and isinstance(args[0], Graph) else None
+        if graph is not None:
+            if type(graph) is not Graph or graph._observer:  # a tool, which wants to see each op
+                return self._inline(graph, args[1:], named)
+            args = args[1:]
         if named:
-            bound = inspect.signature(self._fn).bind(None, *args, **named)
-            bound.apply_defaults()
-            if bound.kwargs:
-                raise TypeError(f"tape.compile: {next(iter(bound.kwargs))} must be positional")
-            args = bound.args[1:]
+            args = self._positional(args, named)
         flat: list[Any] = []
-        key = self._describe(args, flat)
+        mode = None if graph is None else (graph.recording, graph.training)
+        key = mode, self._describe(args, flat, graph)
         with self._lock:
             plan = self._plans.pop(key, None)
-            if plan is None or not (isinstance(plan, str) or plan.bind(flat)):
-                outcome = self._try_recording(key, flat)
-                if isinstance(outcome, BaseException):
-                    return self._after_stop(outcome, key, flat)
-                plan = outcome
+            if plan is None or not (type(plan) is str or plan.bind(flat)):
+                plan = self._try_recording(key[1], flat, graph)
+                if isinstance(plan, BaseException):
+                    return self._after_stop(plan, key, args, graph)
             self._keep(key, plan)
-            if isinstance(plan, Plan):
-                return plan.run(flat, self._rng)
-            graph = Graph(record=self._backward, training=self._training, rng=self._rng)
-            return self._finish(graph, self._forward(graph, key, flat))
+            if type(plan) is not str:
+                return plan.run(flat, self._like if graph is None else graph)
+        if graph is not None:
+            return self._inline(graph, args, {})
+        graph = self._new(Graph)
+        return self._finish(graph, self._inline(graph, args, {}))
 
-    def _describe(self, args: Any, flat: list[Any]) -> tuple[Any, ...]:
+    def _positional(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        bound = inspect.signature(self._fn).bind(None, *args, **named)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(f"tape.compile: {next(iter(bound.kwargs))} must be positional")
+        return bound.args[1:]
+
+    def _describe(self, args: Any, flat: list[Any], graph: Graph | None) -> tuple[Any, ...]:
         """Flatten the arguments, and return all about them that a plan depends on."""
         key: list[Any] = [type(args)]
+        user = graph._pass if graph is not None else self._like._pass
         for x in args:
             kind = type(x)
             if issubclass(kind, Tensor):
-                if x._origin is not FINISHED and self._backward:
-                    rules.is_foreign(x, _USING)
-                key.append((Tensor, x.data.shape, x.data.dtype, x.requires_grad and not x._origin))
-            elif kind is np.ndarray or issubclass(kind, np.generic | np.memmap):
-                key.append((kind, x.shape, x.dtype))
+                origin, data = x._origin, x.data
+                wanted = x.requires_grad and (origin is user or not rules.is_foreign(x, user))
+                key.append((Tensor, data.shape, data.dtype, wanted, wanted and origin is None))
             elif x is None or kind in (int, float, bool):
                 key.append(kind)
+            elif kind is np.ndarray or issubclass(kind, (np.generic, np.memmap)):
+                key.append((kind, x.shape, x.dtype))
             elif kind is list and x and all(type(item) is int for item in x):  # ids
                 x = np.array(x)
                 key.append((np.ndarray, x.shape, x.dtype))
-            elif issubclass(kind, tuple | list):
-                key.append(self._describe(x, flat))
+            elif issubclass(kind, (tuple, list)):
+                key.append(self._describe(x, flat, graph))
                 continue
             else:
                 raise TypeError(
                     "tape.compile: arguments are arrays, numbers, tensors, None or tuples of "
-                    f"those, not {kind.__name__}. Close over anything else, and call no compiled "
-                    "function from inside another"
+                    f"those, not {kind.__name__}. Close over anything else; and inside a compiled "
+                    "function, call another with `g` first"
                 )
             flat.append(x)
         return tuple(key)
 
-    def _try_recording(self, key: Any, flat: list[Any]) -> Plan | BaseException:
+    def _try_recording(self, key: Any, flat: list[Any], graph: Graph | None) -> Any:
+        """A plan, or the exception that stopped its recording."""
         try:
-            return self._record(key, flat)
+            return self._record(key, flat, graph)
         except CompileError:
             raise
         except (NotLowered, Unrecordable, Exception) as stop:
             return stop
 
-    def _record(self, key: Any, flat: list[Any]) -> Plan:
-        tracer = Tracer(self._backward, self._training)
-        stand_ins = [tracer.sources.stand_in(*item) for item in enumerate(flat)]
+    def _record(self, key: Any, flat: list[Any], graph: Graph | None) -> Plan:
+        like = self._like if graph is None else graph
+        tracer = Tracer(like.recording, like.training)
+        stand_ins = [tracer.sources.stand_in(i, x, graph) for i, x in enumerate(flat)]
         result = tracer.trace(self._fn, _rebuild(key, iter(stand_ins)))
-        loss = self._loss(result)
-        if loss is not None:
-            rules.starting_point(tracer, loss, None)
-        plan = Plan(tracer.sources, tracer.dtype(), result, loss)
+        plan: Plan
+        if graph is None:
+            if (loss := self._loss(result)) is not None:
+                rules.starting_point(tracer, loss, None)
+            plan = WholeStep(tracer.sources, tracer.dtype(), result, loss)
+        else:
+            plan = OneEntry(tracer.sources, tracer.dtype(), result, self._name)
         plan.bind(flat)
         return plan
 
-    def _after_stop(self, stop: BaseException, key: Any, flat: list[Any]) -> Any:
+    def _after_stop(self, stop: BaseException, key: Any, args: Any, graph: Graph | None) -> Any:
         """A recording stopped. Run on the plain tape, which raises any ordinary error.
 
         A user's op reads values before it records, so only now can we tell it from a mistake.
         """
-        graph = Probe(record=self._backward, training=self._training, rng=self._rng)
-        result = self._forward(graph, key, flat)
-        obstacle = graph.obstacle or (str(stop) if isinstance(stop, NotLowered) else None)
+        if graph is not None:
+            result = self._inline(graph, args, {})
+            self._give_up(key, str(stop).removeprefix("tape.compile: "))
+            return result
+        probe = self._new(Probe)
+        result = self._inline(probe, args, {})
+        obstacle = probe.obstacle or (str(stop) if isinstance(stop, NotLowered) else None)
         if obstacle is None and isinstance(stop, Unrecordable):
             raise CompileError(str(stop)).with_traceback(stop.__traceback__)
         if obstacle is None:
             raise stop
+        self._give_up(key, obstacle)
+        return self._finish(probe, result)
+
+    def _give_up(self, key: Any, obstacle: str) -> None:
         self._keep(key, obstacle)
         if not self._warned:
             self._warned = True
             message = f"tape.compile: {self._name} runs on the plain tape, because {obstacle}"
-            warnings.warn(message, stacklevel=3)
-        return self._finish(graph, result)
+            warnings.warn(message, stacklevel=4)
 
     def _keep(self, key: Any, plan: Plan | str) -> None:
         self._plans[key] = plan
         if len(self._plans) > MOST_PLANS:
             del self._plans[next(iter(self._plans))]
 
-    def _forward(self, graph: Graph, key: Any, flat: list[Any]) -> Any:
+    def _new(self, kind: type[G]) -> G:
+        return kind(record=self._backward, training=self._like.training, rng=self._like.rng)
+
+    def _inline(self, graph: Graph, args: Any, named: dict[str, Any]) -> Any:
         with graph:
-            return self._fn(graph, *_rebuild(key, iter(flat)))
+            return self._fn(graph, *args, **named)
 
     def _finish(self, graph: Graph, result: Any) -> Any:
         if self._backward:
@@ -195,9 +223,9 @@ class Compiled:
 
     def __str__(self) -> str:
         lines = [repr(self)] if self._plans else [f"<compiled {self._name}, not called yet>"]
-        for key, plan in list(self._plans.items()):
+        for (mode, key), plan in list(self._plans.items()):
             text = f"on the plain tape, because {plan}" if isinstance(plan, str) else plan
-            lines.append(f"{self._name}{_spell(key)}: {text}")
+            lines.append(f"{self._name}{_spell(key)}{' on a graph' if mode else ''}: {text}")
         return "\n".join(lines)
 
 

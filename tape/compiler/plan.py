@@ -1,70 +1,72 @@
-"""A program with addresses: one arena, one table of instructions, and the steps of a call."""
+"""A program with addresses: the layout of its arena, and its table of instructions."""
 
 from __future__ import annotations
 
-import copy
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tape import deferred, rules
-from tape.compiler import arguments, batching
-from tape.compiler.arguments import Argument, CompileError
+from tape import deferred
+from tape.compiler import batching
 from tape.compiler.assembly import Assembler, Buffer, Instruction, Value
 from tape.compiler.sources import Sources
-from tape.core import Tensor, _wrap
-from tape.kernels import Array, blas, machine, vector
+from tape.core import Tensor
+from tape.kernels import Array, machine, vector
 from tape.ops import checks
 
-FINISHED = rules.Pass(finished=True)  # the origin of results: they are constants to any graph
+_INTEGER = np.dtype(np.intp)
 _LISTED = 12  # instructions of each pass that a description shows
-Reader = Callable[[list[Any]], Any]
 
 
 class Plan:
-    """What one recording became. It runs for any arguments of the same shapes and dtypes."""
+    """What one recording became. It runs for any arguments of the same shapes and dtypes.
+
+    `seeds` pairs each value that backward starts from with its gradient, and Python reads the
+    gradients of `inputs` afterwards. `runners` has the two ways to call a plan.
+    """
 
     def __init__(
-        self, sources: Sources, dtype: np.dtype[Any], result: Any, loss: Tensor | None
-    ) -> None:
-        start = None if loss is None else sources.floats(loss)
-        arguments.mapped(lambda x: sources.kept(x) if isinstance(x, Tensor) else None, result)
-        batching.merge_products(sources.program, start)
-        assembler = Assembler(dtype)
-        self._forward = sources.program.assemble(assembler, start)
+        self, sources: Sources, dtype: np.dtype[Any], seeds: list[tuple[Value, Value]],
+        inputs: Iterable[Value] = (), deferring: bool = False,
+    ) -> None:  # fmt: skip
+        batching.merge_products(sources.program, [value for value, _ in seeds])
+        assembler = Assembler(dtype, deferring)
+        self._forward = sources.program.assemble(assembler, seeds)
         self._instructions, self._dtype = assembler.instructions, dtype
-        self._bindings, self._large_products = sources.bindings, assembler.large_products
-        self._sparse_rows = assembler.sparse_rows
-        self._backward = loss is not None
+        self._bindings, self._draws, self._checks = sources.bindings, sources.draws, sources.checks
+        self._products, self._sparse_rows = assembler.products, assembler.sparse_rows
+        self._receivers = [b.value.buffer.region for b in self._bindings if b.value.buffer.gradient]
 
-        outside = [*sources.values.values(), *(v for v, *_ in sources.feeds + sources.draws)]
-        outside += [value for values in self._sparse_rows for value in values]
-        pinned = [value.buffer for value in outside if value.buffer.pinned]
-        size, constants = _place_buffers(self._instructions, pinned, dtype)
-        raw = np.zeros(size + vector.BYTES, np.uint8)
-        self._arena = raw[-raw.ctypes.data % vector.BYTES :][:size]
+        shared = [x.buffer.gradient for x in inputs] + [seed for _, seed in seeds]
+        shared += [value for values in self._products + self._sparse_rows for value in values]
+        for value in filter(None, shared):
+            value.buffer.pinned = True
+        shared += [*sources.values.values(), *(x for x, *_ in sources.feeds + sources.draws)]
+        pinned = [value.buffer for value in shared if value and value.buffer.pinned]
+        self._size, constants = _place_buffers(self._instructions, pinned, dtype)
+        self._constants = np.zeros(sum(_bytes(one, dtype) for one in constants), np.uint8)
         for buffer in constants:
             with np.errstate(over="ignore"):
-                self._view(Value(buffer, 0, (buffer.size,)))[...] = buffer.content
+                self._view(self._constants, Value(buffer, 0, (buffer.size,)))[...] = buffer.content
+        self._constants = self._constants.view(dtype)
         self._table = np.array([self._encode(one) for one in self._instructions], np.int64)
         self._table = self._table.reshape(-1, 8)
-        self._like = np.empty(0, dtype)
+        self._factors: list[Any] = [
+            (w.buffer.region, *[self._viewer(x.shaped(x.size)) for x in factors])
+            for w, *factors in self._products
+        ]
 
         regions = 1 + 2 * len(self._bindings)
-        self._arrays: list[Any] = [self._arena] + [None] * (regions - 1)  # keeps them alive
-        self._bases = np.full(regions, self._arena.ctypes.data, np.intp)
-        self._receivers = [b for b in self._bindings if b.value.buffer.gradient is not None]
-        self._feeds = [(self._view(value), recipe) for value, recipe in sources.feeds]
-        self._draws = [(self._view(value), *rest) for value, *rest in sources.draws]
-        self._checks = [(rule, [self._reader(x) for x in xs]) for rule, xs in sources.checks]
-        self._result = self._copier(sources, result)
+        self._arrays: list[Any] = [None] * regions  # keeps alive what `_bases` points to
+        self._bases = np.zeros(regions, np.intp)
 
     def bind(self, args: list[Any]) -> bool:
         """Find the tensors' data. False means that one has changed too much for this plan."""
         for source, value, dtype, requires_grad in self._bindings:
-            tensor = args[source] if isinstance(source, int) else source
+            tensor: Any = args[source] if type(source) is int else source
             data, region = tensor.data, value.buffer.region
             if data.shape != value.shape or data.dtype != dtype:
                 return False
@@ -74,34 +76,46 @@ class Plan:
                 self._point(region, np.asarray(data, self._dtype, order="C"))
         return True
 
-    def run(self, args: list[Any], rng: np.random.Generator) -> Any:
-        """Forward, the checks, and only then backward, so that an error changes no gradient."""
-        for view, recipe in self._feeds:
-            view[...] = recipe(args)
-        for view, draw, settings in self._draws:
-            view[...] = draw(rng, *settings(args))
-        failed = machine.run(self._table, self._bases, self._like, 0, self._forward)
-        if failed >= 0:
-            self._refuse_ids(self._instructions[failed])
-        for rule, readers in self._checks:
-            rule(*[np.asarray(read(args)) for read in readers])
-        result = self._result(args)
-        if self._backward:
-            with deferred.turn():
-                self._run_backward(args)
-        return result
+    def _new_arena(self) -> Array:
+        arena = np.empty(self._size // self._dtype.itemsize + vector.BYTES, self._dtype)
+        if self._size > 1 << 16:  # start on a cache line, where that repays finding one
+            arena = arena[-arena.ctypes.data % vector.BYTES // arena.itemsize :]
+        arena[: len(self._constants)] = self._constants
+        return arena
 
-    def _run_backward(self, args: list[Any]) -> None:
-        for source, value, _, _ in self._receivers:
-            grad = (args[source] if isinstance(source, int) else source)._receive()
-            if grad is not self._arrays[value.buffer.region + 1]:
-                self._point(value.buffer.region + 1, grad)
-        machine.run(self._table, self._bases, self._like, self._forward, len(self._table))
-        for left, right, dw in self._large_products:
-            blas.add_product(self._view(left).T, self._view(right), self._view(dw))
+    def _run_forward(self, arena: Array, args: list[Any], random: Any) -> None:
+        """Draw from `random.rng`, run and check. No gradient has changed if this raises."""
+        for value, draw, settings in self._draws:
+            self._view(arena, value)[...] = draw(random.rng, *settings(args))
+        failed = machine.run(self._table, self._bases, arena, 0, self._forward)
+        if failed >= 0:
+            self._refuse_ids(arena, self._instructions[failed])
+        for rule, xs in self._checks:
+            rule(*[self._view(arena, x) if type(x) is Value else np.asarray(x(args)) for x in xs])  # type: ignore[operator]
+
+    def _run_backward(self, arena: Array, bases: Array, args: list[Any]) -> None:
+        for region in self._receivers:
+            grad = self._tensor(region, args)._receive()
+            if grad is not self._arrays[region + 1]:
+                if (
+                    grad.shape != self._bindings[region // 2].value.shape
+                    or grad.dtype != self._dtype
+                ):
+                    raise RuntimeError(
+                        "backward: a tensor changed shape or dtype after it was used"
+                    )
+                self._point(region + 1, grad)
+            bases[region + 1] = self._bases[region + 1]
+        machine.run(self._table, bases, arena, self._forward, len(self._table))
+        for region, left, right in self._factors:
+            deferred.add_outer(self._tensor(region, args), left(arena), right(arena))
         for table, ids, rows in self._sparse_rows:
-            tensor: Any = self._bindings[table.buffer.region // 2].source
-            tensor.accumulate(self._view(rows), at=self._view(ids))
+            sparse = self._tensor(table.buffer.region, args)
+            sparse.accumulate(self._view(arena, rows), at=self._view(arena, ids))
+
+    def _tensor(self, region: int, args: list[Any]) -> Tensor:
+        source = self._bindings[region // 2].source
+        return args[source] if isinstance(source, int) else source
 
     def _point(self, region: int, array: Array) -> None:
         self._arrays[region], self._bases[region] = array, array.ctypes.data
@@ -114,44 +128,21 @@ class Plan:
         codes = [x.buffer.region << machine.REGION_SHIFT | self._byte(x) for x in operands]
         return [op.value, *codes, *[0] * (4 - len(codes)), *sizes]
 
-    def _view(self, value: Value) -> Array:
-        memory = self._arrays[value.buffer.region] if value.buffer.region else self._arena
-        return np.ndarray(
-            value.shape, _entries(value.buffer, self._dtype), memory, self._byte(value)
-        )
+    def _view(self, arena: Array, value: Value) -> Array:
+        buffer, start, shape, _ = value
+        memory = self._arrays[buffer.region] if buffer.region else arena
+        dtype = _INTEGER if buffer.integer else self._dtype
+        return np.ndarray(shape, dtype, memory, buffer.offset + start * dtype.itemsize)
 
-    def _reader(self, x: Value | Reader) -> Reader:
-        if not isinstance(x, Value):
-            return x
-        if x.buffer.region:
-            return lambda _: self._view(x)
-        view = self._view(x)
-        return lambda _: view
+    def _viewer(self, value: Value) -> Callable[[Array], Array]:
+        """`_view` of one value, for use at every call. A vector is just a slice of the arena."""
+        if len(value.shape) != 1 or value.buffer.region or value.buffer.integer:
+            return lambda arena: self._view(arena, value)
+        start = self._byte(value) // self._dtype.itemsize
+        return operator.itemgetter(slice(start, start + value.size))
 
-    def _copier(self, sources: Sources, x: Any) -> Reader:
-        """How to copy out what the function returned."""
-        if type(x) is Argument:
-            recipe = arguments.recipe(x)
-            return lambda args: copy.copy(recipe(args))
-        if isinstance(x, Tensor):
-            read, dtype = self._reader(sources.floats(x)), x.dtype
-            return lambda args: _wrap(read(args).astype(dtype), False, FINISHED)
-        if type(x) is tuple:  # the usual case, and quicker than the next
-            parts = [self._copier(sources, item) for item in x]
-            return lambda args: tuple([part(args) for part in parts])
-        if isinstance(x, tuple | list) or type(x) is dict:
-            tree = arguments.mapped(lambda item: self._copier(sources, item), x)
-            return lambda args: arguments.mapped(lambda part: part(args), tree)
-        if x is not None and not isinstance(x, np.ndarray | np.generic | int | float | str):
-            raise CompileError(
-                f"tape.compile: cannot return a {type(x).__name__}; return tensors, arrays and "
-                "numbers, in tuples, lists or dicts"
-            )
-        frozen = copy.copy(x)
-        return lambda _: copy.copy(frozen)
-
-    def _refuse_ids(self, instruction: Instruction) -> NoReturn:
-        mask, ids, _ = map(self._view, instruction.operands)
+    def _refuse_ids(self, arena: Array, instruction: Instruction) -> NoReturn:
+        mask, ids, _ = (self._view(arena, x) for x in instruction.operands)
         op, what = instruction.about or ("compile", "id")
         checks.ids_below(op, what, ids[mask != 0], instruction.sizes[2])
         raise AssertionError("the machine refused ids that are in range")
@@ -159,10 +150,10 @@ class Plan:
     def __str__(self) -> str:
         lines = [
             f"{self._dtype}, {len(self._bindings)} tensors, {len(self._draws)} random draws, "
-            f"{len(self._checks)} checks, an arena of {self._arena.size / 1000:,.1f} kB"
+            f"{len(self._checks)} checks, an arena of {self._size / 1000:,.1f} kB"
         ]
         passes = {"forward": self._instructions[: self._forward]}
-        if self._backward:
+        if self._forward < len(self._instructions):
             passes["backward"] = self._instructions[self._forward :]
         for name, instructions in passes.items():
             counts = Counter(one.op.name.lower() for one in instructions).most_common()
@@ -172,8 +163,8 @@ class Plan:
                 lines.append(f"  {op.name.lower():<24}" + "  ".join(map(self._place, operands)))
             if len(instructions) > _LISTED:
                 lines.append(f"  ... and {len(instructions) - _LISTED} more")
-        for left, right, dw in self._large_products:
-            lines.append(f"then by BLAS: {self._place(dw)} += {left.shape}.T @ {right.shape}")
+        for w, left, right in self._products:
+            lines.append(f"then {left.shape}.T @ {right.shape} is added for {self._place(w)}")
         return "\n".join(lines)
 
     def _place(self, value: Value) -> str:
@@ -183,13 +174,18 @@ class Plan:
 
 
 def _entries(buffer: Buffer, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.intp) if buffer.integer else dtype
+    return _INTEGER if buffer.integer else dtype
+
+
+def _bytes(buffer: Buffer, dtype: np.dtype[Any]) -> int:
+    size = buffer.size * _entries(buffer, dtype).itemsize
+    return size + -size % vector.BYTES
 
 
 def _place_buffers(
     instructions: list[Instruction], pinned: list[Buffer], dtype: np.dtype[Any]
 ) -> tuple[int, list[Buffer]]:
-    """Give each buffer its offset, and return the arena's size and the constants in it.
+    """Give each buffer its offset, and return the arena's size and the constants that start it.
 
     A buffer takes the place of the one of its size that died last, which is likely still cached.
     """
@@ -202,14 +198,14 @@ def _place_buffers(
         nonlocal end
         if buffer.region or buffer in sizes:
             return
-        size = buffer.size * _entries(buffer, dtype).itemsize
-        size = sizes[buffer] = size + -size % vector.BYTES
+        size = sizes[buffer] = _bytes(buffer, dtype)
         if free[size] and not buffer.pinned:
             buffer.offset = free[size].pop()
         else:
             buffer.offset, end = end, end + size
 
-    for buffer in pinned:
+    constants = [b for b in dict.fromkeys([*pinned, *last_use]) if b.content is not None]
+    for buffer in constants + pinned:
         place(buffer)
     for row, instruction in enumerate(instructions):
         buffers = dict.fromkeys(x.buffer for x in instruction.operands)
@@ -218,4 +214,4 @@ def _place_buffers(
         for buffer in buffers:
             if last_use[buffer] == row and not (buffer.pinned or buffer.region):
                 free[sizes[buffer]].append(buffer.offset)
-    return end, [buffer for buffer in sizes if buffer.content is not None]
+    return end, constants

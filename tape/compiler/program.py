@@ -204,8 +204,7 @@ class Program:
             a.emit(Op.LOOKUP, table, ids, y, m=ids.size, n=n, k=k)
 
         def backward(a: Assembler, dy: Value) -> None:
-            if table.buffer.sparse == table.shape:
-                ids.buffer.pinned = dy.buffer.pinned = True
+            if table.buffer.sparse and table.buffer.shape == table.shape:
                 a.sparse_rows.append((table, ids, dy.shaped(*y.shape)))
             else:
                 a.emit(Op.LOOKUP_BACKWARD, a.gradient(table), ids, dy, m=ids.size, n=n, k=k)
@@ -251,19 +250,20 @@ class Program:
         length = int(np.gcd.reduce(breaks, initial=flat.size)) or 1
         return _Runs(self.constant(flat[::length], integer=True), length, step if length > 1 else 1)
 
-    def assemble(self, a: Assembler, loss: Value | None) -> int:
-        """Emit the forward pass, and the backward pass from `loss`. Return the first's length."""
+    def assemble(self, a: Assembler, seeds: list[tuple[Value, Value]]) -> int:
+        """Emit the forward pass, and the backward from `seeds`. Return the first's length."""
         for node in self.nodes:
             node.forward(a)
             for x in node.inputs:
                 x.buffer.uses += x.wanted and node.output.wanted
         forward = len(a.instructions)
-        if loss is not None:
-            loss.buffer.uses += 1
-            a.give(loss, self.constant(1.0))
-            for node in reversed(self.nodes):
-                a.settle(node.output.buffer)
-                if node.backward and node.output.buffer.gradient is not None:
-                    node.backward(a, a.gradient(node.output))
-            a.settle_all()
+        for y, _ in seeds:
+            y.buffer.uses += 1
+        for y, dy in seeds:
+            a.give(y, dy)
+        for node in reversed(self.nodes):
+            a.settle(node.output.buffer)
+            if node.backward and node.output.buffer.gradient is not None:
+                node.backward(a, a.gradient(node.output))
+        a.settle_all()
         return forward

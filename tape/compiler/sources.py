@@ -16,6 +16,8 @@ from tape.compiler.program import Program
 from tape.core import Tape, Tensor, _wrap
 from tape.sparse import SparseTensor
 
+_NO_GRAPH = rules.Pass(finished=True)
+
 
 class Binding(NamedTuple):
     """A tensor whose data is read, and whose gradient is added to, where they lie."""
@@ -26,6 +28,11 @@ class Binding(NamedTuple):
     requires_grad: bool
 
 
+def wants_gradient(x: Tensor, graph: Tape | None) -> bool:
+    """Whether an argument is a leaf, or a result of the calling graph, that wants a gradient."""
+    return x.requires_grad and not rules.is_foreign(x, _NO_GRAPH if graph is None else graph._pass)
+
+
 class Sources:
     """Turns whatever an op was given into a value of the program."""
 
@@ -33,22 +40,26 @@ class Sources:
         self.program = Program()
         self.values: dict[Tensor, Value] = {}
         self.bindings: list[Binding] = []
+        self.inputs: list[tuple[int, Value, np.dtype[Any]]] = []  # a graph's results, by position
         self.feeds: list[tuple[Value, Recipe]] = []  # copied in before each run
         self.draws: list[tuple[Value, Callable[..., Any], Recipe]] = []
         self.checks: list[tuple[Callable[..., None], list[Value | Recipe]]] = []
         self._pass, self._recording = tape._pass, tape.recording
         self._fed: dict[tuple[int, bool], tuple[Argument, Value]] = {}
 
-    def stand_in(self, position: int, x: Any) -> Any:
-        """What the function gets in place of its flattened argument `x`."""
+    def stand_in(self, position: int, x: Any, graph: Tape | None) -> Any:
+        """What the function gets in place of its flattened argument `x`, in a call on `graph`."""
         if not isinstance(x, Tensor):
             return x if x is None else Argument(x, operator.itemgetter(position))
-        wanted = x.requires_grad and x._origin is None
-        twin = _wrap(x.data, wanted, self._pass)
-        if wanted and self._recording:
+        twin = _wrap(x.data, wants_gradient(x, graph), self._pass)
+        wanted = twin.requires_grad and self._recording
+        if wanted and x._origin is None:
             self._bind(twin, position)
-        else:
-            self.values[twin] = self._feed(x.shape, False, lambda args: args[position].data)
+            return twin
+        value = self._feed(x.shape, False, lambda args: args[position].data)
+        value = self.values[twin] = value._replace(wanted=wanted)
+        if wanted:
+            self.inputs.append((position, value, x.dtype))
         return twin
 
     def floats(self, x: Any) -> Value:
@@ -84,7 +95,7 @@ class Sources:
         wanted = x.requires_grad and self._recording and not rules.is_foreign(x, self._pass)
         value = self.values[x] = new(x.shape, wanted)
         value.buffer.region = 1 + 2 * len(self.bindings)
-        value.buffer.sparse = x.shape if isinstance(x, SparseTensor) else None
+        value.buffer.shape, value.buffer.sparse = x.shape, x is source and type(x) is SparseTensor
         self.bindings.append(Binding(source, value, x.dtype, x.requires_grad))
         return value
 

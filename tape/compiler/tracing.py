@@ -81,6 +81,7 @@ class Tracer(Probe):
     def dtype(self) -> np.dtype[Any]:
         """The one dtype that the program computes in."""
         wanted = {b.dtype for b in self.sources.bindings if b.value.wanted}
+        wanted |= {dtype for _, _, dtype in self.sources.inputs}
         found = wanted | set(self._computed_in) or {b.dtype for b in self.sources.bindings}
         widest = np.result_type(np.float32, *found)
         if wanted - {widest}:

@@ -36,7 +36,9 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
         np.matmul(a, b, out=y)
     elif m * n * k < threads.WORTH_SPLITTING and a.flags.c_contiguous and b.flags.forc:
         transposed = b.flags.f_contiguous
-        products.multiply(a, products.packed(b.T if transposed else b, transposed), y, products.ASSIGN)
+        products.multiply(
+            a, products.packed(b.T if transposed else b, transposed), y, products.ASSIGN
+        )
     else:
         with one_thread:
             threads.split(lambda i, j: np.matmul(a[i:j], b, out=y[i:j]), m, m * n * k, least=16)
@@ -51,8 +53,12 @@ def stacked_product(a: Array, b: Array) -> Array:
 
 def add_product(a: Array, b: Array, out: Array) -> None:
     """out += a @ b. This is how a weight gets its gradient, and so `a` is usually a transpose."""
-    if 0 < a.size <= CACHED and a.flags.f_contiguous and a.size * b.shape[1] < threads.WORTH_SPLITTING:
-        panels = workspace.empty(products.panels_shape(*b.shape, b.dtype), b.dtype)
+    if (
+        0 < a.size <= CACHED
+        and a.flags.f_contiguous
+        and a.size * b.shape[1] < threads.WORTH_SPLITTING
+    ):
+        panels = workspace.empty(products.panels_shape(len(b), b.shape[1], b.dtype), b.dtype)
         products.add_outer_products(a.T, np.ascontiguousarray(b), panels, out)
     else:
         out += product(a, b, workspace.empty(out.shape, out.dtype))

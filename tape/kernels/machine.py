@@ -1,7 +1,8 @@
 """The kernel behind `tape.compile`: it runs a table of instructions on raw buffers.
 
 A row of the table is an opcode, four operands and three sizes m, n and k. An operand holds a
-region's number above `REGION_SHIFT` and a byte offset below it; `bases` has each region's address.
+region's number above `REGION_SHIFT` and a byte offset below it; region 0 is the arena, and
+`bases` has the others' addresses.
 The comments in `Op` give each instruction's operands, and n is their size unless they say more.
 """
 
@@ -92,17 +93,21 @@ def _at(_: Any, place: Any, shape: Any) -> Any:
 
 
 @inlined
-def _address(bases: Array, operand: int) -> Any:
-    return bases[operand >> REGION_SHIFT] + (operand & ((1 << REGION_SHIFT) - 1))
+def _address(arena: Array, bases: Array, operand: int) -> Any:
+    region = operand >> REGION_SHIFT
+    base = bases[region] if region else np.intp(arena.ctypes.data)
+    return base + (operand & ((1 << REGION_SHIFT) - 1))
 
 
 @kernel
-def run(table: Array, bases: Array, like: Array, first: int, last: int) -> int:
-    """Run rows first..last in the dtype of `like`. Return −1, or the row that met a bad id."""
+def run(table: Array, bases: Array, arena: Array, first: int, last: int) -> int:
+    """Run rows first..last in the arena's dtype. Return −1, or the row that met a bad id."""
     for row in range(first, last):
         op, m, n, k = table[row, 0], table[row, 5], table[row, 6], table[row, 7]
-        a, b = (like, _address(bases, table[row, 1])), (like, _address(bases, table[row, 2]))
-        c, d = (like, _address(bases, table[row, 3])), (like, _address(bases, table[row, 4]))
+        a = arena, _address(arena, bases, table[row, 1])
+        b = arena, _address(arena, bases, table[row, 2])
+        c = arena, _address(arena, bases, table[row, 3])
+        d = arena, _address(arena, bases, table[row, 4])
         ids = _at((bases, b[1]), m)
         if op <= Op.POWER:
             _binary(op, _at(a, n), _at(b, n), _at(c, n))
@@ -139,7 +144,7 @@ def run(table: Array, bases: Array, like: Array, first: int, last: int) -> int:
         elif op == Op.ADD_VECMAT:
             products.add_vecmat(_at(b, k), _at(a, (k, n)), _at(c, n))
         else:
-            panels = _at(b, ((n + lanes(like) - 1) // lanes(like), k, lanes(like)))
+            panels = _at(b, ((n + lanes(arena) - 1) // lanes(arena), k, lanes(arena)))
             if op == Op.PACK:
                 products.pack(_at(a, (n, k) if m else (k, n)), m == 1, panels)
             elif op == Op.ADD_OUTER_PRODUCTS:

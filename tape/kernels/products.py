@@ -148,7 +148,7 @@ def _tile(
 
 
 @inlined
-def _tiles(a: Array, down: int, across: Any, panels: Array, c: Array, adding: Any) -> None:
+def _tiles(a: Array, down: Any, across: Any, panels: Array, c: Array, adding: Any) -> None:
     m, k = len(c), panels.shape[1]
     for first in range(0, m, _ROWS):
         block = min(_ROWS, m - first)

@@ -157,7 +157,7 @@ def test_large_weight_gradients_go_to_blas_and_agree():
     fn, params = language_model(nn.LSTMCell, size=96)
     twins, ids = Twins(fn, params), np.random.default_rng(0).integers(0, 9, (12, 25))
     twins(ids, ids[::-1], np.ones(ids.shape), None)
-    assert "by BLAS" in str(twins.step)
+    assert "is added for" in str(twins.step)
 
 
 def test_products_of_one_weight_are_merged_only_where_that_is_safe():
