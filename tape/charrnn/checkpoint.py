@@ -79,10 +79,7 @@ def read_header(path: PathLike) -> Header:
 
 def read(path: PathLike) -> tuple[Header, Network, dict[str, Arrays]]:
     """The header, a network with the best weights, and the arrays by group."""
-    while True:
-        header, arrays = read_header(path), tape.load(path)
-        if read_header(path) == header:  # or else a run has just replaced the file
-            break
+    header, arrays = read_header(path), tape.load(path)
     groups: dict[str, Arrays] = {"best": {}, "latest": {}, "optimizer": {}, "carried": {}}
     for key, array in arrays.items():
         group, _, name = key.partition(".")

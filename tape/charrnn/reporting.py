@@ -18,7 +18,7 @@ from tape.charrnn.text import Text
 from tape.charrnn.trainer import Trainer
 
 _SILENCE = 10.0  # the most seconds between plain lines
-_OVERFIT = 0.02  # nats by which the last validation is worse than the best
+_OVERFIT = 0.05  # nats by which the last validation is worse than the best
 
 
 class Reporter:

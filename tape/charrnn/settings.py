@@ -13,6 +13,10 @@ from tape.charrnn.network import CELLS, Shape
 
 MOST_VALIDATED = 1 << 17  # characters, however long the held-out text is
 
+# Batch size and sequence length, for texts below each length.
+_BATCHES = (1e5, (16, 32)), (5e5, (24, 40)), (4e6, (32, 50)), (math.inf, (32, 64))
+_GENTLER = {"rnn": 0.3, "gru": 0.6, "mlstm": 0.6, "nested-mlstm": 0.6, "indrnn": 0.3}  # times lr
+
 
 class Method(NamedTuple):
     """A choice of `--optimizer`, with its defaults for an LSTM of 256 units."""
@@ -140,8 +144,9 @@ def choose(given: Mapping[str, Any], characters: int, ranks: int = 1) -> Setting
     default("threads", tape.get_num_threads())
     H = default("hidden", min(32 * max(2, round(8 * (n / 1e6) ** 0.2)), 512))
     default("embedding", min(H, 64))
-    T = default("seq_length", min(n - 1, 32 if n < 4e6 else 64))
-    B = default("batch_size", max(ranks, min((n - 1) // T, 16 if n < 1e5 else 32)))
+    lanes, window = next(batch for limit, batch in _BATCHES if n < limit)
+    T = default("seq_length", min(n - 1, window))
+    B = default("batch_size", max(ranks, min((n - 1) // T, lanes)))
     reading = min(3100 * math.sqrt(n), 16 * n, 5e7)
     steps = steps_for(epochs, n, B, T) if epochs else max(100, _rounded(reading / (B * T)))
     passes = default("steps", steps) * B * T / n
@@ -158,9 +163,6 @@ def choose(given: Mapping[str, Any], characters: int, ranks: int = 1) -> Setting
     default("val_every", max(1, _rounded(max(affordable, min(s["steps"] / 20, 1000)))))
     default("save_every", min(max(s["val_every"], 100), 500))
     return Settings(**s)
-
-
-_GENTLER = {"rnn": 0.3, "gru": 0.6, "mlstm": 0.6, "nested-mlstm": 0.6, "indrnn": 0.3}  # times lr
 
 
 def _rounded(count: float) -> int:
