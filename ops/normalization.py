@@ -13,7 +13,8 @@ from tape.ops.checks import Axes
 
 def total(x: Array, axes: tuple[int, ...], divisor: int = 1) -> Array:
     """A sum that keeps its axes and its dtype, added up in float64."""
-    return np.asarray(np.add.reduce(x, axes, np.float64, keepdims=True) / divisor, x.dtype)
+    sums = np.add.reduce(x, axes, np.float64, keepdims=True)
+    return np.asarray(sums if divisor == 1 else sums / divisor, x.dtype)
 
 
 class Exponentials(NamedTuple):

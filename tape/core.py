@@ -84,6 +84,10 @@ class Tensor(Operators):
             self._grad.fill(0)
         self._reached = False
 
+    def _has_gradient(self) -> bool:
+        """Whether a gradient has flowed in, or was written into `.grad` by hand."""
+        return self._reached or (self._grad is not None and bool(self._grad.any()))
+
     def _receive(self) -> Array:
         """The gradient, for a kernel that is about to add to it."""
         if self._grad is None:
@@ -209,8 +213,7 @@ class Tape:
     @staticmethod
     def _replay(outputs: tuple[Tensor, ...], backward: Callable[..., None]) -> None:
         """Run one closure, unless no gradient came its way."""
-        if len(outputs) == 1:
-            if outputs[0]._reached:
-                backward(outputs[0]._grad)
-        elif any(y._reached for y in outputs):
+        if len(outputs) == 1 and outputs[0]._reached:
+            backward(outputs[0]._grad)
+        elif any(map(Tensor._has_gradient, outputs)):
             backward(*[y.grad for y in outputs])

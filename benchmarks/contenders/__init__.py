@@ -42,6 +42,7 @@ _WAYS = {
     },
 }
 _UNBATCHED = {
+    "tape": ["fused, table", "fused, compiled"],
     "jax": ["scan"],
     "dynet": ["vanilla builder", "compact builder", "hoisted"],
 }

@@ -36,7 +36,6 @@ class Effect(NamedTuple):
     """What a closure did."""
 
     gradients: Values
-    unnoticed: list[int]  # the inputs whose gradient it changed without the tape's knowing
     overwritten: list[int]  # the inputs whose values it changed
 
 
@@ -73,22 +72,13 @@ class Isolated:
             for y, dy in zip(self._outputs, dys, strict=True):
                 y.grad = dy  # a closure may read this in place of its argument
             self._backward(*[y.grad for y in self._outputs])
-        effect = Effect({number: x.grad for number, x in live.items()}, [], [])
+        effect = Effect({number: x.grad for number, x in live.items()}, [])
         for number, x in live.items():
             if not same(x.data, before[number]):
                 x.data[...] = before[number]
                 effect.overwritten.append(number)
-            if x.grad.any() and not _is_noticed(x):
-                effect.unnoticed.append(number)
             forget_gradient(x)
         return effect
-
-
-def _is_noticed(x: Tensor) -> bool:
-    """Whether the tape would run the closure of an op that made `x`."""
-    runs: list[Array] = []
-    Probe._replay((x,), runs.append)
-    return bool(runs)
 
 
 class Rerun(Probe):

@@ -140,12 +140,6 @@ def in_manners(call: Call, effect: Effect, start: Values, after: Values) -> Find
                 f"It does not add the same to the gradient of {call.slot(number)} each time: it "
                 "changes what is already there, or draws new random numbers.",
             )
-    for number in effect.unnoticed:
-        return call.finding(
-            "unnoticed",
-            f"It writes into the `.grad` array of {call.slot(number)}, so the tape does not know "
-            "that a gradient has arrived, and would skip the op before: call `accumulate`.",
-        )
     return None
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 # The kinds of finding in which the op itself is at fault.
 _MISTAKES = frozenset({
     "sign", "factor", "missing", "ignores dy", "wrong", "not finite", "at a kink",
-    "assigns", "not added", "unnoticed", "overwrites",
+    "assigns", "not added", "overwrites",
 })  # fmt: skip
 _HEADINGS = {"cut": "The gradient is cut at", "not finite": "The gradient stops being finite in"}
 _MOST_LISTED = 5

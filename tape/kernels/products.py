@@ -22,12 +22,16 @@ _ROWS = 96  # of the left side at a time, so that they stay in the second
 
 @kernel
 def matvec(matrix: Array, x: Array, y: Array) -> None:
-    """y = matrix @ x. Four rows share each load of x."""
+    """y = matrix @ x. Four rows share each load of x.
+
+    They come from the four quarters of the matrix: long streams are what a CPU prefetches best.
+    """
     m, n = matrix.shape
     step = lanes(x)
     whole = n - n % step
-    for i in range(0, m, 4):
-        i1, i2, i3 = min(i + 1, m - 1), min(i + 2, m - 1), min(i + 3, m - 1)
+    q = (m + 3) // 4
+    for i in range(q):
+        i1, i2, i3 = min(i + q, m - 1), min(i + 2 * q, m - 1), min(i + 3 * q, m - 1)
         s0 = s1 = s2 = s3 = splat(x, 0)
         for j in range(0, whole, step):
             v = load_whole(x, j)
@@ -46,22 +50,24 @@ def matvec(matrix: Array, x: Array, y: Array) -> None:
 
 @kernel
 def add_vecmat(x: Array, matrix: Array, y: Array) -> None:
-    """y += x @ matrix. Four rows share each load and store of y."""
+    """y += x @ matrix. Four rows, one from each quarter, share each load and store of y."""
     m, n = matrix.shape
     step = lanes(x)
     whole = n - n % step
     tail = splat(x, 0)  # the last, partial vector of y: a masked store is slow, so do just one
-    for i in range(0, m - 3, 4):
-        x0, x1, x2, x3, at = entry(x, i), entry(x, i + 1), entry(x, i + 2), entry(x, i + 3), i * n
+    q = m // 4
+    for i in range(q):
+        x0, x1, x2, x3 = entry(x, i), entry(x, i + q), entry(x, i + 2 * q), entry(x, i + 3 * q)
+        at, gap = i * n, q * n
         for j in range(0, whole, step):
             s = load_whole(y, j) + x0 * load_whole(matrix, at + j)
-            s += x1 * load_whole(matrix, at + n + j)
-            s += x2 * load_whole(matrix, at + 2 * n + j)
-            store(y, j, s + x3 * load_whole(matrix, at + 3 * n + j))
-        if whole < n:  # lanes past the row's end hold the next row, and are never stored
+            s += x1 * load_whole(matrix, at + gap + j)
+            s += x2 * load_whole(matrix, at + 2 * gap + j)
+            store(y, j, s + x3 * load_whole(matrix, at + 3 * gap + j))
+        if whole < n:  # lanes past the row's end hold another row, and are never stored
             at += whole
-            pair = x0 * load(matrix, at) + x1 * load(matrix, at + n)
-            tail += pair + x2 * load(matrix, at + 2 * n) + x3 * load(matrix, at + 3 * n)
+            pair = x0 * load(matrix, at) + x1 * load(matrix, at + gap)
+            tail += pair + x2 * load(matrix, at + 2 * gap) + x3 * load(matrix, at + 3 * gap)
     for i in range(m - m % 4, m):
         for j in range(0, n, step):
             store(y, j, load(y, j) + entry(x, i) * load(matrix, i * n + j))

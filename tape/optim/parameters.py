@@ -61,9 +61,7 @@ def describe(tensor: Tensor) -> str:
 
 def has_gradient(tensor: Tensor) -> bool:
     """Whether a gradient has flowed into a tensor that is not frozen, or was written by hand."""
-    if not tensor.requires_grad:
-        return False
-    return tensor._reached or (tensor._grad is not None and bool(tensor._grad.any()))
+    return tensor.requires_grad and tensor._has_gradient()
 
 
 def require_floats(caller: str, tensor: Tensor) -> None:

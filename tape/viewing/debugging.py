@@ -199,7 +199,7 @@ def _has_finite_gradient(x: Tensor) -> bool:
         left, right = (float(np.abs(vectors[-1]).max(initial=0)) for vectors in factors)
         if left * right < _SAFE_PRODUCT:
             return x._grad is None or bool(np.isfinite(x._grad).all())
-    elif not x._reached:
+    elif not x._has_gradient():
         return True
     return bool(np.isfinite(x.grad).all())
 

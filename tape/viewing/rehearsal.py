@@ -80,7 +80,7 @@ def _start(
     results = [y for entry in tape for y in entry.outputs]
     if output is not None and not any(y is output for y in results):
         raise ValueError("to_html: the output must be a result that this graph recorded")
-    reached = [y for y in results if y._reached]
+    reached = [y for y in results if y._has_gradient()]
     if tape._pass.finished and reached:  # gradients flow only to earlier entries
         if (output is not None and output is not reached[-1]) or grad is not None:
             raise ValueError(
@@ -117,9 +117,9 @@ def _replay(
         output.accumulate(seed)
         for position, entry in reversed(list(enumerate(tape))):
             if position == max(part.entries):
-                totals = [Change(x, preview(x.grad), None) for x in drawn if x._reached]
+                totals = [Change(x, preview(x.grad), None) for x in drawn if x._has_gradient()]
                 steps.append(Step(None, True, totals))
-            ran = any(y._reached for y in entry.outputs)
+            ran = any(y._has_gradient() for y in entry.outputs)
             inputs = [x for x in dict.fromkeys(entry.inputs) if ran and x in drawn]
             shown = [x for x in inputs if x.requires_grad and position in part.entries]
             before = [x.grad.astype(np.float64) for x in shown]
@@ -155,7 +155,7 @@ def _agree(real: Array, found: Array) -> bool:
 
 def _as_they_are(tape: Tape, part: Part, output: Tensor, held: dict[Tensor, Array]) -> list[Step]:
     """Steps that run no closure, and so know only the finished gradients."""
-    ran = {at: e for at, e in enumerate(tape) if any(y._reached for y in e.outputs)}
+    ran = {at: e for at, e in enumerate(tape) if any(y._has_gradient() for y in e.outputs)}
     last_share = {x: position for position in reversed(ran) for x in ran[position].inputs}
     end = max(part.entries)
 

@@ -33,7 +33,7 @@ def _steps(tape: Tape, output: Tensor, seed: ArrayLike) -> Iterator[Entry]:
         checked = rules.clock
         tape._seed(output, seed)
     for entry in reversed(list(tape)):
-        if not any(y._reached for y in entry.outputs):
+        if not any(y._has_gradient() for y in entry.outputs):
             continue
         with deferred.turn():
             if rules.clock != checked:

@@ -138,11 +138,14 @@ def test_losing_a_repeated_row_is_caught():
     assert report.rows[0].index == (1,)
 
 
-def test_a_write_that_the_tape_would_not_notice_is_caught():
+def test_an_op_may_add_straight_into_the_gradient_array():
     def double(g, x):
         return g.record("double", 2 * x.data, (x,), lambda dy: np.add(x.grad, 2 * dy, out=x.grad))
 
-    assert blamed(failure(lambda g, x: double(g, g.tanh(x)), X)) == [("double", "unnoticed")]
+    tape.gradcheck(lambda g, x: double(g, g.tanh(x)), X)
+    g, x = tape.Graph(), tape.Tensor(0.0)
+    g.backward(double(g, g.tanh(x)))
+    assert x.grad == 2
 
 
 @pytest.mark.parametrize(
