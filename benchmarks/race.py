@@ -59,7 +59,7 @@ def entrants(w: Workload, settings: Settings) -> list[Lane]:
 
 
 def race(lanes: list[Lane], settings: Settings) -> list[Lane]:
-    """Fill the lanes in. Returns the fastest way of each contender at each thread count."""
+    """Fill the lanes in. Returns all of tape's, and each peer's fastest at each thread count."""
     fill_cache(lanes[0].workload)
     with ExitStack() as stack:
         running = [(lane, stack.enter_context(Process(str(lane), lane.threads))) for lane in lanes]
@@ -87,8 +87,9 @@ def fill_cache(w: Workload) -> None:
     """Have Numba compile tape's kernels in a process that is not measured."""
     with Process("tape", 1) as process:
         process.ask("load", "tape")
-        process.build(w, ways("tape", w)[0])
-        process.ask("run", 2)
+        for way in ways("tape", w):
+            process.build(w, way)
+            process.ask("run", 2)
 
 
 def compare_losses(reference: Lane, lane: Lane) -> None:
@@ -101,7 +102,9 @@ def compare_losses(reference: Lane, lane: Lane) -> None:
 
 
 def _rivals(lane: Lane, lanes: list[Lane]) -> list[Lane]:
-    """The lanes that differ from this one in their way alone, and itself."""
+    """The lanes that differ from this one in their way alone, and itself. tape's all stand alone."""
+    if lane.contender == "tape":
+        return [lane]
     key = lane.workload, lane.contender, lane.threads
     return [one for one in lanes if (one.workload, one.contender, one.threads) == key]
 

@@ -42,7 +42,8 @@ def test_tape_alone_gives_a_table_json_and_a_chart(tiny, tmp_path, capsys):
     assert command.main(["online", "--peers", "none", "--json", str(out), *chart, *BRIEF]) == 0
     assert "| `online` | tape (fused, table) | 1 |" in capsys.readouterr().out
     results = json.loads(out.read_text())
-    (lane,) = results["races"]["online"]
+    lane, compiled = results["races"]["online"]
+    assert (lane["way"], compiled["way"]) == ("fused, table", "fused, compiled")
     assert results["format"] == 1 and len(lane["times"]) == 2
     assert lane["losses"][-1] < lane["losses"][0]
     assert not chart or "<svg" in (tmp_path / "chart.svg").read_text()
