@@ -36,7 +36,7 @@ def cross_entropy(
     """
     name = "cross_entropy"
     (z,) = g.operands(prediction)
-    has_labels = _shape(target) == z.shape[:-1]
+    has_labels = checks.shape_of(target) == z.shape[:-1]
     fused = has_labels and weights is None and from_logits is True and label_smoothing == 0
     if fused and mask is None and reduction == "mean":  # most calls: skip all that they do not use
         terms = g.softmax_cross_entropy(z, target)
@@ -49,7 +49,7 @@ def cross_entropy(
             return batch.reduce(g.softmax_cross_entropy(z, target, mask=batch.mask))
         labels: Any = target
         z, y = batch.inputs(z, g.one_hot(labels, z.shape[-1], mask=batch.mask, dtype=z.dtype))
-    elif _shape(target) == z.shape:
+    elif checks.shape_of(target) == z.shape:
         z, y, batch = prepare(
             g, name, prediction, target, weights, mask, reduction, per_example=True
         )
@@ -57,7 +57,7 @@ def cross_entropy(
     else:
         raise ValueError(
             f"{name}: a prediction of shape {z.shape} needs labels of shape {z.shape[:-1]} or a "
-            f"dense target of shape {z.shape}, but the target has shape {_shape(target)}"
+            f"dense target of shape {z.shape}, but the target has shape {checks.shape_of(target)}"
         )
 
     y = batch.weigh(_smoothed(g, y, label_smoothing, classes=z.shape[-1]))
@@ -99,10 +99,6 @@ def binary_cross_entropy(
         batch.require("prediction", a, domains.PREDICTED_PROBABILITY)
         yes, no = _surprise(g, y, a, eps), _surprise(g, g.sub(1, y), g.sub(1, a), eps)
     return batch.reduce(g.add(yes, no))
-
-
-def _shape(target: Any) -> tuple[int, ...]:
-    return () if type(target) is int else np.shape(target)  # np.shape is slow on a plain number
 
 
 def _check_settings(name: str, from_logits: bool, label_smoothing: float, eps: float) -> None:

@@ -31,6 +31,17 @@ def check_values(g: Tape, rule: Any, *values: Any) -> None:
     rule(*[x.data if isinstance(x, Tensor) else np.asarray(x) for x in values])
 
 
+def shape_of(x: Any) -> tuple[int, ...]:
+    """As `np.shape`, without looking at a value: `tape.compile` records lists of stand-ins."""
+    if type(x) in (int, float):
+        return ()
+    if not isinstance(x, (list, tuple)) or not x:
+        return np.shape(x)
+    if len(shapes := set(map(shape_of, x))) > 1:
+        raise ValueError(f"the items of a list must have one shape, not {sorted(shapes)[:2]}")
+    return (len(x), *shapes.pop())
+
+
 def common_shape(op: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The shape that these broadcast to."""
     try:

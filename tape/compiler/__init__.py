@@ -1,6 +1,6 @@
 """`tape.compile`: record a function once, and then run it without Python between the ops.
 
-function   the callable that users get, and its cache of plans
+function   the callable that users get, and its cache of plans by `signatures`
 tracing    runs the function on a graph that watches it, with `arguments` as stand-ins
 lowering   says each op in a few primitives, which make up a `program`
 batching   merges a weight's independent mat-vecs into one product

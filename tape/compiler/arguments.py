@@ -11,6 +11,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -39,7 +40,7 @@ class Unrecordable(BaseException):
 
     def __init__(self, what: str, cure: str) -> None:
         frame = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__package__", "").split(".")[0] in _LIBRARIES:
+        while frame.f_back and package_of(frame).split(".")[0] in ("tape", "numpy"):
             frame = frame.f_back
         super().__init__(
             f"tape.compile: {frame.f_code.co_filename}, line {frame.f_lineno}, {what}, which later "
@@ -47,7 +48,12 @@ class Unrecordable(BaseException):
         )
 
 
-_LIBRARIES = ("tape", "numpy")
+class NotLowered(BaseException):
+    """Stops a recording: the function must run on the plain tape, for this reason."""
+
+
+def package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__package__") or ""  # a script has None
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -123,6 +129,12 @@ class Argument(NDArrayOperatorsMixin):
         whole, later_key = self._recipe, recipe(key)
         at = self._positions[key]
         return Argument(self._value[key], lambda args: whole(args)[later_key(args)], self._root, at)
+
+    def __copy__(self) -> Argument:
+        return self
+
+    def __deepcopy__(self, _: Any) -> Argument:
+        return self
 
     @property
     def T(self) -> Argument:

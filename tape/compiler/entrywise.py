@@ -8,6 +8,7 @@ import numpy as np
 
 from tape.compiler import arguments
 from tape.compiler.assembly import Value
+from tape.compiler.program import Steps
 from tape.compiler.sources import Sources
 from tape.kernels.machine import Op
 from tape.ops import activations, arithmetic, noise
@@ -27,20 +28,22 @@ class Entrywise:
         return self._p.entrywise(op, self._alike(a, b))
 
     def add(self, a: Any, b: Any) -> Value:
-        return self._p.entrywise(Op.ADD, self._alike(a, b), None, None)
+        return self._p.entrywise(Op.ADD, self._alike(a, b), lambda _: [], lambda _: [])
 
     def sub(self, a: Any, b: Any) -> Value:
-        inputs = self._alike(a, b)
-        return self._p.entrywise(Op.SUB, inputs, None, lambda y: self._p.broadcast(-1.0, y.shape))
+        return self._p.entrywise(Op.SUB, self._alike(a, b), lambda _: [], self._negated)
+
+    def _negated(self, y: Value) -> Steps:
+        return [(Op.MUL, self._p.broadcast(-1.0, y.shape))]
 
     def mul(self, a: Any, b: Any) -> Value:
         a, b = self._alike(a, b)
-        return self._p.entrywise(Op.MUL, (a, b), lambda _: b, lambda _: a)
+        return self._p.entrywise(Op.MUL, (a, b), lambda _: [(Op.MUL, b)], lambda _: [(Op.MUL, a)])
 
     def div(self, a: Any, b: Any) -> Value:
         a, b = self._alike(a, b)
         return self._p.entrywise(
-            Op.DIV, (a, b), lambda _: self.div(1, b.fixed), lambda y: self.div(self.neg(y), b.fixed)
+            Op.DIV, (a, b), lambda _: [(Op.DIV, b)], lambda y: [(Op.DIV, b), (Op.MUL, self.neg(y))]
         )
 
     def neg(self, x: Any) -> Value:
@@ -52,25 +55,25 @@ class Entrywise:
         a, b = self._alike(a, b)
         u, v = a.fixed, b.fixed
 
-        def by_base(_: Value) -> Value:
+        def by_base(_: Value) -> Steps:
             lower = self.where(self._test(Op.EQUAL, v, 0), 0, self.sub(v, 1))
-            return self.mul(v, self.power(u, lower))
+            return [(Op.MUL, self.mul(v, self.power(u, lower)))]
 
-        def by_exponent(y: Value) -> Value:
-            return self.mul(y, self.log(self.where(self._test(Op.EQUAL, u, 0), 1, u)))
+        def by_exponent(y: Value) -> Steps:
+            return [(Op.MUL, self.mul(y, self.log(self.where(self._test(Op.EQUAL, u, 0), 1, u))))]
 
         return self._p.entrywise(Op.POWER, (a, b), by_base, by_exponent)
 
     def exp(self, x: Any) -> Value:
-        return self._p.entrywise(Op.EXP, [self._value(x)], lambda y: y)
+        return self._p.entrywise(Op.EXP, [self._value(x)], lambda y: [(Op.MUL, y)])
 
     def log(self, x: Any) -> Value:
         x = self._value(x)
-        return self._p.entrywise(Op.LOG, [x], lambda _: self.div(1, x.fixed))
+        return self._p.entrywise(Op.LOG, [x], lambda _: [(Op.DIV, x)])
 
     def log1p(self, x: Any) -> Value:
         x = self._value(x)
-        return self._p.entrywise(Op.LOG1P, [x], lambda _: self.div(1, self.add(1, x.fixed)))
+        return self._p.entrywise(Op.LOG1P, [x], lambda _: [(Op.DIV, self.add(1, x.fixed))])
 
     def xlogy(self, a: Any, b: Any) -> Value:
         edge = self.add(self._test(Op.LESS, b, 0), self._test(Op.EQUAL, b, 0))
@@ -78,7 +81,7 @@ class Entrywise:
         return self.mul(a, self.log(self.where(self.mul(edge, self._test(Op.EQUAL, a, 0)), 1, b)))
 
     def sqrt(self, x: Any) -> Value:
-        return self._p.entrywise(Op.SQRT, [self._value(x)], lambda y: self.div(0.5, y))
+        return self._p.entrywise(Op.SQRT, [self._value(x)], lambda y: [(Op.DIV, self.add(y, y))])
 
     def abs(self, x: Any) -> Value:
         sign = self.sub(self._test(Op.LESS, 0, x), self._test(Op.LESS, x, 0))

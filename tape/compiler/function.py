@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import threading
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any, overload
@@ -13,11 +14,11 @@ from typing import Any, overload
 import numpy as np
 
 from tape import rules
-from tape.compiler import arguments
-from tape.compiler.arguments import CompileError, Unrecordable
+from tape.compiler import arguments, signatures
+from tape.compiler.arguments import CompileError, NotLowered, Unrecordable
 from tape.compiler.plan import Plan
 from tape.compiler.runners import FINISHED, OneEntry, WholeStep
-from tape.compiler.tracing import NotLowered, Probe, Tracer
+from tape.compiler.tracing import Probe, Tracer
 from tape.core import Tensor, _wrap
 from tape.graph import G, Graph
 
@@ -72,68 +73,49 @@ class Compiled:
         self._backward = like.recording
         self._plans: dict[Any, Any] = {}  # most recently used last; a string says why there is none
         self._warned = False
+        self._attribute = self._name
         self._lock = threading.RLock()
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
         graph = args[0] if args and isinstance(args[0], Graph) else None
         if graph is not None:
-            if type(graph) is not Graph or graph._observer:  # a tool, which wants to see each op
-                return self._inline(graph, args[1:], named)
             args = args[1:]
-        if named:
-            args = self._positional(args, named)
+            if type(graph) is not Graph or graph._observer:  # a tool, which wants to see each op
+                return self._inline(graph, args, named)
+        like = self._like if graph is None else graph
         flat: list[Any] = []
+        signature = signatures.describe((*args, *named.values()), flat, like._pass)
         mode = None if graph is None else (graph.recording, graph.training)
-        key = mode, self._describe(args, flat, graph)
+        key = signature, tuple(named), mode
         with self._lock:
             plan = self._plans.pop(key, None)
             if plan is None or not (type(plan) is str or plan.bind(flat)):
-                plan = self._try_recording(key[1], flat, graph)
+                plan = self._try_recording(key, flat, graph)
                 if isinstance(plan, BaseException):
-                    return self._after_stop(plan, key, args, graph)
+                    return self._after_stop(plan, key, graph, args, named)
             self._keep(key, plan)
             if type(plan) is not str:
-                return plan.run(flat, self._like if graph is None else graph)
+                return plan.run(flat, like)
         if graph is not None:
-            return self._inline(graph, args, {})
+            return self._inline(graph, args, named)
         graph = self._new(Graph)
-        return self._finish(graph, self._inline(graph, args, {}))
+        return self._finish(graph, self._inline(graph, args, named))
 
-    def _positional(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        bound = inspect.signature(self._fn).bind(None, *args, **named)
-        bound.apply_defaults()
-        if bound.kwargs:
-            raise TypeError(f"tape.compile: {next(iter(bound.kwargs))} must be positional")
-        return bound.args[1:]
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
 
-    def _describe(self, args: Any, flat: list[Any], graph: Graph | None) -> tuple[Any, ...]:
-        """Flatten the arguments, and return all about them that a plan depends on."""
-        key: list[Any] = [type(args)]
-        user = graph._pass if graph is not None else self._like._pass
-        for x in args:
-            kind = type(x)
-            if issubclass(kind, Tensor):
-                origin, data = x._origin, x.data
-                wanted = x.requires_grad and (origin is user or not rules.is_foreign(x, user))
-                key.append((Tensor, data.shape, data.dtype, wanted, wanted and origin is None))
-            elif x is None or kind in (int, float, bool):
-                key.append(kind)
-            elif kind is np.ndarray or issubclass(kind, (np.generic, np.memmap)):
-                key.append((kind, x.shape, x.dtype))
-            elif kind is list and x and all(type(item) is int for item in x):  # ids
-                x = np.array(x)
-                key.append((np.ndarray, x.shape, x.dtype))
-            elif issubclass(kind, (tuple, list)):
-                key.append(self._describe(x, flat, graph))
-                continue
-            else:
-                raise TypeError(
-                    "tape.compile: arguments are arrays, numbers, tensors, None or tuples of "
-                    f"those, not {kind.__name__}. Close over anything else; and inside a compiled "
-                    "function, call another with `g` first"
-                )
-            flat.append(x)
-        return tuple(key)
+    def __get__(self, instance: Any, owner: type | None = None) -> Compiled:
+        """As a method: each instance gets plans of its own, for its own tensors."""
+        if instance is None or not inspect.isfunction(self._fn):
+            return self
+        bound = Compiled(types.MethodType(self._fn, instance), self._like)
+        return vars(instance).setdefault(self._attribute, bound)  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy records anew, as a plan holds the addresses of the original's tensors."""
+        like = self._like
+        settings = {"rng": like.rng, "training": like.training, "backward": like.recording}
+        return functools.partial(compile, **settings), (self._fn,)
 
     def _try_recording(self, key: Any, flat: list[Any], graph: Graph | None) -> Any:
         """A plan, or the exception that stopped its recording."""
@@ -148,7 +130,10 @@ class Compiled:
         like = self._like if graph is None else graph
         tracer = Tracer(like.recording, like.training)
         stand_ins = [tracer.sources.stand_in(i, x, graph) for i, x in enumerate(flat)]
-        result = tracer.trace(self._fn, _rebuild(key, iter(stand_ins)))
+        values = signatures.rebuild(key[0], iter(stand_ins))
+        count = len(values) - len(key[1])
+        named = dict(zip(key[1], values[count:], strict=True))
+        result = tracer.trace(self._fn, values[:count], named)
         plan: Plan
         if graph is None:
             if (loss := self._loss(result)) is not None:
@@ -156,20 +141,23 @@ class Compiled:
             plan = WholeStep(tracer.sources, tracer.dtype(), result, loss)
         else:
             plan = OneEntry(tracer.sources, tracer.dtype(), result, self._name)
+        tracer._pass.finished = True  # a result that the function kept is a constant
         plan.bind(flat)
         return plan
 
-    def _after_stop(self, stop: BaseException, key: Any, args: Any, graph: Graph | None) -> Any:
+    def _after_stop(
+        self, stop: BaseException, key: Any, graph: Graph | None, args: Any, named: Any
+    ) -> Any:
         """A recording stopped. Run on the plain tape, which raises any ordinary error.
 
         A user's op reads values before it records, so only now can we tell it from a mistake.
         """
         if graph is not None:
-            result = self._inline(graph, args, {})
+            result = self._inline(graph, args, named)
             self._give_up(key, str(stop).removeprefix("tape.compile: "))
             return result
         probe = self._new(Probe)
-        result = self._inline(probe, args, {})
+        result = self._inline(probe, args, named)
         obstacle = probe.obstacle or (str(stop) if isinstance(stop, NotLowered) else None)
         if obstacle is None and isinstance(stop, Unrecordable):
             raise CompileError(str(stop)).with_traceback(stop.__traceback__)
@@ -223,32 +211,16 @@ class Compiled:
 
     def __str__(self) -> str:
         lines = [repr(self)] if self._plans else [f"<compiled {self._name}, not called yet>"]
-        for (mode, key), plan in list(self._plans.items()):
+        for (key, _, mode), plan in list(self._plans.items()):
             text = f"on the plain tape, because {plan}" if isinstance(plan, str) else plan
-            lines.append(f"{self._name}{_spell(key)}{' on a graph' if mode else ''}: {text}")
+            lines.append(
+                f"{self._name}{signatures.spell(key)}{' on a graph' if mode else ''}: {text}"
+            )
         return "\n".join(lines)
 
 
 def _is_group(x: Any) -> bool:
     return isinstance(x, tuple | list) and len(x) > 0
-
-
-def _is_nested(key: Any) -> bool:
-    return isinstance(key, tuple) and issubclass(key[0], tuple | list)
-
-
-def _rebuild(key: Any, leaves: Any) -> Any:
-    """The nested arguments that `key` describes, around these leaves."""
-    if not _is_nested(key):
-        return next(leaves)
-    items = [_rebuild(part, leaves) for part in key[1:]]
-    return key[0](*items) if hasattr(key[0], "_fields") else key[0](items)
-
-
-def _spell(key: Any) -> str:
-    if _is_nested(key):
-        return f"({', '.join(map(_spell, key[1:]))})"
-    return f"{key[2]}{list(key[1])}" if isinstance(key, tuple) else str(key.__name__)
 
 
 def _copied(x: Any) -> Any:

@@ -16,6 +16,8 @@ from tape.compiler.assembly import Assembler, Buffer, Value, new
 from tape.kernels import Array
 from tape.kernels.machine import Op
 
+Steps = list[tuple[Op, Value]]
+
 
 class Node(NamedTuple):
     inputs: tuple[Value, ...]
@@ -69,24 +71,26 @@ class Program:
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         return [self.broadcast(x, shape) for x in xs]
 
-    def entrywise(
-        self, op: Op, inputs: Sequence[Value], *slopes: Callable[[Value], Value] | None
-    ) -> Value:
-        """An instruction on values of one shape. An input's gradient is its slope(y) ⊙ dy.
+    def entrywise(self, op: Op, inputs: Sequence[Value], *rules: Callable[[Value], Steps]) -> Value:
+        """An instruction on values of one shape. With no rules, the result is a constant.
 
-        A slope of None is 1. With no slopes at all, the result is a constant.
+        An input's rule(y) gives the steps from dy to its gradient, such as [(Op.DIV, x)] for ln x.
+        They are the op's own steps: a slope worked out beforehand, 1/x, could overflow.
         """
-        y = new(inputs[0].shape, bool(slopes) and any(x.wanted for x in inputs))
-        factors: list[tuple[Value, Value | None]] = []
+        y = new(inputs[0].shape, bool(rules) and any(x.wanted for x in inputs))
+        chains: list[tuple[Value, Steps]] = []
 
         def backward(a: Assembler, dy: Value) -> None:
-            for x, factor in factors:
-                a.give(x, dy if factor is None else a.computed(Op.MUL, factor, dy))
+            for x, steps in chains:
+                dx = dy
+                for step, operand in steps:
+                    dx = a.computed(step, dx, operand)
+                a.give(x, dx)
 
         self.nodes.append(Node(tuple(inputs), y, lambda a: a.emit(op, *inputs, y), backward))
-        for x, slope in zip(inputs, slopes, strict=False):
+        for x, rule in zip(inputs, rules, strict=False):
             if x.wanted:
-                factors.append((x, slope(y.fixed) if slope else None))
+                chains.append((x, rule(y.fixed)))
         return y
 
     def activation(self, op: Op, x: Value, *settings: float) -> Value:

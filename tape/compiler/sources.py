@@ -10,7 +10,7 @@ import numpy as np
 
 from tape import rules
 from tape.compiler import arguments
-from tape.compiler.arguments import Argument, Recipe
+from tape.compiler.arguments import Argument, NotLowered, Recipe
 from tape.compiler.assembly import Value, new
 from tape.compiler.program import Program
 from tape.core import Tape, Tensor, _wrap
@@ -33,6 +33,12 @@ def wants_gradient(x: Tensor, graph: Tape | None) -> bool:
     return x.requires_grad and not rules.is_foreign(x, _NO_GRAPH if graph is None else graph._pass)
 
 
+def require_leaf(x: Tensor) -> None:
+    """Refuse to freeze a closed-over result: the next call will likely have another."""
+    if x._origin is not None:
+        raise NotLowered(f"it closes over an op's result {x.shape}; pass that as an argument")
+
+
 class Sources:
     """Turns whatever an op was given into a value of the program."""
 
@@ -50,7 +56,7 @@ class Sources:
     def stand_in(self, position: int, x: Any, graph: Tape | None) -> Any:
         """What the function gets in place of its flattened argument `x`, in a call on `graph`."""
         if not isinstance(x, Tensor):
-            return x if x is None else Argument(x, operator.itemgetter(position))
+            return Argument(x, operator.itemgetter(position))
         twin = _wrap(x.data, wants_gradient(x, graph), self._pass)
         wanted = twin.requires_grad and self._recording
         if wanted and x._origin is None:
@@ -92,8 +98,9 @@ class Sources:
         return value
 
     def _bind(self, x: Tensor, source: Tensor | int) -> Value:
-        wanted = x.requires_grad and self._recording and not rules.is_foreign(x, self._pass)
-        value = self.values[x] = new(x.shape, wanted)
+        if x is source:
+            require_leaf(x)
+        value = self.values[x] = new(x.shape, x.requires_grad and self._recording)
         value.buffer.region = 1 + 2 * len(self.bindings)
         value.buffer.shape, value.buffer.sparse = x.shape, x is source and type(x) is SparseTensor
         self.bindings.append(Binding(source, value, x.dtype, x.requires_grad))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -12,19 +12,15 @@ import numpy as np
 
 from tape import rules
 from tape.compiler import arguments, lowering
-from tape.compiler.arguments import CompileError, Unrecordable
+from tape.compiler.arguments import CompileError, NotLowered, Unrecordable
 from tape.compiler.assembly import Value
-from tape.compiler.sources import Sources
+from tape.compiler.sources import Sources, require_leaf
 from tape.core import Operand, Tensor, _wrap
 from tape.watching import WatchedGraph
 
 _SHAPE_READERS = {"shape", "ndim", "size", "dtype", "__len__"}
 _WRITERS = {"__init__", "_wrap"}
 _one_at_a_time = threading.RLock()
-
-
-class NotLowered(BaseException):
-    """Stops a recording: the function must run on the plain tape, for this reason."""
 
 
 class Probe(WatchedGraph):
@@ -42,6 +38,9 @@ class Probe(WatchedGraph):
             self._meet(f"the op {name!r} is not lowered")
         elif kwargs.get("lengths") is not None:
             self._meet(f"the op {name!r} is not lowered when it has lengths")
+        # A generator runs the caller's code, whose ops are not inside this one.
+        args = tuple(map(_drained, args))
+        kwargs = {key: _drained(x) for key, x in kwargs.items()}
         with self._inside():
             return self._run(name, op, args, kwargs)
 
@@ -74,9 +73,9 @@ class Tracer(Probe):
         self._lowering = lowering.Lowering(self.sources, training)
         self._computed_in: dict[np.dtype[Any], str] = {}  # the first op that gave each dtype
 
-    def trace(self, function: Callable[..., Any], args: Any) -> Any:
+    def trace(self, function: Callable[..., Any], args: Any, named: dict[str, Any]) -> Any:
         with _one_at_a_time, self._guarding_data(), self:
-            return function(self, *args)
+            return function(self, *args, **named)
 
     def dtype(self) -> np.dtype[Any]:
         """The one dtype that the program computes in."""
@@ -94,8 +93,6 @@ class Tracer(Probe):
         raise NotLowered(obstacle)
 
     def _run(self, name: str, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args = [list(x) if isinstance(x, Iterator) else x for x in args]  # each is read twice
-        kwargs = {key: list(x) if isinstance(x, Iterator) else x for key, x in kwargs.items()}
         result = op(*arguments.present(args), **arguments.present(kwargs))
         values: list[Value] = []
         _flatten(getattr(self._lowering, name)(*args, **kwargs), values)
@@ -116,6 +113,9 @@ class Tracer(Probe):
         return twin
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
+        for x in values:
+            if isinstance(x, Tensor) and x._origin is not self._pass:
+                require_leaf(x)
         if self._inside_op:
             return super().operands(*values)
         with self._inside():
@@ -156,7 +156,7 @@ class Tracer(Probe):
             caller = sys._getframe(2)
             if self._inside_op or threading.get_ident() != thread:
                 return
-            if caller.f_code.co_name not in allowed or caller.f_globals["__package__"] != "tape":
+            if caller.f_code.co_name not in allowed or arguments.package_of(caller) != "tape":
                 raise Unrecordable(
                     "uses the value of a tensor in Python",
                     "Compute with the graph's ops (g.where chooses, and g.stop_gradient makes a "
@@ -176,6 +176,12 @@ class Tracer(Probe):
             yield
         finally:
             type.__setattr__(Tensor, "data", slot)
+
+
+def _drained(x: Any) -> Any:
+    """A list in place of any other kind of iterable of operands."""
+    known = Tensor, np.ndarray, np.generic, tuple, str, range, arguments.Argument
+    return list(x) if not issubclass(type(x), known) and isinstance(x, Iterable) else x
 
 
 def _flatten(tree: Any, values: list[Value]) -> None:

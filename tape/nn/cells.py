@@ -14,6 +14,7 @@ from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.layers import Activation, activate, check_features, checked_activation
 from tape.nn.module import Module
+from tape.ops.checks import shape_of
 
 Pair = tuple[Tensor, Tensor]
 
@@ -280,13 +281,13 @@ def _start(
     if x is None:
         if cell.input_size:
             raise TypeError(f"{name}: x may be None only if input_size is 0")
-        x = np.zeros((*(np.shape(parts[0])[:-1] if parts else ()), 0))
+        x = np.zeros((*(shape_of(parts[0])[:-1] if parts else ()), 0))
     check_features(cell, x, (cell.input_size,))
-    shape = (*np.shape(x)[:-1], cell.hidden_size)
+    shape = (*shape_of(x)[:-1], cell.hidden_size)
     for part in parts:
-        if np.shape(part) != shape:
+        if shape_of(part) != shape:
             raise ValueError(
-                f"{name}: a state has shape {np.shape(part)}, "
-                f"but x of shape {np.shape(x)} needs {shape}"
+                f"{name}: a state has shape {shape_of(part)}, "
+                f"but x of shape {shape_of(x)} needs {shape}"
             )
     return g.operands(weight, x, *(parts or [np.zeros(shape)] * count))[1:]

@@ -21,6 +21,7 @@ from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.module import Module
 from tape.ops import checks
+from tape.ops.checks import shape_of
 
 
 class _Stack(Module):
@@ -77,7 +78,7 @@ class _Stack(Module):
         """A state's part for each layer and direction, once x and the state are seen to fit."""
         if isinstance(table, Module):
             raise TypeError(f"{type(self).__name__}: table= takes a matrix: `embedding.weight`")
-        shape, count = np.shape(x), len(self._names)
+        shape, count = shape_of(x), len(self._names)
         steps = shape[:-1] if table is None else shape
         if table is None and (len(steps) not in (1, 2) or shape[-1] != self.input_size):
             raise ValueError(
@@ -88,9 +89,9 @@ class _Stack(Module):
             return [None] * count
         if isinstance(state, tuple):
             raise TypeError(f"{type(self).__name__}: expected one array as a state, not a tuple")
-        if np.shape(state) != (needed := (count, *steps[1:], self.hidden_size)):
+        if shape_of(state) != (needed := (count, *steps[1:], self.hidden_size)):
             raise ValueError(
-                f"{type(self).__name__}: a state has shape {np.shape(state)}, but x of shape "
+                f"{type(self).__name__}: a state has shape {shape_of(state)}, but x of shape "
                 f"{shape} needs {needed}, with a row for each layer and direction"
             )
         if not isinstance(state, Tensor):  # a constant takes the layer's dtype

@@ -11,6 +11,7 @@ from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.module import Module
 from tape.ops import checks
+from tape.ops.checks import shape_of
 
 Activation = str | Callable[[Graph, Tensor], Tensor] | None
 ACTIVATIONS = (
@@ -182,8 +183,8 @@ class Conv1d(Module):
 
 def check_features(layer: Module, x: Any, features: tuple[int, ...]) -> None:
     """Refuse an input of another width, which might broadcast."""
-    if np.shape(x)[-len(features) :] != features:
+    if shape_of(x)[-len(features) :] != features:
         raise ValueError(
-            f"{type(layer).__name__}: x has shape {np.shape(x)}, "
+            f"{type(layer).__name__}: x has shape {shape_of(x)}, "
             f"but it must be (..., {', '.join(map(str, features))})"
         )

@@ -145,6 +145,10 @@ def members(module: Module, nested: bool = True) -> Iterator[tuple[str, Tensor |
         for key, value in items:
             if isinstance(value, int | float | str) or id(value) in above:  # a link to an owner
                 continue
+            if callable(value) and isinstance(inner := getattr(value, "__wrapped__", None), Module):
+                value = inner  # `tape.compile(cell)`
+                if id(value) in above:
+                    continue
             path, inside = f"{prefix}{key}", (*above, id(value))
             if isinstance(value, Tensor):
                 if value._origin is None:

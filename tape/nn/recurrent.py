@@ -12,6 +12,7 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn.module import Module
 from tape.ops import checks
+from tape.ops.checks import shape_of
 
 
 class Recurrent(Module):
@@ -63,9 +64,9 @@ class Recurrent(Module):
 def _valid_steps(g: Graph, lengths: Any, x: Tensor) -> Tensor:
     """(T, B), or (T,) for one example: zero at padding, and positive before it."""
     T, batch = len(x), x.shape[1:-1][:1]
-    if np.shape(lengths) not in ([batch] if batch else [(), (1,)]):
+    if shape_of(lengths) not in ([batch] if batch else [(), (1,)]):
         raise ValueError(
-            f"Recurrent: lengths has shape {np.shape(lengths)}, but x of shape {x.shape} "
+            f"Recurrent: lengths has shape {shape_of(lengths)}, but x of shape {x.shape} "
             "needs one length for each example"
         )
     g.check_values(partial(_check_lengths, T), lengths)

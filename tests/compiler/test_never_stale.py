@@ -1,5 +1,8 @@
 """What changes between calls is either seen, or refused with the line and the cure."""
 
+import copy
+import subprocess
+import sys
 import threading
 from collections import namedtuple
 from dataclasses import dataclass
@@ -241,7 +244,7 @@ class Box:
         (lambda g, w: g.backward(g.sum(w)), (), "return the loss"),
         (lambda g, w: g.sum(X), (), "constants alone"),
         (lambda g, w, x: g.vdot(w, x), (np.ones(3),), "vdot: the shapes"),
-        (lambda g, w, x: g.sum(w), ("text",), "not str"),
+        (lambda g, w, x: g.sum(w), ({},), "not dict"),
     ],
 )
 def test_other_mistakes_are_named(fn, args, message, w):
@@ -253,7 +256,61 @@ def test_other_mistakes_are_named(fn, args, message, w):
 def test_printing_shows_the_plan(w):
     step = tape.compile(lambda g, x, scale=2.0: g.sum(g.tanh(w * x)) * scale)
     assert "not called yet" in str(step)
-    step(x=X)
+    step(X, scale=2.0)
     assert "(float32[2], float)" in str(step)
     assert "tanh_backward" in str(step)
     assert "tensor0.grad" in str(step)
+
+
+def test_a_script_too_is_told_its_line(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import tape\nw = tape.Tensor(1)\ntape.compile(lambda g: w * w.item())()\n")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert "script.py, line 3, uses the value of a tensor" in done.stderr
+
+
+def test_switches_names_and_defaults_may_be_branched_on(w):
+    @tape.compile
+    def step(g, x, negate=False, *, how="sum"):
+        y = getattr(g, how)(w * copy.copy(x))
+        return -y if negate is True else y
+
+    found = [step(X), step(X, True), step(X, how="max"), step(how="max", x=X * 2, negate=True)]
+    assert [y.item() for y in found] == [11, -11, 8, -16]
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_a_closed_over_result_is_not_frozen(record, w):
+    scaled = tape.compile(lambda g, x: g.vdot(encoded, x))
+    found = []
+    with pytest.warns(UserWarning, match="closes over an op's result"):
+        for scale in (1, 2):
+            g = Graph(record=record)
+            encoded = g.mul(w, scale)
+            found.append(scaled(g, X).item())
+    assert found == [11, 22]
+
+
+def test_a_result_that_the_function_kept_is_a_constant(w):
+    kept = []
+    tape.compile(lambda g: (kept.append(w * 2), g.sum(w))[1])()
+    assert not Graph().tanh(kept[0]).requires_grad
+
+
+class Model(nn.Module):
+    def __init__(self, seed):
+        self.layer = tape.compile(nn.Linear(2, 1, rng=seed))
+
+    @tape.compile
+    def step(self, g, x):
+        return g.sum(self.layer(g, x))
+
+
+def test_a_module_keeps_its_compiled_parts_and_each_copy_has_its_own():
+    first, second = Model(0), Model(1)
+    assert list(first.state_dict()) == ["layer.weight", "layer.bias"]
+    assert first.step(X).item() != second.step(X).item()
+    third = copy.deepcopy(first)
+    third.step(X)
+    assert first.parameters()[1].grad.tolist() == [1]
+    assert third.parameters()[1].grad.tolist() == [2]

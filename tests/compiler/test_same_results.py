@@ -217,3 +217,42 @@ def test_a_sparse_table_agrees_alone_and_tied():
         twins = Twins(fn, [table])
         twins(np.array([[1, 1], [2, 5]]))
         twins(np.array([[0, 3], [3, 3]]))
+
+
+def test_ops_inside_a_generator_are_recorded():
+    w = Tensor([1.0, 2.0], dtype=float)
+
+    def fn(g, x):
+        return weighted(g, [g.stack(g.tanh(h) for h in [w * x, w + x]), g.concat(map(g.exp, [w]))])
+
+    twins = Twins(fn, [w])
+    twins(0.0)
+    twins(1.0)
+
+
+def test_lists_stay_lists_and_work_where_arrays_do():
+    table = Tensor(np.random.default_rng(0).normal(size=(4, 4)))
+    layer = nn.Recurrent(cell := nn.GRUCell(4, 4, rng=0, dtype=np.float64))
+
+    def fn(g, ids, lengths, x):
+        y, _ = layer(g, g.lookup(table, [[0, 0]] + ids[:-1]), lengths=lengths)  # noqa: RUF005
+        return losses.cross_entropy(g, y, ids) + losses.cross_entropy(g, cell(g, x)[0], x)
+
+    twins = Twins(fn, [table, *layer.parameters()])
+    twins([[1, 2], [3, 0], [2, 2]], (3, 2), [0.1, 0.2, 0.3, 0.4])
+    twins([[0, 1], [1, 1], [3, 0]], (1, 3), [0.5, 0.0, 0.0, 0.5])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g, z: losses.kl_divergence(g, g.softmax(z), np.float32([1, 0])),
+        lambda g, z: g.sum(g.xlogy(p := g.softmax(z), p)),
+        lambda g, z: g.sum(g.where([True, False], g.div(1, g.exp(z / 1.5)), 0)),
+    ],
+)
+def test_a_slope_that_alone_would_overflow_makes_no_nan(fn):
+    z = Tensor([0.0, -95.0])
+    tape.compile(fn)(z)
+    assert np.isfinite(z.grad).all()
+    Twins(fn, tolerance=1e-6)(Tensor(z.data))
