@@ -102,7 +102,7 @@ def compare_losses(reference: Lane, lane: Lane) -> None:
 
 
 def _rivals(lane: Lane, lanes: list[Lane]) -> list[Lane]:
-    """The lanes that differ from this one in their way alone, and itself. tape's all stand alone."""
+    """The lanes that differ from this one in their way alone, and itself. Ours stand alone."""
     if lane.contender == "tape":
         return [lane]
     key = lane.workload, lane.contender, lane.threads
