@@ -67,7 +67,7 @@ class Batch:
                 f"an example make one term together. Pass a per-example mask of shape {examples}"
             )
         self.require("mask", mask, domains.MASK)
-        mask = g.where(mask, mask, 0)  # a learned mask, too, gets no gradient where it is 0
+        mask = g.relu(mask)  # a learned mask, too, gets no gradient where it is 0
         if self.per_example or not self.shape:
             return mask if mask.shape == examples else g.reshape(mask, examples)
         if mask.shape == self.shape:

@@ -75,6 +75,7 @@ def test_a_frozen_tensor_takes_the_dtype_of_one_that_wants_a_gradient():
 def test_a_scalar_works_as_a_number():
     x = Tensor(0.5)
     assert (x.item(), float(x), f"{x:.2f}", bool(x)) == (0.5, 0.5, "0.50", True)
+    assert f"{x}" == "0.5"
     with pytest.raises(ValueError, match=r"\(2,\) is not one number"):
         float(Tensor([1, 2]))
 

@@ -1,6 +1,7 @@
 """The options of the `tape` command."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     top = _Parser(prog="tape", description="Train a recurrent net on text, and let it write more.")
     top.add_argument("--version", action="version", version=f"tape {tape.__version__}")
     commands = top.add_subparsers(dest="command", required=True)
@@ -27,7 +28,10 @@ def parser() -> argparse.ArgumentParser:
         if name != "train":
             command.add_argument("model", metavar="MODEL", help="a file from `tape train`")
         add_options(command)
-    return top
+    if argv and argv[0] in commands.choices:  # argparse lets options stand between files only here
+        named = argparse.Namespace(command=argv[0])
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:], named)
+    return top.parse_args(argv)
 
 
 def _option(owner: Any, name: str, kind: Any, meaning: str, **more: Any) -> None:

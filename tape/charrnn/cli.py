@@ -29,7 +29,10 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    args = arguments.parser().parse_args(argv)
+    for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, stream) is None:  # it was closed, as by `>&-`
+            setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
+    args = arguments.parse(sys.argv[1:] if argv is None else argv)
     try:
         if args.command != "train" and getattr(args, "threads", None) is not None:
             tape.set_num_threads(checked({"threads": args.threads})["threads"])

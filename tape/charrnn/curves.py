@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
-from tape.charrnn.reading import PathLike
+from tape.charrnn.reading import PathLike, is_log
 from tape.files import atomic_write
 
 _PICTURES = ("png", "svg", "pdf", "jpg", "jpeg")
@@ -21,6 +21,12 @@ def open_log(path: PathLike, step: int) -> TextIO:
             lines.pop()
         os.truncate(path, sum(map(len, lines)))
     return open(path, "a" if step else "w", encoding="utf-8", buffering=1)
+
+
+def require_log(path: PathLike | None) -> None:
+    """A resumed run adds to its log, which would spoil any other file."""
+    if path is not None and os.path.isfile(path) and os.path.getsize(path) and not is_log(path):
+        raise FileExistsError(f"--log {path} exists and is not a training log; choose another name")
 
 
 def _after(line: bytes, step: int) -> bool:

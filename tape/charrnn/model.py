@@ -16,7 +16,7 @@ from tape.charrnn.network import Network
 from tape.charrnn.reading import PathLike
 from tape.charrnn.sampling import Picker
 from tape.charrnn.settings import Settings, number, training_length
-from tape.charrnn.text import Ids, Source, as_text, translation
+from tape.charrnn.text import Ids, Source, as_text, refuse_path, translation
 
 Seed = int | np.random.Generator | None
 
@@ -118,6 +118,7 @@ class Model:
 
     def score(self, text: Source) -> Score:
         """How well the model predicts each character of `text` from those before it."""
+        refuse_path("score", text)
         text = as_text(text, self.raw)
         if not len(text):
             raise ValueError(f"{text.name} is empty: there is nothing to score")

@@ -23,6 +23,7 @@ class Cell(NamedTuple):
 CELLS = {
     "lstm": Cell(nn.LSTM, True, 2, (4, 4, 8), 14),
     "gru": Cell(nn.GRU, True, 1, (3, 3, 6), 14),
+    "gru-reset-before": Cell(partial(nn.GRUCell, reset_after=False), False, 1, (3, 3, 6), 50),
     "rnn": Cell(nn.RNN, True, 1, (1, 1, 2), 7),
     "mlstm": Cell(nn.MultiplicativeLSTMCell, False, 2, (5, 5, 8), 60),
     "nested-lstm": Cell(nn.NestedLSTMCell, False, 3, (4, 12, 16), 100),

@@ -39,13 +39,22 @@ def find_files(paths: Iterable[PathLike], exclude: Iterable[PathLike] = ()) -> l
     return files
 
 
+def is_log(path: PathLike) -> bool:
+    """Whether a file starts as those from `--log` do."""
+    with open(path, "rb") as file:
+        line = file.readline(1000)
+    return line.startswith(b'{"step": ') and b'"chars_per_second"' in line
+
+
 def _walk(folder: str) -> Iterator[str]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith(".") or entry.name in _CLUTTER:
             continue
         if entry.is_dir(follow_symlinks=False):
             yield from _walk(entry.path)
-        elif entry.is_file() and Path(entry.name).suffix != ".safetensors":
+        elif (
+            entry.is_file() and Path(entry.name).suffix != ".safetensors" and not is_log(entry.path)
+        ):
             yield entry.path
 
 

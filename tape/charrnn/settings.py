@@ -122,6 +122,8 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
 def training_length(characters: int, val_fraction: float) -> int:
     """Where the held-out end starts. A text that is too short to split is trained on whole."""
     length = int(characters * (1 - val_fraction))
+    if length < 2 and val_fraction > 0.5:
+        raise ValueError(f"--val-fraction {val_fraction} leaves nothing of the text to train on")
     return length if length >= 2 and characters - length >= 2 else characters
 
 

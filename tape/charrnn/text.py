@@ -82,7 +82,7 @@ def read_text(
         name = "the Python language reference"
         return as_text(reference.encode() if raw else reference, raw, name)
     files = reading.find_files(paths, exclude)
-    name = reading.name_of(files[0]) if len(files) == 1 else f"{len(files)} files"
+    name = reading.name_of(files[0]) if len(files) == 1 else f"the text of {len(files)} files"
     text = Text(_joined(files, encoding, raw), name, raw, encoding)
     text.files = files
     return text
@@ -105,6 +105,14 @@ def _python_reference() -> str:
         raise ValueError("this Python comes without its language reference: name a text") from None
     paragraphs = re.split(r"\n\s*\n", "\n\n".join(topics.values()))
     return "\n\n".join(dict.fromkeys(part.strip("\n") for part in paragraphs)) + "\n"
+
+
+def refuse_path(caller: str, source: Source) -> None:
+    """A string is the text itself, so one that looks like a path and is one must be a mistake."""
+    if not isinstance(source, str) or len(source) > 4096 or not source.strip("./"):
+        return
+    if os.path.exists(source) and (caller == "train" or "." in source or "/" in source):
+        raise ValueError(f"{caller} takes the text itself; to read it, pass read_text({source!r})")
 
 
 def as_text(source: Source, raw: bool | None = None, name: str = "the text") -> Text:

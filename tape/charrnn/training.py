@@ -13,7 +13,7 @@ from tape.charrnn import settings as options
 from tape.charrnn.model import Model
 from tape.charrnn.reading import PathLike
 from tape.charrnn.reporting import Reporter
-from tape.charrnn.text import Source, as_text
+from tape.charrnn.text import Source, as_text, refuse_path
 from tape.charrnn.trainer import Trainer
 from tape.parallel import Group
 
@@ -55,8 +55,7 @@ def train(
         raise ValueError("--resume goes on with the file in --out, and so cannot go with --force")
     if extend_vocab and init_from is None:
         raise ValueError("--extend-vocab adds to a model's characters, so it needs --init-from")
-    if isinstance(text, str) and len(text) < 4096 and os.path.isfile(text):
-        raise ValueError(f"train takes the text itself; for the file, pass read_text({text!r})")
+    refuse_path("train", text)
     if group and "threads" not in given and not resume:
         given["threads"] = _share_of_cores(group)
 
@@ -70,6 +69,7 @@ def train(
         starting.require_outputs(outputs, text, may_exist=resume or force)
         curves.require_plottable(plot)
         if resume and out is not None:
+            curves.require_log(log)
             start = starting.resumed(out, text, given, ranks)
         elif init_from is not None:
             start = starting.from_model(init_from, text, given, ranks, extend_vocab)

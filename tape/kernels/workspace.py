@@ -19,6 +19,11 @@ _SMALL = 1 << 17  # bytes; the allocator reuses smaller arrays well enough
 _MOST_IDLE = 1 << 29  # bytes kept for reuse
 _ALIGNMENT = 64
 
+# Results cannot be pooled, and glibc hands the top of its heap back to the system as soon as twice
+# the largest block that it has seen freed is idle there: a step's results would fault in anew each
+# time. So let it see one large block, which is never touched and costs nothing.
+np.empty(1 << 24, np.uint8)
+
 # A deque's append and pop are atomic, so threads and finalizers need no lock.
 _idle: deque[Array] = deque(maxlen=64)
 

@@ -122,6 +122,8 @@ class Optimizer:
         return MappingProxyType(self._settings)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate":
+            raise AttributeError(f"{self._name}: the learning rate is called lr")
         if name == "betas" or name in getattr(self, "_settings", ()):  # it would have no effect
             raise AttributeError(f"{self._name}: {name} is fixed; only lr can be changed")
         super().__setattr__(name, value)

@@ -87,3 +87,41 @@ def test_a_missing_file_or_command_gets_one_line(refused):
     assert r"no\nsuch: No such file" in refused("train --out m", "no\nsuch")
     assert "--out" in refused("train words.txt")
     assert "tape --help" in refused("")
+
+
+def test_options_may_stand_between_files(run):
+    status, _, err = run("train words.txt --out m words.txt --steps 2 --hidden 8")
+    assert status == 0 and "2 files" in err
+
+
+def test_resuming_adds_to_no_file_but_a_log(run, refused):
+    run("train words.txt --out m --steps 2 --hidden 8 --log log")
+    Path("notes").write_text("mine\n")
+    assert "not a training log" in refused("train words.txt --out m --resume --steps 4 --log notes")
+    assert Path("notes").read_text() == "mine\n"
+    assert run("train words.txt --out m --resume --steps 4 --log log").status == 0
+
+
+def test_a_log_in_the_text_folder_is_not_text(run, words):
+    Path("texts").mkdir()
+    Path("texts/words").write_bytes(words.encode())
+    run("train texts --out m --steps 2 --hidden 8 --log texts/run")
+    assert json.loads(run("score m texts --json").out)["characters"] == len(words)
+
+
+def test_a_path_is_not_taken_for_the_text(folder, trained):
+    with pytest.raises(ValueError, match="read_text"):
+        charrnn.load(trained).score("words.txt")
+    with pytest.raises(ValueError, match="read_text"):
+        charrnn.train(str(folder))
+
+
+def test_holding_everything_out_is_refused(refused):
+    assert "--val-fraction" in refused("train words.txt --out m --val-fraction 0.9999")
+
+
+def test_closed_streams_give_no_traceback(run, trained, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        assert run("info", trained).status == 0
+        sys.stdout.close()

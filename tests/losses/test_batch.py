@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tape
 from tape import Graph, Tensor, losses
 from tests.losses.table import CASES, label, sign, value_and_gradient
 
@@ -190,3 +191,8 @@ def test_shapes_do_not_broadcast(case):
 def test_a_loss_with_one_term_per_example_refuses_a_per_output_mask(case):
     with pytest.raises(ValueError, match=r"per-output mask .* make one term together"):
         case(Graph(), *case.draw(SHAPE), mask=np.ones(SHAPE))
+
+
+def test_a_float_mask_with_a_zero_passes_the_gradient_check():
+    report = tape.gradcheck(lambda g, a, m: losses.l2(g, a, [0, 0], mask=m), [1.0, 2.0], [1.0, 0.0])
+    assert "kink" in str(report)
