@@ -86,7 +86,7 @@ def _rows(x: Array) -> Array:
 
 
 def _product(a: Array, b: Array) -> Array:
-    return blas.product(a, b) if a.ndim == b.ndim == 2 else blas.stacked_product(a, b)
+    return blas.product(a, b) if a.ndim == b.ndim == 2 else blas.on_one_thread(a, b)
 
 
 def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:

@@ -4,14 +4,10 @@ BLAS's own threads spin while they wait, which starves ours and any other proces
 length of a product it is held to one thread, and we split the rows ourselves.
 """
 
-import functools
-import os
-import threading
-from typing import Any
-
 import numpy as np
 
 from tape.kernels import Array, products, threads, workspace
+from tape.kernels.blas_threads import one_thread
 
 CACHED = 1 << 16  # entries of a left side that our own kernel can read transposed at full speed
 _FEW_ROWS = 3  # mat-vecs that cost less than packing the matrix
@@ -40,15 +36,14 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
             a, products.packed(b.T if transposed else b, transposed), y, products.ASSIGN
         )
     else:
-        with one_thread:
-            threads.split(lambda i, j: np.matmul(a[i:j], b, out=y[i:j]), m, m * n * k, least=16)
+        threads.split(lambda i, j: on_one_thread(a[i:j], b, y[i:j]), m, m * n * k, least=16)
     return y
 
 
-def stacked_product(a: Array, b: Array) -> Array:
-    """a @ b, where either is a stack of matrices."""
+def on_one_thread(a: Array, b: Array, out: Array | None = None) -> Array:
+    """a @ b by BLAS, in the calling thread. Either may be a stack of matrices."""
     with one_thread:
-        return np.matmul(a, b)  # type: ignore[no-any-return]
+        return np.matmul(a, b, out=out)  # type: ignore[no-any-return]
 
 
 def add_product(a: Array, b: Array, out: Array) -> None:
@@ -62,47 +57,3 @@ def add_product(a: Array, b: Array, out: Array) -> None:
         products.add_outer_products(a.T, np.ascontiguousarray(b), panels, out)
     else:
         out += product(a, b, workspace.empty(out.shape, out.dtype))
-
-
-@functools.cache
-def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-class _OneThread:
-    """Holds BLAS to one thread from the first entry, by any thread, until the last exit."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._inside = 0
-        self._found: list[tuple[Any, int]] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._inside:
-                counts = [(library, library.get_num_threads()) for library in _libraries()]
-                self._found = [(library, count) for library, count in counts if count != 1]
-                for library, _ in self._found:
-                    library.set_num_threads(1)
-            self._inside += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                for library, count in self._found:
-                    library.set_num_threads(count)
-
-    def after_fork(self) -> None:
-        """The threads that were inside do not exist in the child."""
-        self._lock = threading.Lock()
-        if self._inside:
-            self._inside = 1
-            self.__exit__()
-
-
-one_thread = _OneThread()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=one_thread.after_fork)

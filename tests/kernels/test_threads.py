@@ -12,6 +12,7 @@ import threadpoolctl
 import tape
 from tape import Graph, Tensor
 from tape.kernels import threads
+from tape.kernels.blas_threads import one_thread
 
 
 def step(seed=0):
@@ -166,6 +167,28 @@ def test_blas_keeps_its_thread_count(set_threads):
             set_threads(1)
             Graph().matmul(huge, huge)
         assert counts() == before
+
+
+def blas_counts():
+    pools = threadpoolctl.threadpool_info()
+    return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+
+
+@pytest.mark.skipif(not blas_counts(), reason="this BLAS has no thread count")
+def test_any_thread_can_hold_blas_and_can_still_set_a_limit_of_its_own():
+    def held():
+        with one_thread:
+            return blas_counts()
+
+    def limited():
+        with threadpoolctl.threadpool_limits(3, "blas"):
+            return held(), blas_counts()
+
+    with ThreadPoolExecutor(1) as pool:
+        with threadpoolctl.threadpool_limits(2, "blas"):
+            assert held() == pool.submit(held).result() == {1}
+        assert held() == {1}
+        assert pool.submit(limited).result() == ({1}, {3})
 
 
 def test_floating_point_settings_are_left_as_found(set_threads):
