@@ -43,7 +43,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
 def on_one_thread(a: Array, b: Array, out: Array | None = None) -> Array:
     """a @ b by BLAS, in the calling thread. Either may be a stack of matrices."""
     with one_thread:
-        return np.matmul(a, b, out=out)  # type: ignore[no-any-return]
+        return np.matmul(a, b, out=out)
 
 
 def add_product(a: Array, b: Array, out: Array) -> None:
