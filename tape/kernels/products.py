@@ -10,7 +10,17 @@ import numpy as np
 
 from tape.kernels import Array, workspace
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.vector import BYTES, entry, lanes, load, load_whole, splat, store, total
+from tape.kernels.vector import (
+    BYTES,
+    entry,
+    fits_one_register,
+    lanes,
+    load,
+    load_whole,
+    splat,
+    store,
+    total,
+)
 
 # For `multiply`. Numba would compile it anew for each of Python's own True and False.
 ASSIGN, ADD = np.False_, np.True_
@@ -111,71 +121,90 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
 
 
 @inlined
-def _finish(row: Array, j: int, sums: Array, adding: bool) -> None:
-    store(row, j, load(row, j) + sums if adding else sums)
+def _added(sums: Any, x: Any, right: Any) -> Any:
+    return sums[0] + x * right[0], sums[1] + x * right[1]
 
 
 @inlined
-def _tile(
-    height: Any, rows: int, left: Any, panel: Array, c: Array, i: int, j: int, add: Any
-) -> None:
-    """c[i : i+rows, j : j+lanes] (+)= some rows of the left side @ panel.
+def _finish(row: Array, j: int, sums: Any, both: Any, adding: bool) -> None:
+    store(row, j, load(row, j) + sums[0] if adding else sums[0])
+    if both:
+        j += lanes(row)
+        store(row, j, load(row, j) + sums[1] if adding else sums[1])
+
+
+@inlined
+def _tile(height: Any, rows: int, left: Any, right: Any, c: Array, i: int, j: int) -> None:
+    """c[i : i+rows, j:] (+)= some rows of the left side @ one panel or two.
 
     `left` is an array, the flat index to start at, and the steps to the next row and column.
-    `height` ≥ `rows` is a constant at each call, so the branches on it compile away and the sums
-    stay in registers.
+    `right` is two panels, whether to use both, and whether to add. `both` and `height` ≥ `rows`
+    are constants at each call, so unused sums compile away and the others stay in registers.
     """
     a, at, down, across = left
+    panel, other, both, add = right
     second, fourth = min(1, rows - 1) * down, min(3, rows - 1) * down
-    s0 = s1 = s2 = s3 = s4 = s5 = splat(a, 0)
+    s0 = s1 = s2 = s3 = s4 = s5 = splat(a, 0), splat(a, 0)
     for p in range(len(panel)):
-        v = load_whole(panel, p * lanes(a))
-        s0 += entry(a, at) * v
-        s1 += entry(a, at + second) * v
+        v = load_whole(panel, p * lanes(a)), load_whole(other, p * lanes(a))
+        s0 = _added(s0, entry(a, at), v)
+        s1 = _added(s1, entry(a, at + second), v)
         if height > 2:
-            s2 += entry(a, at + 2 * down) * v
-            s3 += entry(a, at + fourth) * v
+            s2 = _added(s2, entry(a, at + 2 * down), v)
+            s3 = _added(s3, entry(a, at + fourth), v)
         if height > 4:
-            s4 += entry(a, at + 4 * down) * v
+            s4 = _added(s4, entry(a, at + 4 * down), v)
         if height > 5:
-            s5 += entry(a, at + 5 * down) * v
+            s5 = _added(s5, entry(a, at + 5 * down), v)
         at += across
-    _finish(c[i], j, s0, add)
+    _finish(c[i], j, s0, both, add)
     if rows > 1:
-        _finish(c[i + 1], j, s1, add)
+        _finish(c[i + 1], j, s1, both, add)
     if height > 2:
-        _finish(c[i + 2], j, s2, add)
+        _finish(c[i + 2], j, s2, both, add)
     if height > 2 and rows > 3:
-        _finish(c[i + 3], j, s3, add)
+        _finish(c[i + 3], j, s3, both, add)
     if height > 4:
-        _finish(c[i + 4], j, s4, add)
+        _finish(c[i + 4], j, s4, both, add)
     if height > 5:
-        _finish(c[i + 5], j, s5, add)
+        _finish(c[i + 5], j, s5, both, add)
+
+
+@inlined
+def _column(left: Any, right: Any, c: Array, i: int, j: int) -> None:
+    """The tiles of up to `_ROWS` rows from row i. Their heights are even: 25 rows are 5 of 5."""
+    a, at, down, across = left
+    block = min(_ROWS, len(c) - i)
+    tiles = (block + _TILE - 1) // _TILE
+    least, taller = block // tiles, block % tiles
+    for tile in range(tiles):
+        rows, left = least + (tile < taller), (a, at + i * down, down, across)
+        if rows == 6:
+            _tile(np.intp(6), rows, left, right, c, i, j)
+        elif rows == 5:
+            _tile(np.intp(5), rows, left, right, c, i, j)
+        elif rows > 2:
+            _tile(np.intp(4), rows, left, right, c, i, j)
+        else:
+            _tile(np.intp(2), rows, left, right, c, i, j)
+        i += rows
 
 
 @inlined
 def _tiles(a: Array, down: Any, across: Any, panels: Array, c: Array, adding: Any) -> None:
-    m, k = len(c), panels.shape[1]
-    for first in range(0, m, _ROWS):
-        block = min(_ROWS, m - first)
-        tiles = (block + _TILE - 1) // _TILE
-        least, taller = block // tiles, block % tiles  # even heights: 25 rows are 5 tiles of 5
+    """Twelve registers of sums keep the multipliers busy. With AVX-512 that takes two panels."""
+    count, k, _ = panels.shape
+    paired = count - count % 2 if fits_one_register() else 0
+    for i in range(0, len(c), _ROWS):
         for start in range(0, k, _DEPTH):
-            add = adding or start > 0
-            for index in range(len(panels)):
-                panel, i, j = panels[index, start : start + _DEPTH], first, index * lanes(a)
-                for tile in range(tiles):
-                    rows = least + (tile < taller)
-                    left = a, i * down + start * across, down, across
-                    if rows == 6:
-                        _tile(np.intp(6), rows, left, panel, c, i, j, add)
-                    elif rows == 5:
-                        _tile(np.intp(5), rows, left, panel, c, i, j, add)
-                    elif rows > 2:
-                        _tile(np.intp(4), rows, left, panel, c, i, j, add)
-                    else:
-                        _tile(np.intp(2), rows, left, panel, c, i, j, add)
-                    i += rows
+            left, add = (a, start * across, down, across), adding or start > 0
+            stop = start + _DEPTH
+            for index in range(0, paired, 2):
+                one, other = panels[index, start:stop], panels[index + 1, start:stop]
+                _column(left, (one, other, np.True_, add), c, i, index * lanes(a))
+            for index in range(paired, count):
+                one = panels[index, start:stop]
+                _column(left, (one, one, np.False_, add), c, i, index * lanes(a))
 
 
 @kernel

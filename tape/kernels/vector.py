@@ -94,6 +94,17 @@ def lanes(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def fits_one_register(_: Any) -> Any:
+    """Whether a vector is a single register, as with AVX-512. It is a constant to the compiler."""
+
+    def emit(context: Any, *_: Any) -> Any:
+        features = context.codegen().magic_tuple()[2].split(",")
+        return context.get_constant(types.boolean, "+avx512f" in features)
+
+    return types.boolean(), emit
+
+
+@intrinsic
 def splat(_: Any, like: Any, number: Any) -> Any:
     """`number` in every lane of a vector with the dtype of `like`, an array or a vector."""
     vector = Vector(like.dtype)

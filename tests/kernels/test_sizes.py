@@ -41,6 +41,24 @@ def test_matmul_and_linear(dtype):
 
 
 @both_dtypes
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_rows_through_a_small_weight(dtype, threads, set_threads):
+    set_threads(threads)
+    rng = np.random.default_rng(0)
+    edges = [(31, 512), (32, 512), (128, 512), (129, 512), (513, 33), (511, 47), (65, 97)]
+    for (k, n), m in itertools.product(edges, [767, 768, 769, 2003]):
+        rows, values, dy = (whole_numbers(rng, dtype, *shape) for shape in [(m, k), (n, k), (m, n)])
+        x, weight = Tensor(rows), Tensor(values)
+        for _ in range(2):  # the second pass adds to the first
+            g = Graph()
+            y = g.linear(x, weight)
+            g.backward(y, dy)
+        assert np.array_equal(y.data, rows @ values.T), (m, k, n)
+        assert np.array_equal(x.grad, 2 * dy @ values), (m, k, n)
+        assert np.array_equal(weight.grad, 2 * dy.T @ rows), (m, k, n)
+
+
+@both_dtypes
 @pytest.mark.parametrize("uses", [1, 7])
 def test_a_matrix_times_vectors_on_either_side(dtype, uses):
     rng = np.random.default_rng(0)
