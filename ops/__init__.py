@@ -1,106 +1,20 @@
 """One function per op, `tanh(g, x)`. Each is also a method of `Graph`: `g.tanh(x)`."""
 
-from tape.ops.activations import (
-    bipolar_elu,
-    bipolar_relu,
-    bipolar_selu,
-    elu,
-    gelu,
-    leaky_relu,
-    relu,
-    selu,
-    sigmoid,
-    softplus,
-    tanh,
-)
-from tape.ops.arithmetic import (
-    abs,
-    add,
-    clip,
-    div,
-    exp,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    mul,
-    neg,
-    power,
-    sqrt,
-    stop_gradient,
-    sub,
-    where,
-    xlogy,
-)
-from tape.ops.attending import attention, dot_product_attention
-from tape.ops.convolution import conv1d
-from tape.ops.cross_entropy import softmax_cross_entropy
-from tape.ops.noise import dropout, gaussian_noise, random_normal, random_uniform
-from tape.ops.normalization import instance_norm, log_softmax, softmax
-from tape.ops.products import linear, matmul, vdot
-from tape.ops.recurrent import gru, lstm, rnn
-from tape.ops.reductions import logsumexp, max, mean, sum
-from tape.ops.selection import lookup, maxout, one_hot
-from tape.ops.shape import broadcast_to, concat, index, reshape, split, stack, transpose
+# ruff: noqa: F403
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "abs",
-    "add",
-    "attention",
-    "bipolar_elu",
-    "bipolar_relu",
-    "bipolar_selu",
-    "broadcast_to",
-    "clip",
-    "concat",
-    "conv1d",
-    "div",
-    "dot_product_attention",
-    "dropout",
-    "elu",
-    "exp",
-    "gaussian_noise",
-    "gelu",
-    "gru",
-    "index",
-    "instance_norm",
-    "leaky_relu",
-    "linear",
-    "log",
-    "log1p",
-    "log_softmax",
-    "logsumexp",
-    "lookup",
-    "lstm",
-    "matmul",
-    "max",
-    "maximum",
-    "maxout",
-    "mean",
-    "minimum",
-    "mul",
-    "neg",
-    "one_hot",
-    "power",
-    "random_normal",
-    "random_uniform",
-    "relu",
-    "reshape",
-    "rnn",
-    "selu",
-    "sigmoid",
-    "softmax",
-    "softmax_cross_entropy",
-    "softplus",
-    "split",
-    "sqrt",
-    "stack",
-    "stop_gradient",
-    "sub",
-    "sum",
-    "tanh",
-    "transpose",
-    "vdot",
-    "where",
-    "xlogy",
-]
+from tape.ops.activations import *
+from tape.ops.arithmetic import *
+from tape.ops.attending import *
+from tape.ops.convolution import *
+from tape.ops.cross_entropy import *
+from tape.ops.noise import *
+from tape.ops.normalization import *
+from tape.ops.products import *
+from tape.ops.recurrent import *
+from tape.ops.reductions import *
+from tape.ops.selection import *
+from tape.ops.shape import *
+
+if not TYPE_CHECKING:  # editors and type checkers follow the imports above
+    __all__ = sorted(name for name, found in globals().items() if hasattr(found, "is_op"))

@@ -1,15 +1,18 @@
 """Arithmetic, entry by entry, with NumPy's broadcasting."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor
-from tape.kernels import Array, activations
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
+from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.broadcasting import accumulate, broadcast
 
 
+@op
 def add(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a + b. Each side gets dy.
 
@@ -25,6 +28,7 @@ def add(g: Tape, a: Operand, b: Operand) -> Tensor:
     return g.record("add", broadcast("add", np.add, a, b), (a, b), backward)
 
 
+@op
 def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a − b. da = dy and db = −dy.
 
@@ -40,6 +44,7 @@ def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
     return g.record("sub", broadcast("sub", np.subtract, a, b), (a, b), backward)
 
 
+@op
 def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a ⊙ b. da = b ⊙ dy and db = a ⊙ dy.
 
@@ -50,13 +55,14 @@ def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            accumulate(a, b.data * dy)
+            accumulate(a, b.data * dy, fresh=True)
         if b.requires_grad:
-            accumulate(b, a.data * dy)
+            accumulate(b, a.data * dy, fresh=True)
 
     return g.record("mul", broadcast("mul", np.multiply, a, b), (a, b), backward)
 
 
+@op
 def div(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a / b. da = dy / b and db = −y ⊙ dy / b.
 
@@ -75,6 +81,7 @@ def div(g: Tape, a: Operand, b: Operand) -> Tensor:
     return g.record("div", y, (a, b), backward)
 
 
+@op
 def neg(g: Tape, x: Operand) -> Tensor:
     """−x. dx = −dy.
 
@@ -89,6 +96,7 @@ def neg(g: Tape, x: Operand) -> Tensor:
     return g.record("neg", -x.data, (x,), backward)
 
 
+@op
 def power(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a to the power b. da = b·a^(b−1)·dy, or 0 where b is 0; db = y·ln a·dy, or 0 where a is 0.
 
@@ -100,13 +108,15 @@ def power(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            accumulate(a, b.data * a.data ** np.where(b.data == 0, b.data, b.data - 1) * dy)
+            flat = (b.data == 0) & ~(np.abs(a.data) >= np.finfo(a.dtype).tiny)  # not 0·inf
+            accumulate(a, b.data * a.data ** np.where(flat, 0, b.data - 1) * dy)
         if b.requires_grad:
             accumulate(b, y * np.log(np.where(a.data == 0, 1, a.data)) * dy)
 
     return g.record("power", y, (a, b), backward)
 
 
+@op
 def exp(g: Tape, x: Operand) -> Tensor:
     """eˣ. dx = y ⊙ dy.
 
@@ -114,7 +124,7 @@ def exp(g: Tape, x: Operand) -> Tensor:
     [1.0, 0.0]
     """
     (x,) = g.operands(x)
-    y = activations.apply(activations.exp, x.data)
+    y = tracing.exp(x.data)
 
     def backward(dy: Array) -> None:
         x.accumulate(y * dy)
@@ -122,6 +132,22 @@ def exp(g: Tape, x: Operand) -> Tensor:
     return g.record("exp", y, (x,), backward)
 
 
+@op
+def expm1(g: Tape, x: Operand) -> Tensor:
+    """eˣ − 1, accurate near 0. dx = eˣ ⊙ dy.
+
+    >>> f"{Graph().expm1(1e-10):.1e}"
+    '1.0e-10'
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(tracing.exp(x.data) * dy)
+
+    return g.record("expm1", np.expm1(x.data), (x,), backward)
+
+
+@op
 def log(g: Tape, x: Operand) -> Tensor:
     """ln x. dx = dy / x.
 
@@ -136,6 +162,7 @@ def log(g: Tape, x: Operand) -> Tensor:
     return g.record("log", np.log(x.data), (x,), backward)
 
 
+@op
 def log1p(g: Tape, x: Operand) -> Tensor:
     """ln(1 + x), accurate near 0. dx = dy / (1 + x).
 
@@ -150,6 +177,7 @@ def log1p(g: Tape, x: Operand) -> Tensor:
     return g.record("log1p", np.log1p(x.data), (x,), backward)
 
 
+@op
 def xlogy(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a·ln b, with 0·ln 0 = 0. da = ln b·dy and db = a/b·dy; both are 0 where a = 0 and b ≤ 0.
 
@@ -170,6 +198,7 @@ def xlogy(g: Tape, a: Operand, b: Operand) -> Tensor:
     return g.record("xlogy", a.data * logarithm, (a, b), backward)
 
 
+@op
 def sqrt(g: Tape, x: Operand) -> Tensor:
     """√x. dx = dy / 2y, which is infinite at 0.
 
@@ -185,6 +214,52 @@ def sqrt(g: Tape, x: Operand) -> Tensor:
     return g.record("sqrt", y, (x,), backward)
 
 
+@op
+def sin(g: Tape, x: Operand) -> Tensor:
+    """sin x. dx = cos x ⊙ dy.
+
+    >>> Graph().sin(np.pi / 2).item()
+    1.0
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(np.cos(x.data) * dy)
+
+    return g.record("sin", np.sin(x.data), (x,), backward)
+
+
+@op
+def cos(g: Tape, x: Operand) -> Tensor:
+    """cos x. dx = −sin x ⊙ dy.
+
+    >>> Graph().cos(np.pi).item()
+    -1.0
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(-np.sin(x.data) * dy)
+
+    return g.record("cos", np.cos(x.data), (x,), backward)
+
+
+@op
+def erf(g: Tape, x: Operand) -> Tensor:
+    """The error function. dx = 2/√π·exp(−x²) ⊙ dy.
+
+    >>> Graph().erf([0, np.inf]).data.tolist()
+    [0.0, 1.0]
+    """
+    (x,) = g.operands(x)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(2 / math.sqrt(math.pi) * tracing.exp(-x.data * x.data) * dy)
+
+    return g.record("erf", tracing.erf(x.data), (x,), backward)
+
+
+@op
 def abs(g: Tape, x: Operand) -> Tensor:
     """|x|. dx = sign(x) ⊙ dy, which is 0 at the kink.
 
@@ -211,6 +286,7 @@ def _choose(g: Tape, op: str, first: Array, a: Tensor, b: Tensor) -> Tensor:
     return g.record(op, np.where(first, a.data, b.data), (a, b), backward)
 
 
+@op
 def where(g: Tape, condition: Any, a: Operand, b: Operand) -> Tensor:
     """a where the condition is true (not zero), and b elsewhere. dy goes to the side chosen.
 
@@ -221,11 +297,12 @@ def where(g: Tape, condition: Any, a: Operand, b: Operand) -> Tensor:
     [1.0, 0.0]
     """
     a, b = g.operands(a, b)
-    first = checks.booleans(condition)
+    first = checks.booleans(g, condition)
     checks.common_shape("where", first.shape, a.shape, b.shape)
     return _choose(g, "where", first, a, b)
 
 
+@op
 def maximum(g: Tape, a: Operand, b: Operand) -> Tensor:
     """The larger of a and b, which gets all of dy. A tie goes to a.
 
@@ -237,6 +314,7 @@ def maximum(g: Tape, a: Operand, b: Operand) -> Tensor:
     return _choose(g, "maximum", first, a, b)
 
 
+@op
 def minimum(g: Tape, a: Operand, b: Operand) -> Tensor:
     """The smaller of a and b, which gets all of dy. A tie goes to a.
 
@@ -248,6 +326,7 @@ def minimum(g: Tape, a: Operand, b: Operand) -> Tensor:
     return _choose(g, "minimum", first, a, b)
 
 
+@op
 def clip(g: Tape, x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     """x held within [low, high]; None is no bound. dy goes to x, even on a bound, or to the bound.
 
@@ -258,7 +337,7 @@ def clip(g: Tape, x: Operand, low: Operand | None = None, high: Operand | None =
         x, -np.inf if low is None else low, np.inf if high is None else high
     )
     checks.common_shape("clip", x.shape, floor.shape, ceiling.shape)
-    require_ordered(floor.data, ceiling.data)
+    tracing.check(_require_ordered, floor.data, ceiling.data)
     below, above = x.data < floor.data, x.data > ceiling.data
 
     def backward(dy: Array) -> None:
@@ -270,16 +349,17 @@ def clip(g: Tape, x: Operand, low: Operand | None = None, high: Operand | None =
     return g.record("clip", y, (x, floor, ceiling), backward)
 
 
-def require_ordered(low: Array, high: Array) -> None:
+def _require_ordered(low: Array, high: Array) -> None:
     if (low > high).any():
         raise ValueError(f"clip: low ({low}) must not be above high ({high})")
 
 
+@op
 def stop_gradient(g: Tape, x: Operand) -> Tensor:
     """A copy of x as a constant: no gradient flows back through it.
 
     >>> Graph().stop_gradient(Tensor(2)).requires_grad
     False
     """
-    values = x.data if isinstance(x, Tensor) else g.operands(x)[0].data
+    values = g.data_of(x) if isinstance(x, Tensor) else g.operands(x)[0].data
     return g.record("stop_gradient", values.copy(), (), None)

@@ -1,22 +1,22 @@
 """Attention, time first. Both ops are composed from others, and so need no backward."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tape.core import Operand, Tensor
-from tape.ops import checks
+from tape.core import Operand, Tape, Tensor, arrays, op
+from tape.ops import checks, reductions
+from tape.ops.arithmetic import mul, where
+from tape.ops.normalization import softmax
+from tape.ops.products import matmul
+from tape.ops.shape import broadcast_to, reshape, stack, transpose
 
-if TYPE_CHECKING:
-    from tape.graph import Graph
 
-
+@op
 def attention(
-    g: Graph, values: Operand | Sequence[Operand], weights: Operand | Sequence[Operand]
+    g: Tape, values: Operand | Sequence[Operand], weights: Operand | Sequence[Operand]
 ) -> Tensor:
     """Σₛ weights[s]·values[s]: values (S, ..., D) or a list of S, weights (S, ...), y (..., D).
 
@@ -29,17 +29,18 @@ def attention(
             f"attention: the values have shape {v.shape} and the weights {w.shape}, "
             "but they must be (S, ..., D) and (S, ...) with S at least 1"
         )
-    return g.sum(g.mul(v, g.reshape(w, (*w.shape, 1))), axis=0)
+    return reductions.sum(g, mul(g, v, reshape(g, w, (*w.shape, 1))), axis=0)
 
 
-def _stacked(g: Graph, xs: Any) -> Any:
+def _stacked(g: Tape, xs: Any) -> Any:
     """A list of tensors or arrays as one value. Plain numbers wait for the other side's dtype."""
-    has_dtypes = isinstance(xs, list | tuple) and any(hasattr(x, "dtype") for x in xs)
-    return g.stack(xs) if has_dtypes else xs
+    has_dtypes = isinstance(xs, list | tuple) and any(arrays.own_dtype(x) is not None for x in xs)
+    return stack(g, xs) if has_dtypes else xs
 
 
+@op
 def dot_product_attention(
-    g: Graph,
+    g: Tape,
     q: Operand,
     k: Operand,
     v: Operand,
@@ -57,10 +58,10 @@ def dot_product_attention(
     >>> Graph().dot_product_attention([[0], [0]], x, x, causal=True).data.tolist()
     [[1.0], [2.0]]
     """
-    op = "dot_product_attention"
+    name = "dot_product_attention"
     q, k, v = g.operands(q, k, v)
-    problem = f"{op}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
-    axis = checks.one_axis(op, time_axis, q.ndim)
+    problem = f"{name}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
+    axis = checks.one_axis(name, time_axis, q.ndim)
     if not q.ndim == k.ndim == v.ndim or axis == q.ndim - 1:
         raise ValueError(f"{problem}, but each needs the same axes: time, any others, and features")
     if q.shape[-1] != k.shape[-1] or k.shape[axis] != v.shape[axis] or 0 in (q.size, k.size):
@@ -74,28 +75,28 @@ def dot_product_attention(
     allowed: Any = np.tri(T, S, dtype=bool) if causal else None
     if mask is not None:
         mask = _as_allowed(g, mask, (*np.broadcast_shapes(*batches[:2]), T, S))
-        allowed = mask if allowed is None else g.where(allowed, mask, 0)
-    q, k, v = (g.transpose(x, order) for x in (q, k, v))  # (..., time, D)
+        allowed = mask if allowed is None else where(g, allowed, mask, 0)
+    q, k, v = (transpose(g, x, order) for x in (q, k, v))  # (..., time, D)
     if allowed is not None:  # padding may hold NaN, which a weight of 0 would let through
-        asking = g.max(allowed, axis=-1, keepdims=True)
-        seen = g.max(allowed, axis=-2)
-        seen = g.reshape(seen, (*seen.shape, 1))
-        q, k, v = g.where(asking, q, 0), g.where(seen, k, 0), g.where(seen, v, 0)
+        asking = reductions.max(g, allowed, axis=-1, keepdims=True)
+        seen = reductions.max(g, allowed, axis=-2)
+        seen = reshape(g, seen, (*seen.shape, 1))
+        q, k, v = where(g, asking, q, 0), where(g, seen, k, 0), where(g, seen, v, 0)
 
-    keys = g.transpose(k, [*range(k.ndim - 2), -1, -2])
-    scores = g.mul(g.matmul(q, keys), 1 / math.sqrt(q.shape[-1]))
+    keys = transpose(g, k, [*range(k.ndim - 2), -1, -2])
+    scores = mul(g, matmul(g, q, keys), 1 / math.sqrt(q.shape[-1]))
     if allowed is not None:
-        scores = g.where(allowed, scores, -np.inf)
-    y = g.matmul(g.softmax(scores), v)
-    return g.transpose(y, [order.index(one) for one in range(y.ndim)])
+        scores = where(g, allowed, scores, -np.inf)
+    y = matmul(g, softmax(g, scores), v)
+    return transpose(g, y, [order.index(one) for one in range(y.ndim)])
 
 
-def _as_allowed(g: Graph, mask: Any, shape: tuple[int, ...]) -> Any:
-    g.check_values(_require_boolean, mask)
-    ones = g.where(mask, 1, 0)
+def _as_allowed(g: Tape, mask: Any, shape: tuple[int, ...]) -> Any:
+    checks.check_values(g, _require_boolean, mask)
+    ones = where(g, mask, 1, 0)
     if checks.common_shape("dot_product_attention's mask", ones.shape, shape) != shape:
         raise ValueError(f"dot_product_attention: the mask {ones.shape} does not fit {shape}")
-    return g.broadcast_to(ones, shape)
+    return broadcast_to(g, ones, shape)
 
 
 def _require_boolean(mask: Any) -> None:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tape import tracing
 from tape.core import Tensor
-from tape.kernels import Array, rows
+from tape.kernels import Array
 from tape.ops import checks
 
 
@@ -16,17 +17,11 @@ def broadcast(op: str, function: np.ufunc, a: Tensor, b: Tensor) -> Array:
         raise
 
 
-def accumulate(x: Tensor, dy: Array) -> None:
+def accumulate(x: Tensor, dy: Array, fresh: bool = False) -> None:
     """Add `dy` to the gradient of `x`, summed over the axes along which x was broadcast."""
-    if dy.shape != x.data.shape and x.requires_grad:
-        dy = _summed(dy, x.shape).astype(dy.dtype)
-    x.accumulate(dy)
-
-
-def _summed(dy: Array, shape: tuple[int, ...]) -> Array:
-    new, totals = dy.ndim - len(shape), np.zeros(shape)
-    if dy.shape[new:] == shape and totals.size > 1:  # as for a bias: whole rows were repeated
-        rows.add_up(dy.ravel().reshape(-1, totals.size), totals.ravel())
-        return totals
-    stretched = [new + axis for axis, size in enumerate(shape) if size == 1]
-    return np.reshape(dy.sum((*range(new), *stretched), np.float64), shape)
+    shape = x.data.shape
+    if dy.shape != shape and x.requires_grad:
+        new = dy.ndim - len(shape)
+        stretched = [new + axis for axis, size in enumerate(shape) if size != dy.shape[new + axis]]
+        dy = tracing.total(dy, (*range(new), *stretched)).reshape(shape).astype(dy.dtype)
+    x.accumulate(dy, fresh=fresh)

@@ -1,16 +1,17 @@
 """Checks that several ops share. Every error starts with the op's name."""
 
+import functools
 import math
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from tape import arrays
-from tape.core import Operand, Tape, Tensor
-from tape.kernels import Array, rows
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, arrays
+from tape.kernels import Array
 
 _ONE_ID = (int, np.int64, np.int32)
 
@@ -28,11 +29,11 @@ def check_values(g: Tape, rule: Any, *values: Any) -> None:
     Traceback (most recent call last):
     ValueError: my_loss: the target must be positive
     """
-    rule(*[x.data if isinstance(x, Tensor) else np.asarray(x) for x in values])
+    tracing.check(rule, *[tracing.as_array(g.data_of(x)) for x in values])
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
-    """As `np.shape`, without looking at a value: `tape.compile` records lists of stand-ins."""
+    """As `np.shape`, without looking at a value: `tape.compile` records lists of traced numbers."""
     if type(x) in (int, float):
         return ()
     if not isinstance(x, (list, tuple)) or not x:
@@ -64,7 +65,7 @@ def whole_number(op: str, name: str, value: Any, least: int | None = None) -> in
 
 def whole_numbers(op: str, name: str, values: Any, least: int | None = None) -> tuple[int, ...]:
     """A shape, or a list of sizes or axes. One number stands for a list of one."""
-    given = values if isinstance(values, Iterable) else [values]
+    given = values if np.iterable(values) else [values]
     return tuple([whole_number(op, name, value, least) for value in given])
 
 
@@ -72,8 +73,8 @@ def setting(
     op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf
 ) -> float:
     """A plain finite number that configures an op, and so gets no gradient."""
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value[()]
+    if isinstance(value, np.ndarray | tracing.Traced) and value.ndim == 0:
+        value = np.asarray(value)[()]
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a plain number, not {type(value).__name__}")
     if not (low <= float(value) <= high and math.isfinite(value)):
@@ -121,14 +122,14 @@ def equal_shapes(op: str, xs: tuple[Tensor, ...]) -> None:
             raise ValueError(f"{op}: the shapes {xs[0].shape} and {x.shape} must be equal")
 
 
-def booleans(condition: Any) -> Array:
+def booleans(g: Tape, condition: Any) -> Array:
     """A copy of a condition or mask, true wherever it is not zero."""
-    return arrays.real(condition.data if isinstance(condition, Tensor) else condition).astype(bool)
+    return arrays.real(g.data_of(condition)).astype(bool)
 
 
 def integers(op: str, what: str, values: Any) -> Array:
     """A copy of ids, labels or lengths, which must be of an integer type."""
-    array = None if isinstance(values, Tensor) else np.asarray(values)
+    array = None if isinstance(values, Tensor) else tracing.as_array(values)
     if array is None or (array.dtype.kind not in "iu" and array.size):
         found = "a Tensor" if array is None else array.dtype
         raise TypeError(f"{op}: each {what} must be an integer, but got {found}")
@@ -142,8 +143,18 @@ def ids_below(op: str, what: str, values: Any, count: int, mask: Array | None = 
     ids = integers(op, what, values)
     if mask is not None and mask.shape != ids.shape:
         raise ValueError(f"{op}: the mask has shape {mask.shape} and the {what}s {ids.shape}")
-    kept = ids if mask is None else ids[mask]
-    if not rows.all_below(kept.ravel(), count):
-        wrong = kept[(kept < 0) | (kept >= count)][0]
-        raise IndexError(f"{op}: {what} {wrong} is out of range: it must be from 0 to {count - 1}")
-    return ids if mask is None else np.where(mask, ids, -1)
+    refuse = functools.partial(_refuse_id, op, what, count)
+    if mask is None:
+        return tracing.checked_ids(ids, count, refuse)
+    return np.where(mask, tracing.checked_ids(np.where(mask, ids, 0), count, refuse), -1)
+
+
+def _refuse_id(op: str, what: str, count: int, wrong: int) -> NoReturn:
+    raise IndexError(f"{op}: {what} {wrong} is out of range: it must be from 0 to {count - 1}")
+
+
+def require_lengths(op: str, T: int, lengths: Array) -> None:
+    """A rule for `check_values`: each example of a batch has from 1 to T steps."""
+    counts = integers(op, "length", lengths)
+    if (wrong := counts[(counts < 1) | (counts > T)]).size:
+        raise ValueError(f"{op}: lengths must be from 1 to the {T} steps of x, not {wrong[0]}")

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor
-from tape.kernels import Array, blas
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
+from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.broadcasting import accumulate
 
 
+@op
 def conv1d(
     g: Tape,
     x: Operand,
@@ -39,18 +41,18 @@ def conv1d(
     ]
     windows = np.stack([padded[tap] for tap in taps], axis=-1)  # (steps, B, in, width)
     rows, kernel = windows.reshape(-1, channels * width), weight.data.reshape(outputs, -1)
-    y = blas.product(rows, kernel.T).reshape(*windows.shape[:-2], outputs)
+    y = tracing.product(rows, kernel.T).reshape(*windows.shape[:-2], outputs)
 
     def backward(dy: Array) -> None:
         drows = dy.reshape(len(rows), outputs)
         if x.requires_grad:
-            dwindows = blas.product(drows, kernel).reshape(windows.shape)
-            dpadded = np.zeros((before + T + after, *x.shape[1:]), x.dtype)
+            dwindows = tracing.product(drows, kernel).reshape(windows.shape)
+            dpadded = np.zeros_like(dwindows, shape=(before + T + after, *x.shape[1:]))
             for k, tap in enumerate(taps):
                 dpadded[tap] += dwindows[..., k]
             x.accumulate(dpadded[before : before + T])
         if weight.requires_grad:
-            weight.accumulate(blas.product(drows.T, rows).reshape(weight.shape))
+            weight.accumulate(tracing.product(drows.T, rows).reshape(weight.shape))
         if biases:
             accumulate(biases[0], dy)
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array, cross_entropy
 from tape.ops import checks
 from tape.ops.normalization import exponentials, total
@@ -12,6 +13,7 @@ from tape.ops.normalization import exponentials, total
 _OP = "softmax_cross_entropy"
 
 
+@op
 def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any = None) -> Tensor:
     """−Σ t·log_softmax(z) for each row of z (..., K). dz = (softmax(z)·Σ t − t)·dy.
 
@@ -23,28 +25,34 @@ def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any =
     """
     given = logits
     (logits,) = g.operands(logits)
-    shape, target_shape = logits.data.shape, np.shape(target)
+    shape, target_shape = logits.data.shape, checks.shape_of(target)
     if not shape or shape[-1] == 0 or target_shape not in (shape, shape[:-1]):
         raise ValueError(
             f"{_OP}: logits of shape {shape} need at least one class, and labels of shape "
             f"{shape[:-1]} or a dense target of shape {shape}; the target has shape {target_shape}"
         )
-    keep = None if mask is None else checks.booleans(mask)
+    keep = None if mask is None else checks.booleans(g, mask)
     if keep is not None and keep.shape != shape[:-1]:
         raise ValueError(f"{_OP}: the mask has shape {keep.shape}, not the rows' {shape[:-1]}")
     if target_shape == shape:
         logits, dense = g.operands(given, target)
         return _dense(g, logits, dense, keep)
 
-    labels = checks.ids_below(_OP, "label", target, shape[-1], keep).ravel()
-    rows = np.ascontiguousarray(logits.data).reshape(len(labels), shape[-1])
-    y, slopes = np.empty(shape[:-1], rows.dtype), np.empty(rows.shape, rows.dtype)
-    cross_entropy.forward(rows, labels, y.ravel(), slopes)
+    labels = checks.ids_below(_OP, "label", target, shape[-1], keep)
+    if not tracing.runs_kernels(logits.data):
+        one_hot = labels[..., None] == np.arange(shape[-1])
+        return _dense(g, logits, g.operands(logits, one_hot)[1], keep)
+    labels = labels.ravel()
+    rows = logits.data.ravel().reshape(len(labels), shape[-1])
+    y, slopes = tracing.empty(labels.shape, rows), tracing.empty(rows.shape, rows)
+    tracing.launch(cross_entropy.forward, rows, labels, y, slopes, writes=(y, slopes))
 
     def backward(dy: Array) -> None:
-        cross_entropy.backward(slopes, labels, dy.ravel(), logits._receive().reshape(rows.shape))
+        dz, dy = tracing.empty(slopes.shape, slopes), dy.ravel().reshape(len(labels))
+        tracing.launch(cross_entropy.backward, slopes, labels, dy, dz, writes=(dz,))
+        logits.accumulate(dz.reshape(shape), fresh=True)
 
-    return g.record(_OP, y, (logits,), backward)
+    return g.record(_OP, y.reshape(shape[:-1]), (logits,), backward)
 
 
 def _dense(g: Tape, logits: Tensor, target: Tensor, keep: Array | None) -> Tensor:

@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor
-from tape.kernels import Array, activations
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
+from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.checks import Axes
 
 
 def total(x: Array, axes: tuple[int, ...], divisor: int = 1) -> Array:
     """A sum that keeps its axes and its dtype, added up in float64."""
-    sums = np.add.reduce(x, axes, np.float64, keepdims=True)
-    return np.asarray(sums if divisor == 1 else sums / divisor, x.dtype)
+    sums: Array = tracing.total(x, axes)
+    return (sums if divisor == 1 else sums / divisor).astype(x.dtype, copy=False)
 
 
 class Exponentials(NamedTuple):
@@ -30,14 +31,15 @@ class Exponentials(NamedTuple):
 def exponentials(x: Array, axes: tuple[int, ...]) -> Exponentials:
     top = x.max(axes, keepdims=True)
     banned = top == -np.inf
-    shift = np.where(banned, 0, top).astype(x.dtype)
+    shift = np.where(banned, 0, top).astype(x.dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
-        shifted = np.asarray(x - shift)
-    shares = activations.apply(activations.exp, shifted)
+        shifted = x - shift
+    shares = tracing.exp(shifted)
     mass = total(shares, axes) + banned
-    return Exponentials(np.asarray(shares / mass), shifted, shift, mass, banned)
+    return Exponentials(shares / mass, shifted, shift, mass, banned)
 
 
+@op
 def softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     """eˣ / Σ eˣ. dx = y ⊙ (dy − Σ y ⊙ dy). A row of only −inf gives zeros.
 
@@ -54,6 +56,7 @@ def softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     return g.record("softmax", y, (x,), backward)
 
 
+@op
 def log_softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     """x − ln Σ eˣ. dx = dy − softmax(x)·Σ dy. A row of only −inf stays so, with no gradient.
 
@@ -71,6 +74,7 @@ def log_softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     return g.record("log_softmax", shifted - np.log(mass), (x,), backward)
 
 
+@op
 def instance_norm(g: Tape, x: Operand, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
     """(x − mean) / s, with s = √(variance + eps) and the variance divided by N.
 
@@ -85,9 +89,9 @@ def instance_norm(g: Tape, x: Operand, axis: Axes = -1, eps: float = 1e-5) -> Te
     count = math.prod(x.shape[one] for one in axes)
     centred = x.data - x.data.mean(axes, np.float64, keepdims=True)
     spread = np.sqrt(total(centred * centred, axes, count) + eps)
-    y, spread = np.asarray(centred / spread, x.dtype), spread.astype(x.dtype)
+    y, spread = (centred / spread).astype(x.dtype, copy=False), spread.astype(x.dtype)
 
     def backward(dy: Array) -> None:
         x.accumulate((dy - total(dy, axes, count) - y * total(y * dy, axes, count)) / spread)
 
-    return g.record("instance_norm", y, (x,), backward)
+    return g.record("instance_norm", y, (x,), backward)  # type: ignore[no-any-return]

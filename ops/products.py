@@ -4,15 +4,14 @@ import math
 
 import numpy as np
 
-from tape import deferred
-from tape.core import Operand, Tape, Tensor
-from tape.kernels import Array, blas, products
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
+from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.broadcasting import accumulate
 
-_ONE_STEP = 128  # a product with no more rows is likely one of many with the same weight
 
-
+@op
 def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a @ b, as in NumPy: vectors, matrices or stacks of them. da = dy @ bᵀ and db = aᵀ @ dy.
 
@@ -28,17 +27,17 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     right = right[:, None] if b.ndim == 1 else right  # and on the right a column
     if right.ndim == 2:  # a stack times one matrix is one tall product
         left = _rows(left)
-    y = _product(left, right)
+    y = tracing.product(left, right)
 
     def backward(dy: Array) -> None:
         dy = dy.reshape(y.shape)
         if a.requires_grad:
-            da = _product(dy, right.swapaxes(-1, -2))
-            accumulate(a, da.reshape(a.shape) if right.ndim == 2 else da)
-        if b.ndim == 2 and len(left) <= _ONE_STEP:
-            deferred.add_outer(b, left, dy)
+            da = tracing.product(dy, right.swapaxes(-1, -2))
+            accumulate(a, da.reshape(a.shape) if right.ndim == 2 else da, fresh=True)
+        if b.ndim == 2:
+            b.accumulate_product(left, dy)
         elif b.requires_grad:
-            db = _product(left.swapaxes(-1, -2), dy)
+            db = tracing.product(left.swapaxes(-1, -2), dy)
             accumulate(b, db[:, 0] if b.ndim == 1 else db)
 
     if right.ndim == 2:
@@ -48,27 +47,26 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
 
 def _matvec(
     g: Tape,
-    op: str,
+    name: str,
     inputs: tuple[Tensor, ...],
     matrix: Tensor,
     x: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
     """The fast path for one vector, which a cell written op by op takes many times a step."""
-    weights = np.ascontiguousarray(matrix.data)
-    y = np.empty(len(weights), weights.dtype)
-    products.matvec(weights, x.data.ravel(), y)
+    weights, vector = matrix.data, x.data
+    y: Array = tracing.matvec(weights, vector)
     if bias is not None:
         y += bias.data
 
     def backward(dy: Array) -> None:
-        deferred.add_outer(matrix, dy, x.data)
+        matrix.accumulate_product(dy, vector)
         if x.requires_grad:
-            products.add_vecmat(dy, weights, x._receive())
+            x.accumulate(tracing.vecmat(dy, weights), fresh=True)
         if bias is not None:
             bias.accumulate(dy)
 
-    return g.record(op, y, inputs, backward)
+    return g.record(name, y, inputs, backward)
 
 
 def _check_matmul(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -85,10 +83,7 @@ def _rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _product(a: Array, b: Array) -> Array:
-    return blas.product(a, b) if a.ndim == b.ndim == 2 else blas.on_one_thread(a, b)
-
-
+@op
 def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     """x @ weightᵀ + bias, for x (..., in), weight (out, in) and bias (out,).
 
@@ -109,24 +104,22 @@ def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) ->
     if len(shape) == 1:
         return _matvec(g, "linear", inputs, weight, x, *biases)
     rows = _rows(x.data)
-    y = blas.product(rows, weights.T)
+    y = tracing.product(rows, weights.T)
     if biases:
         y += biases[0].data
 
     def backward(dy: Array) -> None:
         drows = dy.reshape(y.shape)
         if x.requires_grad:
-            x.accumulate(blas.product(drows, weights).reshape(shape))
-        if len(rows) <= _ONE_STEP:
-            deferred.add_outer(weight, drows, rows)
-        elif weight.requires_grad:
-            blas.add_product(drows.T, rows, weight._receive())
+            x.accumulate(tracing.product(drows, weights).reshape(shape), fresh=True)
+        weight.accumulate_product(drows, rows)
         if biases:
             accumulate(biases[0], dy)
 
     return g.record("linear", y.reshape(*shape[:-1], len(weights)), inputs, backward)
 
 
+@op
 def vdot(g: Tape, a: Operand, b: Operand) -> Tensor:
     """Σ a ⊙ b, a scalar, for two equal shapes. da = b·dy and db = a·dy.
 

@@ -21,11 +21,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tape.core import Operand, Tape, Tensor
-from tape.kernels import Array, blas, recurrent, sequence
-from tape.ops import checks
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
+from tape.kernels import Array, recurrent
+from tape.ops import checks, sequence, unrolled
 
 
+@op
 def rnn(
     g: Tape, x: Operand, weight_ih: Operand, weight_hh: Operand,
     bias_ih: Operand | None = None, bias_hh: Operand | None = None, state: Operand | None = None,
@@ -46,6 +48,7 @@ def rnn(
     return y, h
 
 
+@op
 def gru(
     g: Tape, x: Operand, weight_ih: Operand, weight_hh: Operand,
     bias_ih: Operand | None = None, bias_hh: Operand | None = None, state: Operand | None = None,
@@ -62,6 +65,7 @@ def gru(
     return y, h
 
 
+@op
 def lstm(
     g: Tape, x: Operand, weight_ih: Operand, weight_hh: Operand,
     bias_ih: Operand | None = None, bias_hh: Operand | None = None,
@@ -99,7 +103,13 @@ def _layer(
             raise ValueError(f"{op}: a state has shape {one.shape}; this x needs {(*steps[1:], H)}")
     T, B = steps[0], steps[1] if len(steps) == 2 else 1
     valid = None if lengths is None else _valid_steps(op, lengths, T, B)
-    rows, index, used = _input_rows(op, source.data, ids, (T, B), valid)
+    if ids is not None:
+        ids = checks.ids_below(op, "id", ids.reshape(T, B), len(source), valid)
+        ids = ids if valid is None else np.where(valid, ids, ids[0, 0])
+    if not tracing.runs_kernels(source.data):
+        weights = weight_ih, weight_hh, bias_ih, bias_hh
+        return unrolled.layer(g, kind, source, ids, steps, weights, states, valid, bool(reverse))
+    rows, index, used = _input_rows(source.data, ids, (T, B), valid)
 
     def values(one: Tensor | None, *shape: int) -> Array:
         return np.zeros(shape, rows.dtype) if one is None else one.data.reshape(shape)
@@ -113,12 +123,10 @@ def _layer(
     def backward(dy: Array, *dstates: Array) -> None:
         d = run.backward(dy.reshape(T, B, H), [dstate.reshape(B, H) for dstate in dstates])
         if source.requires_grad:
-            drows = blas.product(d.projected, weight_ih.data)
+            drows = tracing.product(d.projected, weight_ih.data)
             source.accumulate(drows.reshape(source.shape) if used is None else drows, at=used)
-        if weight_ih.requires_grad:
-            blas.add_product(d.projected.T, rows, weight_ih._receive())
-        if weight_hh.requires_grad:
-            blas.add_product(*d.weight_hh, weight_hh._receive())
+        weight_ih.accumulate_product(d.projected, rows)
+        weight_hh.accumulate_product(*d.weight_hh)
         for one, dx in zip(
             (bias_ih, bias_hh, *states), (d.bias_ih, d.bias_hh, *d.state), strict=True
         ):
@@ -174,13 +182,12 @@ def _valid_steps(op: str, lengths: Any, T: int, B: int) -> Array:
     counts = checks.integers(op, "length", lengths)
     if counts.ndim > 1 or counts.size != B:
         raise ValueError(f"{op}: lengths has shape {counts.shape}, but the batch size is {B}")
-    if (wrong := counts[(counts < 1) | (counts > T)]).size:
-        raise ValueError(f"{op}: lengths must be from 1 to the {T} steps of x, not {wrong[0]}")
+    tracing.check(checks.require_lengths, op, T, counts)
     return np.arange(T)[:, None] < counts.reshape(B)
 
 
 def _input_rows(
-    op: str, source: Array, ids: Array | None, shape: tuple[int, int], valid: Array | None
+    source: Array, ids: Array | None, shape: tuple[int, int], valid: Array | None
 ) -> tuple[Array, Array, Array | None]:
     """The rows to project, the row of each step (−1 at padding), and their ids in the table."""
     index, used = np.arange(shape[0] * shape[1]).reshape(shape), None
@@ -189,12 +196,9 @@ def _input_rows(
         if valid is not None:  # padding may hold NaN, and 0·NaN would reach weight_ih's gradient
             rows = np.where(valid.reshape(-1, 1), rows, 0)
     else:
-        ids = checks.ids_below(op, "id", ids.reshape(shape), len(source), valid)
-        if valid is not None:
-            ids = np.where(valid, ids, ids[0, 0])
         used = ids.ravel()
-        if len(source) < ids.size:
+        if len(source) < ids.size and not tracing.is_traced(ids):
             occurs = np.bincount(used, minlength=len(source)) > 0
             used, index = np.flatnonzero(occurs), (occurs.cumsum() - 1)[ids]
-        rows = source.take(used, 0)
+        rows = tracing.take_rows(source, used)
     return rows, index if valid is None else np.where(valid, index, -1), used

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor
+from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.checks import Axes
@@ -15,6 +15,7 @@ def _shaped(y: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     return y if keepdims else y.squeeze(axes)
 
 
+@op
 def sum(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum. Every entry gets the dy of its sum.
 
@@ -26,11 +27,12 @@ def sum(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tenso
     y = total(x.data, axes)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.full(x.shape, dy.reshape(y.shape)))
+        x.accumulate(np.full_like(x.data, dy.reshape(y.shape)), fresh=True)
 
     return g.record("sum", _shaped(y, axes, keepdims), (x,), backward)
 
 
+@op
 def mean(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean of N entries. Each gets dy / N.
 
@@ -43,11 +45,12 @@ def mean(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tens
     y = total(x.data, axes, count)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.full(x.shape, dy.reshape(y.shape) / count, x.dtype))
+        x.accumulate(np.full_like(x.data, dy.reshape(y.shape) / count), fresh=True)
 
     return g.record("mean", _shaped(y, axes, keepdims), (x,), backward)
 
 
+@op
 def max(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest entry, which gets all of dy. In a tie, the first does.
 
@@ -56,19 +59,19 @@ def max(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tenso
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("max", axis, x)
-    y = np.asarray(x.data.max(axes, keepdims=True))
+    y = x.data.max(axes, keepdims=True)
 
     def backward(dy: Array) -> None:
         last = range(-len(axes), 0)
         moved = np.moveaxis(x.data, axes, last)
         rows = moved.reshape(y.size, math.prod(x.shape[one] for one in axes))
-        dx = np.zeros(rows.shape, x.dtype)
-        dx[np.arange(len(rows)), rows.argmax(1)] = dy.ravel()
+        dx = np.where(rows.argmax(1)[:, None] == np.arange(rows.shape[1]), dy.reshape(-1, 1), 0)
         x.accumulate(np.moveaxis(dx.reshape(moved.shape), last, axes))
 
     return g.record("max", _shaped(y, axes, keepdims), (x,), backward)
 
 
+@op
 def logsumexp(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """ln Σ eˣ, without overflow. dx = softmax(x)·dy. All −inf gives −inf, and no gradient.
 
@@ -85,3 +88,19 @@ def logsumexp(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) ->
         x.accumulate(parts.softmax * dy.reshape(y.shape))
 
     return g.record("logsumexp", _shaped(y, axes, keepdims), (x,), backward)
+
+
+@op
+def cumsum(g: Tape, x: Operand, axis: int) -> Tensor:
+    """The running sum along an axis. dx is the running sum of dy from the other end.
+
+    >>> Graph().cumsum([1, 2, 3], 0).data.tolist()
+    [1.0, 3.0, 6.0]
+    """
+    (x,) = g.operands(x)
+    axis = checks.one_axis("cumsum", axis, x.ndim)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(np.flip(np.flip(dy, axis).cumsum(axis, np.float64), axis))
+
+    return g.record("cumsum", x.data.cumsum(axis, np.float64).astype(x.dtype), (x,), backward)

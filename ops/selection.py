@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tape import arrays
-from tape.core import Operand, Tape, Tensor
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.kernels import Array
 from tape.ops import checks
 
 
+@op
 def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
     """A copy of the rows of a (V, size) table, for one id or an array: (*ids.shape, size).
 
@@ -26,15 +27,16 @@ def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
         raise ValueError(f"lookup: the table must be (vocabulary, size), not {table.shape}")
     rows = checks.ids_below("lookup", "id", ids, len(table))
     if isinstance(table, np.ndarray):
-        return g.record("lookup", arrays.floats(table[rows]), (), None)
+        return g.record("lookup", arrays.floats(tracing.take_rows(table, rows)), (), None)
     source = table
 
     def backward(dy: Array) -> None:
-        source.accumulate(dy, at=rows if rows.ndim else int(rows))
+        source.accumulate(dy, at=rows[()])
 
-    return g.record("lookup", source.data.take(rows, 0), (source,), backward)
+    return g.record("lookup", tracing.take_rows(source.data, rows), (source,), backward)
 
 
+@op
 def one_hot(
     g: Tape, labels: ArrayLike, classes: int, mask: Any = None, dtype: DTypeLike = np.float32
 ) -> Tensor:
@@ -46,12 +48,13 @@ def one_hot(
     [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
     """
     classes = checks.whole_number("one_hot", "classes", classes, least=1)
-    keep = None if mask is None else checks.booleans(mask)
+    keep = None if mask is None else checks.booleans(g, mask)
     ids = checks.ids_below("one_hot", "label", labels, classes, keep)
     y: Array = (ids[..., None] == np.arange(classes)).astype(arrays.float_dtype(dtype))
     return g.record("one_hot", y, (), None)
 
 
+@op
 def maxout(g: Tape, xs: Iterable[Operand]) -> tuple[Tensor, Array]:
     """The largest of several values of one shape, entry by entry, and which of them won.
 
@@ -63,8 +66,8 @@ def maxout(g: Tape, xs: Iterable[Operand]) -> tuple[Tensor, Array]:
     """
     inputs = checks.several("maxout", g, xs)
     checks.equal_shapes("maxout", inputs)
-    values = np.array([x.data for x in inputs])
-    winners = np.asarray(values.argmax(0))
+    values = tracing.as_array([x.data for x in inputs])
+    winners = tracing.as_array(values.argmax(0))
 
     def backward(dy: Array) -> None:
         for position, x in enumerate(inputs):

@@ -1,12 +1,14 @@
 """Ops that only move entries. Backward moves dy the other way. Results are copies, never views."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.broadcasting import accumulate
@@ -14,6 +16,7 @@ from tape.ops.broadcasting import accumulate
 Shape = int | Sequence[int]
 
 
+@op
 def reshape(g: Tape, x: Operand, shape: Shape) -> Tensor:
     """The same entries in a new shape. One size may be −1, for whatever is left.
 
@@ -32,6 +35,7 @@ def reshape(g: Tape, x: Operand, shape: Shape) -> Tensor:
     return g.record("reshape", y, (x,), backward)
 
 
+@op
 def transpose(g: Tape, x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     """The axes in a new order: reversed, unless `axes` lists them.
 
@@ -50,6 +54,7 @@ def transpose(g: Tape, x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     return g.record("transpose", x.data.transpose(order).copy(), (x,), backward)
 
 
+@op
 def broadcast_to(g: Tape, x: Operand, shape: Shape) -> Tensor:
     """x repeated to fill `shape`. Each entry gets the sum of its copies' dy.
 
@@ -76,6 +81,7 @@ def _pieces(x: Array, sizes: Iterable[int], axis: int) -> list[Array]:
     return pieces
 
 
+@op
 def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
     """The values joined along an axis that they have. Each gets its piece of dy.
 
@@ -99,6 +105,7 @@ def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
     return g.record("concat", y, inputs, backward)
 
 
+@op
 def stack(g: Tape, xs: Iterable[Operand], axis: int = 0) -> Tensor:
     """Values of one shape joined along a new axis. Each gets its slice of dy.
 
@@ -114,9 +121,11 @@ def stack(g: Tape, xs: Iterable[Operand], axis: int = 0) -> Tensor:
         for x, dx in zip(inputs, np.moveaxis(dy, axis, 0) if axis else dy, strict=True):
             x.accumulate(dx)
 
-    return g.record("stack", np.stack(values, axis) if axis else np.array(values), inputs, backward)
+    y = np.stack(values, axis) if axis else tracing.as_array(values)  # which is quicker
+    return g.record("stack", y, inputs, backward)
 
 
+@op
 def split(
     g: Tape, x: Operand, parts: int | None = None, axis: int = -1, *, sizes: Shape | None = None
 ) -> tuple[Tensor, ...]:
@@ -130,7 +139,7 @@ def split(
     pieces = _pieces(x.data, _split_sizes(x.shape[axis], parts, sizes), axis)
 
     def backward(*dys: Array) -> None:
-        x.accumulate(np.concatenate(dys, axis))
+        x.accumulate(np.concatenate(dys, axis), fresh=True)
 
     return g.record("split", tuple([piece.copy() for piece in pieces]), (x,), backward)
 
@@ -148,6 +157,7 @@ def _split_sizes(length: int, parts: Any, sizes: Any) -> list[int]:
     return lengths
 
 
+@op
 def index(g: Tape, x: Operand, key: Any) -> Tensor:
     """x[key], for any index that NumPy takes. An entry picked twice gets both shares of dy.
 
@@ -156,13 +166,44 @@ def index(g: Tape, x: Operand, key: Any) -> Tensor:
     """
     (x,) = g.operands(x)
     try:
-        y = np.array(x.data[key], order="C")
+        y = x.data[key].copy()
     except (IndexError, TypeError) as error:
         raise type(error)(f"index: for shape {x.shape}, {error}") from None
-    if not isinstance(key, int):  # the caller may reuse the arrays in it
-        key = (None,) if key is None else copy.deepcopy(key)
+    key = _kept(key)
 
     def backward(dy: Array) -> None:
         x.accumulate(dy, at=key)
 
-    return g.record("index", y, (x,), backward)
+    return g.record("index", y, (x,), backward)  # type: ignore[no-any-return]
+
+
+def _kept(key: Any) -> Any:
+    """An index that stays as it is, though the caller may reuse the arrays in it."""
+    return key if isinstance(key, int) else (None,) if key is None else copy.deepcopy(key)
+
+
+@op
+def put(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
+    """A copy of x with x[key] = values. Where `key` picks an entry twice, the last value wins.
+
+    dy goes to whichever supplied each entry.
+
+    >>> Graph().put([1, 2, 3], np.s_[1:], 0).data.tolist()
+    [1.0, 0.0, 0.0]
+    """
+    x, values = g.operands(x, values)
+    y, key = x.data.copy(), _kept(key)
+    try:
+        y[key] = np.broadcast_to(values.data, shape := y[key].shape)
+    except (IndexError, TypeError, ValueError) as error:
+        raise type(error)(f"put: for shapes {x.shape} and {values.shape}, {error}") from None
+
+    def backward(dy: Array) -> None:
+        sources = np.arange(math.prod(shape)).reshape(shape)
+        suppliers = np.full_like(dy, -1, np.intp)
+        suppliers[key] = sources
+        x.accumulate(np.where(suppliers < 0, dy, 0))
+        if values.requires_grad:
+            accumulate(values, np.where(suppliers[key] == sources, dy[key], 0))
+
+    return g.record("put", y, (x, values), backward)

@@ -3,28 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tape import ops, viewing
-from tape.core import Tape, Tensor
+from tape import ops
+from tape.core import Tape, Tensor, op
 from tape.graph import Graph
 from tape.kernels.threads import get_num_threads, set_num_threads
 
 # All that is built on the graph is imported on first use, which halves the time of `import tape`.
-_MODULES = "charrnn", "gortex", "losses", "nn", "optim", "parallel"
+_MODULES = "charrnn", "gortex", "losses", "nn", "optim", "parallel", "viewing"
 _HOMES = {
-    "checking": ("GradientError", "grad", "gradcheck", "jacobian", "value_and_grad"),
-    "compiler": ("CompileError", "compile"),
+    "checking": ("GradientError", "gradcheck"),
+    "transforms.compiling": ("CompileError", "compile"),
+    "transforms.derivatives": ("grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad"),
     "files": ("load", "load_metadata", "save"),
     "memory": ("memory_report",),
     "profiling": ("profile",),
 }
 
 if TYPE_CHECKING:
-    from tape import charrnn, gortex, losses, nn, optim, parallel
-    from tape.checking import GradientError, grad, gradcheck, jacobian, value_and_grad
-    from tape.compiler import CompileError, compile
+    from tape import charrnn, gortex, losses, nn, optim, parallel, viewing
+    from tape.checking import GradientError, gradcheck
     from tape.files import load, load_metadata, save
     from tape.memory import memory_report
     from tape.profiling import profile
+    from tape.transforms.compiling import CompileError, compile
+    from tape.transforms.derivatives import grad, hessian, hvp, jacobian, jvp, value_and_grad
 else:
 
     def __getattr__(name: str) -> Any:
@@ -54,12 +56,16 @@ __all__ = [
     "gortex",
     "grad",
     "gradcheck",
+    "hessian",
+    "hvp",
     "jacobian",
+    "jvp",
     "load",
     "load_metadata",
     "losses",
     "memory_report",
     "nn",
+    "op",
     "ops",
     "optim",
     "parallel",

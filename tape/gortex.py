@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tape import arrays as conversions
 from tape.core import Tensor
+from tape.core import arrays as conversions
 from tape.files import atomic_write
 from tape.kernels import Array
 from tape.nn.module import Module

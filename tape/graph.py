@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tape import operators, ops
-from tape.core import Tape
+from tape import ops
+from tape.core import Entry, Tensor, collector
+from tape.core.operators import entered
+from tape.core.randomness import RandomTape
 from tape.ops import checks
-from tape.viewing import debugging, diagrams, listing, page, stepping
 
 G = TypeVar("G", bound="Graph")
 
 
-class Graph(Tape):
+class Graph(RandomTape):
     """Records ops as they run, so that `backward` can replay them. Make one for each step.
 
     `record=False` keeps nothing, for inference. `training` (by default as `record`) switches
@@ -37,41 +41,75 @@ class Graph(Tape):
         rng: np.random.Generator | None = None,
         debug: bool = False,
     ) -> None:
-        if rng is not None and not isinstance(rng, np.random.Generator):
-            raise TypeError(
-                f"Graph: rng must be a NumPy Generator, not {rng!r}. A seed would repeat the same "
-                "dropout in every graph: make `np.random.default_rng(seed)` once, and pass that"
-            )
-        super().__init__(bool(record))
-        self.training = bool(record if training is None else training)
-        self._rng = rng
+        super().__init__(record, training, rng)
+        self._gc_pause = collector.GCPause() if record else None
         if debug:
-            self._observer = debugging.Debugger()
+            from tape.viewing.debugging import Debugger
 
-    @property
-    def rng(self) -> np.random.Generator:
-        """The source of dropout and noise."""
-        if self._rng is None:
-            self._rng = np.random.default_rng()
-        return self._rng
+            self.watcher = Debugger()
+
+    def start_backward(self, output: Tensor | None, grad: ArrayLike | None) -> None:
+        super().start_backward(output, grad)
+        self._gc_pause = None
 
     def __enter__(self: G) -> G:
-        operators.entered.set((*operators.entered.get(), self))
+        entered.set((*entered.get(), self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        operators.entered.set(operators.entered.get()[:-1])
+        entered.set(entered.get()[:-1])
+
+    def call_module(self, module: Any, args: Any, kwargs: Any) -> Any:
+        """Run a module's `forward` with this graph entered, so that its operators record here."""
+        outside = entered.get()
+        try:
+            entered.set((*outside, self))
+            return module.forward(self, *args, **kwargs)
+        finally:
+            entered.set(outside)
 
     check_values = checks.check_values
 
-    # Looking inside
-    __repr__ = listing.as_text
-    _repr_html_ = listing.as_html
-    backward_steps = stepping.backward_steps
-    to_dot = diagrams.to_dot
-    to_mermaid = diagrams.to_mermaid
-    to_html = page.to_html
-    _seed = debugging.checked_seed
+    # Looking inside. The viewers stand above the graph, and are imported when they are used.
+
+    def __repr__(self) -> str:
+        from tape.viewing import listing
+
+        return listing.as_text(self)
+
+    def _repr_html_(self) -> str:
+        from tape.viewing import listing
+
+        return listing.as_html(self)
+
+    def backward_steps(
+        self, output: Tensor | None = None, grad: ArrayLike | None = None
+    ) -> Iterator[Entry]:
+        """`backward` as a loop, which yields each entry just after its closure has run."""
+        from tape.viewing import stepping
+
+        return stepping.backward_steps(self, output, grad)
+
+    def to_dot(self, *, start: int = 0, limit: int = 100) -> str:
+        """Graphviz text that draws up to `limit` entries from `start`."""
+        from tape.viewing import diagrams
+
+        return diagrams.to_dot(self, start=start, limit=limit)
+
+    def to_mermaid(self, *, start: int = 0, limit: int = 100) -> str:
+        """Mermaid text that draws up to `limit` entries from `start`."""
+        from tape.viewing import diagrams
+
+        return diagrams.to_mermaid(self, start=start, limit=limit)
+
+    def to_html(
+        self, path: str | os.PathLike[str] | None = None, *, output: Tensor | None = None,
+        grad: ArrayLike | None = None, start: int = 0, limit: int = 100,
+    ) -> str:  # fmt: skip
+        """A page that steps forward and backward through the tape, also written to `path`."""
+        from tape.viewing import page
+
+        return page.to_html(self, path, output=output, grad=grad, start=start, limit=limit)
 
     # Arithmetic
     add = ops.add
@@ -81,10 +119,14 @@ class Graph(Tape):
     neg = ops.neg
     power = ops.power
     exp = ops.exp
+    expm1 = ops.expm1
     log = ops.log
     log1p = ops.log1p
     xlogy = ops.xlogy
     sqrt = ops.sqrt
+    sin = ops.sin
+    cos = ops.cos
+    erf = ops.erf
     abs = ops.abs
     clip = ops.clip
     maximum = ops.maximum
@@ -115,6 +157,7 @@ class Graph(Tape):
     mean = ops.mean
     max = ops.max
     logsumexp = ops.logsumexp
+    cumsum = ops.cumsum
 
     # Along an axis
     softmax = ops.softmax
@@ -129,6 +172,7 @@ class Graph(Tape):
     stack = ops.stack
     split = ops.split
     index = ops.index
+    put = ops.put
 
     # Selection
     lookup = ops.lookup

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape import optim
-from tape.core import Tensor
+from tape.core import Tensor, gradients
 from tape.nn.metering import Meter
 from tape.nn.module import Module, members
 from tape.ops import checks
@@ -177,7 +177,7 @@ def _measure(meter: Meter, inputs: list[Any], training: bool) -> dict[str, Usage
 
 def _has_dense_gradient(x: Tensor) -> bool:
     """A sparse gradient's rows come and go within a step, and so count as temporaries."""
-    return x._grad is not None and not isinstance(x, SparseTensor)
+    return gradients.stored(x) is not None and not isinstance(x, SparseTensor)
 
 
 def _moments(optimizer: Any) -> Counter[Tensor]:

@@ -13,8 +13,7 @@ from typing import Any, SupportsFloat, TypeVar, cast
 
 import numpy as np
 
-from tape import deferred, rules
-from tape.core import Tensor
+from tape.core import Tensor, gradients, validation
 from tape.kernels import Array
 from tape.optim import settings as checks
 from tape.optim.parameters import Params, collect, has_gradient, require_floats, require_writable
@@ -112,7 +111,7 @@ class Group:
             require_floats("broadcast", tensor)
             require_writable("broadcast", tensor)
         _require_alike("broadcast", self._exchange("broadcast", _layout(tensors)))
-        rules.mark_changed(tensors)
+        validation.mark_changed(tensors)
         for tensor in tensors:
             values = np.array(tensor.data, order="C")
             self.comm.Bcast(values.reshape(-1), root=0)
@@ -129,10 +128,10 @@ class Group:
         tensors, weight = collect(caller, params), checks.number(caller, "weight", weight)
         for tensor in tensors:
             require_floats(caller, tensor)
-        with deferred.turn():
+        with gradients.lock:
             reached = [weight > 0 and has_gradient(tensor) for tensor in tensors]
             rows = {
-                i: tensor._nonzero_rows()
+                i: tensor.nonzero_rows()
                 for i, tensor in enumerate(tensors)
                 if reached[i] and isinstance(tensor, SparseTensor) and self.size > 1
             }
@@ -149,9 +148,9 @@ class Group:
                 if isinstance(tensor, SparseTensor):
                     for part, theirs in zip(parts, all_rows, strict=True):
                         if i in theirs:
-                            tensor._add_rows(theirs[i][0], part * theirs[i][1])
+                            tensor.add_rows(theirs[i][0], part * theirs[i][1])
                 elif any(flags[i] for flags in all_reached):
-                    dense.append(tensor._receive().reshape(-1))
+                    dense.append(gradients.receiving(tensor).reshape(-1))
             if dense:
                 self._add_up(dense, parts[self.rank])
 

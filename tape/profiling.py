@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tape import deferred
-from tape.core import Entry, Operand, Tensor
+from tape.core import Entry, Operand, Tensor, Watcher, gradients, replay
+from tape.graph import Graph
 from tape.viewing.checkpoint import borrowed
 from tape.viewing.columns import Table
 from tape.viewing.labels import printable
-from tape.watching import WatchedGraph
 
 __all__ = ["Cost", "Profile", "profile"]
 
@@ -92,7 +91,7 @@ def profile(
     return Profile(g.stopwatch.costs)
 
 
-class _Stopwatch:
+class _Stopwatch(Watcher):
     """Charges each moment inside an op to the innermost one, so that nothing counts twice."""
 
     def __init__(self) -> None:
@@ -107,50 +106,49 @@ class _Stopwatch:
             self.costs[name].forward += now - self.mark
         self.mark = now
 
-    def __call__(self, entry: Entry) -> Entry:
-        if not self.running:  # a user's op, which did not come through `around`
+    def recorded(self, entry: Entry) -> Entry:
+        if not self.running:  # a user's op, which is not marked
             self.charge(entry.name)
             self.costs[entry.name].calls += 1
         self.costs[entry.name].bytes += sum(y.data.nbytes for y in entry.outputs)
         return entry
 
+    def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+        self.costs[function.__name__].calls += 1
+        self.charge(self.running[-1] if self.running else None)
+        self.running.append(function.__name__)
+        try:
+            return function(g, *args, **kwargs)
+        finally:
+            self.charge(self.running.pop())
 
-class _TimedGraph(WatchedGraph):
+    def before_backward(self, tape: Any, output: Any, dy: Any) -> None:
+        raise RuntimeError("profile: fn must return its loss, and leave backward to the profiler")
+
+
+class _TimedGraph(Graph):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self._observer = self.stopwatch = _Stopwatch()
-
-    def around(self, name: str, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        watch = self.stopwatch
-        watch.costs[name].calls += 1
-        watch.charge(watch.running[-1] if watch.running else None)
-        watch.running.append(name)
-        try:
-            return op(*args, **kwargs)
-        finally:
-            watch.charge(watch.running.pop())
+        self.watcher = self.stopwatch = _Stopwatch()
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         if not self.stopwatch.running:  # the first thing that a user's op does
             self.stopwatch.charge(None)
         return super().operands(*values)
 
-    def _seed(self, output: Tensor | None, grad: Any) -> None:
-        raise RuntimeError("profile: fn must return its loss, and leave backward to the profiler")
-
     def time_backward(self, loss: Tensor) -> None:
-        costs, replay = self.stopwatch.costs, self._replay
+        costs, self.watcher = self.stopwatch.costs, None
         deferring: dict[Tensor, str] = {}  # the op that put off each weight's gradient
         with borrowed(self):
-            super()._seed(loss, None)
+            self.start_backward(loss, None)
             for entry in reversed(list(self)):
                 start = perf_counter()
                 replay(entry.outputs, entry.backward)
                 costs[entry.name].backward += perf_counter() - start
                 for x in entry.inputs:
-                    if x in deferred.pending:
+                    if x in gradients.pending:
                         deferring.setdefault(x, entry.name)
             for weight, name in deferring.items():
                 start = perf_counter()
-                deferred.settle(weight)
+                gradients.current(weight)
                 costs[name].backward += perf_counter() - start

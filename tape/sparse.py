@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tape import arrays, deferred
-from tape.core import Tensor
+from tape.core import Tensor, arrays, gradients
 from tape.kernels import Array, rows
 
 __all__ = ["SparseTensor"]
@@ -52,9 +51,8 @@ class SparseTensor(Tensor):
     @property
     def grad(self) -> Array:
         """The gradient: a writable array like `data`, of zeros until something flows in."""
-        with deferred.lock:  # not a turn, whose end would settle every other weight too
-            deferred.settle(self)
-            grad = self._grad = arrays.matching(self._grad, self.data)
+        with gradients.lock:
+            grad = gradients.current(self)
             for ids, values in self._take_pieces():
                 rows.scatter_add(values, ids, as_rows(grad))
         return grad
@@ -63,7 +61,7 @@ class SparseTensor(Tensor):
     def grad(self, value: ArrayLike | None) -> None:
         Tensor.grad.__set__(self, value)  # type: ignore[attr-defined]
 
-    def accumulate(self, dx: ArrayLike, at: Any = None) -> None:
+    def accumulate(self, dx: ArrayLike, at: Any = None, *, fresh: bool = False) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it."""
         if not self.requires_grad:
             return
@@ -93,21 +91,21 @@ class SparseTensor(Tensor):
             self._grad = whole()  # unless someone has kept the array and may yet write to it
         super().zero_grad()
 
-    def _stored(self) -> Array:
+    def stored(self) -> Array:
         """The gradient as it is kept, to be changed in place: whole, or its rows once each."""
         return self._merge()[1] if self._grad is None else self.grad
 
-    def _nonzero_rows(self) -> tuple[Array, Array]:
+    def nonzero_rows(self) -> tuple[Array, Array]:
         """The ids, in order, of the rows whose gradient is not all zero, and a copy of these."""
-        if self._grad is None:
+        if self._grad is None and self not in gradients.pending:
             ids, values = self._merge()
         else:
             ids, values = np.arange(len(self.data)), as_rows(self.grad)
         keep = values.any(axis=1)
         return ids[keep], values[keep]
 
-    def _add_rows(self, ids: Array, values: Array) -> None:
-        """Accumulate rows, perhaps none, in the form that `_nonzero_rows` gives them."""
+    def add_rows(self, ids: Array, values: Array) -> None:
+        """Accumulate rows, perhaps none, in the form that `nonzero_rows` gives them."""
         self._reached = True
         if len(ids):
             self.accumulate(values.reshape(len(ids), *self.data.shape[1:]), at=ids)

@@ -52,11 +52,11 @@ def test_a_users_op_is_timed_and_the_code_around_it_is_not(spend):
 
 
 def test_a_composed_op_is_not_charged_for_its_parts(spend, monkeypatch):
-    def slow_sum(g, *args, **kwargs):
+    def slow_total(x, axes):
         spend(5)
-        return tape.ops.sum(g, *args, **kwargs)
+        return x.sum(axes, keepdims=True)
 
-    monkeypatch.setattr(tape.Graph, "sum", slow_sum)
+    monkeypatch.setattr("tape.ops.reductions.total", slow_total)
     costs = tape.profile(lambda g: g.attention(Tensor([[1.0]]), [1.0]))
     assert (costs["attention"].calls, costs["attention"].forward, costs["sum"].forward) == (1, 0, 5)
 

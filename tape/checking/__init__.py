@@ -1,4 +1,4 @@
-"""Gradient checks, and gradients of functions of plain arrays.
+"""Gradient checks.
 
 `check.gradcheck` asks two questions. `whole` asks whether the function's gradient matches finite
 differences, and `blame` whether each op's closure does, taken alone by `isolation`. Both leave the
@@ -6,8 +6,8 @@ numerical judgement to `differences`.
 """
 
 from tape.checking.check import gradcheck
-from tape.checking.functional import grad, jacobian, value_and_grad
 from tape.checking.report import Finding, GradientError, Report, Row
+from tape.transforms.derivatives import grad, jacobian, value_and_grad
 
 __all__ = [
     "Finding",

@@ -16,13 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tape import deferred
 from tape.checking import differences
-from tape.checking.loans import forget_gradient
 from tape.checking.problem import Probe, Problem, as_tuple
 from tape.checking.surface import Claim, claim_along
 from tape.checking.trace import Call, Trace, same
-from tape.core import Operand, Tensor
+from tape.core import Operand, Tensor, gradients
 from tape.kernels import Array
 
 Values = dict[int, Array]  # by the numbers of a trace
@@ -62,10 +60,10 @@ class Isolated:
         """Run the closure, once, on gradients that are clear or that hold `start`."""
         pairs = zip(self._call.inputs, self._inputs, strict=True)
         live = {number: x for number, x in pairs if number in self._call.cues}
-        with deferred.turn():  # whose end adds the outer products that the closure put off
+        with gradients.lock:
             for x, values in self._seen:
                 x.data = values
-                forget_gradient(x)
+                gradients.forget(x)
             before = {number: x.data.copy() for number, x in live.items()}
             for number, gradient in (start or {}).items():
                 live[number].grad = gradient
@@ -77,7 +75,7 @@ class Isolated:
             if not same(x.data, before[number]):
                 x.data[...] = before[number]
                 effect.overwritten.append(number)
-            forget_gradient(x)
+            gradients.forget(x)
         return effect
 
 

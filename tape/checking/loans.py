@@ -5,13 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tape.core import Tensor
-
-
-def forget_gradient(x: Tensor) -> None:
-    """Clear the gradient without writing to the array that held it."""
-    x._grad = None
-    x.zero_grad()
+from tape.core import Tensor, gradients
 
 
 class Loans:
@@ -34,7 +28,7 @@ class Loans:
     def borrow(self, x: object) -> None:
         """Take `x` if it is a leaf tensor that is not yet on loan."""
         key = id(x)
-        if not isinstance(x, Tensor) or x._origin is not None or key in self._saved:
+        if not isinstance(x, Tensor) or not x.is_leaf or key in self._saved:
             return
         slots = [name for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ())]
         names = [*slots, *getattr(x, "__dict__", ())]
@@ -44,4 +38,4 @@ class Loans:
             if isinstance(value, list):  # such as the waiting rows of a sparse gradient
                 setattr(x, name, value.copy())
         x.data = x.data.astype(np.float64, "C")
-        forget_gradient(x)
+        gradients.forget(x)

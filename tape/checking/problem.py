@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tape.checking.loans import Loans, forget_gradient
-from tape.core import Operand, Tensor
+from tape.checking.loans import Loans
+from tape.core import Operand, Tensor, gradients
 from tape.graph import Graph
 from tape.kernels import Array
 
@@ -75,7 +75,7 @@ class Problem:
         """The tensors that the function returns at `point`, recorded on `g`."""
         for x, values in zip(self.tensors, point, strict=True):
             x.data = np.array(values)
-            forget_gradient(x)
+            gradients.forget(x)
         with g:
             result = self.fn(g, *self.arguments)
         outputs = [y for _, y in _named_tensors(result, "")]
@@ -95,7 +95,7 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 def _argument(x: Any) -> Any:
     """Floats become a new leaf, also inside a state such as (h, c). All else stays as it is."""
     if isinstance(x, Tensor):
-        return x if x._origin is None else Tensor(x.data, dtype=float, name=x.name)
+        return x if x.is_leaf else Tensor(x.data, dtype=float, name=x.name)
     if isinstance(x, dict):
         return {key: _argument(one) for key, one in x.items()}
     if isinstance(x, list | tuple) and not _is_numbers(x):
@@ -154,7 +154,7 @@ def _parameters(params: Any) -> list[tuple[str, Tensor]]:
     given = () if params is None else params
     found = [(name or "params", x) for name, x in _named_tensors(given, "", strict=True)]
     for name, x in found:
-        if x._origin is not None:
+        if not x.is_leaf:
             raise ValueError(
                 f"gradcheck: {name} is an op's result, and params must be leaves. "
                 "Pass the tensors that it was computed from"

@@ -32,9 +32,8 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
         for i in range(m):
             products.matvec(b.T, a[i].ravel(), y[i])
     elif by_rows and b.flags.c_contiguous:
-        y.fill(0)
         for i in range(m):
-            products.add_vecmat(a[i].ravel(), b, y[i])
+            products.vecmat(a[i].ravel(), b, y[i])
     elif n == 1 and m > 1:
         product(b.T, a.T, y.reshape(1, m))
     elif m * n * k < _UNTHREADED:

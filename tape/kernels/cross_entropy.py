@@ -40,7 +40,6 @@ def forward(logits: Array, labels: Array, losses: Array, slopes: Array) -> None:
 @kernel
 def backward(slopes: Array, labels: Array, dlosses: Array, dlogits: Array) -> None:
     for row in range(len(slopes)):
-        if labels[row] >= 0:
-            slope, dz = slopes[row], dlogits[row]
-            for i in range(0, slope.size, lanes(slope)):
-                store(dz, i, load(dz, i) + dlosses[row] * load(slope, i))
+        slope, dz = slopes[row], dlogits[row]
+        for i in range(0, slope.size, lanes(slope)):
+            store(dz, i, dlosses[row] * load(slope, i) if labels[row] >= 0 else splat(dz, 0))

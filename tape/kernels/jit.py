@@ -1,23 +1,28 @@
-"""The `@kernel` decorator: Numba's `njit` with our flags, and a cache that cannot go wrong.
+"""The `@kernel` decorator: Numba's `njit` with our flags, and a cache that cannot go stale.
 
-Numba's own cache raises when no folder is writable or a file is truncated, misses edits to a
-helper in another file, and shares one index between processes that may write it at once. Ours
-keeps one file per compiled form, named by a digest of all that it depends on, and treats every
-failure as a miss.
+Numba's own cache goes by the time stamp of one file. So it misses an edit to a helper in another,
+confuses the closures that one factory makes, and raises on a truncated file. Ours names each
+compiled form by a digest of the code that is in memory and of all that this refers to, and treats
+every failure as a miss. It lives in the user's cache folder, so that uninstalling leaves nothing.
 """
 
 import contextlib
 import functools
 import hashlib
 import logging
-import re
+import os
+import pickle
 import sys
+import types
+import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numba
-from numba.core.caching import FunctionCache
+import numpy as np
+from numba.core import caching, compiler, serialize
+from numba.misc.appdirs import AppDirs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,54 +33,106 @@ _FLAGS = {
     "_nrt": False,  # kernels never allocate, so they need not count references to arrays
     "no_cfunc_wrapper": True,
 }
+# These teach Numba operators, which a kernel uses without naming them. So all kernels depend on
+# their text, and on the versions of the libraries.
+_FOUNDATIONS = "jit", "vector", "elementary", "entrywise"
+_TEXTS = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in _FOUNDATIONS]
+_BASE = hashlib.sha256(b"".join(_TEXTS)).hexdigest(), sys.version, numba.__version__
+_LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
 
 def kernel(function: F) -> F:
     """Compile `function` on its first call with each dtype, and keep the result on disk."""
+    if numba.config.DISABLE_JIT:
+        return cast(F, _refuse_to_run)
     dispatcher = numba.njit(**_FLAGS)(function)
-    with contextlib.suppress(RuntimeError, OSError, AttributeError):  # nowhere to keep a cache
-        dispatcher._cache = _Cache(function)
+    dispatcher._cache = _Cache(function)
     return cast(F, dispatcher)
 
 
 def inlined(function: F) -> F:
     """Mark a helper that only kernels call, and that becomes part of their loops."""
+    if function.__closure__:
+        _name_after(function, _digest(function))
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_FLAGS)(function))
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
+def _refuse_to_run(*_: Any) -> NoReturn:
+    raise RuntimeError("tape's kernels exist only in compiled form: unset NUMBA_DISABLE_JIT")
+
+
+class _Cache(caching.NullCache):  # type: ignore[misc]
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
     def load_overload(self, signature: Any, context: Any) -> Any:
+        digest = _digest(self._function)
+        _name_after(self._function, digest)
+        key = repr((digest, signature, context.codegen().magic_tuple(), numba.config.BOUNDSCHECK))
+        folder = numba.config.CACHE_DIR or AppDirs("tape-autodiff", False).user_cache_dir
+        name = hashlib.sha256(key.encode()).hexdigest()[:24]
+        self._file = Path(folder, f"{self._function.__name__}.{name}.nbc")
         try:
             context.refresh()
-            data = self._cache_file._load_data(self._file_name(signature, context.codegen()))
-            return self._impl.rebuild(context, data)
+            return compiler.CompileResult._rebuild(context, *pickle.loads(self._file.read_bytes()))
         except Exception:
-            if self._py_func.__module__.endswith((".recurrent", ".machine")):  # the slow ones
+            if str(self._function.__module__).endswith(".recurrent"):  # the slow ones
                 _announce()
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with contextlib.suppress(Exception):
-            if self._impl.check_cachable(compiled):
-                self._impl.locator.ensure_cache_path()
-                name = self._file_name(signature, compiled.codegen)
-                self._cache_file._save_data(name, self._impl.reduce(compiled))
-
-    def _file_name(self, signature: Any, codegen: Any) -> str:
-        versions = sys.version, numba.__version__, numba.config.BOUNDSCHECK
-        sources = _source_digest(Path(self._py_func.__code__.co_filename))
-        key = repr((signature, codegen.magic_tuple(), versions, sources))
-        return f"{self._impl.filename_base}.{hashlib.sha256(key.encode()).hexdigest()[:20]}.nbc"
+        if not compiled.library.has_dynamic_globals:
+            with contextlib.suppress(Exception):
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                unfinished = self._file.with_suffix(f".{uuid.uuid4().hex}")
+                unfinished.write_bytes(serialize.dumps(compiled._reduce()))
+                os.replace(unfinished, self._file)
 
 
-@functools.cache
-def _source_digest(path: Path) -> str:
-    """A digest of a file of kernels and of all the kernel files that it imports."""
-    source = path.read_text(encoding="utf-8")
-    imports = " ".join(re.findall(r"^from tape\.kernels(\.\w+| import .*)", source, re.MULTILINE))
-    files = [Path(__file__).with_name(f"{name}.py") for name in re.findall(r"\w+", imports)]
-    helpers = [_source_digest(file) for file in files if file.stem.islower() and file.exists()]
-    return hashlib.sha256("".join([source, *helpers]).encode()).hexdigest()
+def _name_after(function: Any, digest: str) -> None:
+    """Compiled code is linked by its name, which must differ where the code does."""
+    function.__qualname__ = f"{function.__name__}_{digest[:16]}"
+
+
+def _digest(function: Any) -> str:
+    seen: dict[int, str] = {}
+
+    def text(thing: Any, names: tuple[str, ...] = ()) -> str:
+        """All about `thing` that compiled code freezes. Of a module, that is the `names` used."""
+        thing = getattr(thing, "_defn", None) or getattr(thing, "py_func", thing)
+        if isinstance(thing, tuple):
+            return repr([text(part, names) for part in thing])
+        if isinstance(thing, types.CodeType):
+            return repr((thing.co_code, thing.co_names, text(thing.co_consts)))
+        if isinstance(thing, np.ndarray):
+            return repr((thing.dtype, thing.shape, thing.tobytes()))
+        is_module = isinstance(thing, types.ModuleType)
+        if not is_module and not isinstance(thing, types.FunctionType):
+            return repr(thing)
+        home = str(thing.__name__ if is_module else thing.__module__)
+        if home.partition(".")[0] in _LIBRARIES or home.endswith("kernels.vector"):
+            return f"{home}.{thing.__name__}"
+        if is_module:
+            others = tuple(name for name in names if name not in vars(thing))
+            return text(tuple(vars(thing)[name] for name in names if name not in others), others)
+        if id(thing) not in seen:
+            seen[id(thing)] = thing.__name__  # in case it calls itself
+            names = _names_in(thing.__code__)
+            used = [thing.__globals__.get(name) for name in names]
+            used += [cell.cell_contents for cell in thing.__closure__ or () if cell != _EMPTY]
+            whole = text((_BASE, thing.__code__, thing.__defaults__, *used), names)
+            seen[id(thing)] = hashlib.sha256(whole.encode()).hexdigest()
+        return seen[id(thing)]
+
+    return text(function)
+
+
+_EMPTY = types.CellType()
+
+
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = [one for one in code.co_consts if isinstance(one, types.CodeType)]
+    return code.co_names + tuple(name for one in inner for name in _names_in(one))
 
 
 @functools.cache

@@ -85,6 +85,14 @@ def add_vecmat(x: Array, matrix: Array, y: Array) -> None:
         store(y, whole, load(y, whole) + tail)
 
 
+@kernel
+def vecmat(x: Array, matrix: Array, y: Array) -> None:
+    """y = x @ matrix."""
+    for j in range(0, y.size, lanes(y)):
+        store(y, j, 0)
+    add_vecmat(x, matrix, y)
+
+
 def panels_shape(k: int, n: int, dtype: np.dtype[np.floating]) -> tuple[int, int, int]:
     """The shape of a packed (k, n) matrix: panels of k rows, each one vector wide."""
     width = BYTES // dtype.itemsize

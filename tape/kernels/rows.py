@@ -2,7 +2,7 @@
 
 from tape.kernels import Array
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.vector import lanes, load, store
+from tape.kernels.vector import entry, lanes, load, store
 
 
 @inlined
@@ -21,6 +21,18 @@ def copy(source: Array, target: Array) -> None:
 def add(source: Array, target: Array) -> None:
     for i in range(0, target.size, lanes(target)):
         store(target, i, load(target, i) + load(source, i))
+
+
+@inlined
+def total(x: Array) -> float:
+    """The sum in float64. Four sums at a time keep the adder busy."""
+    a = b = c = d = 0.0
+    whole = x.size - x.size % 4
+    for i in range(0, whole, 4):
+        a, b, c, d = a + entry(x, i), b + entry(x, i + 1), c + entry(x, i + 2), d + entry(x, i + 3)
+    for i in range(whole, x.size):
+        a += entry(x, i)
+    return (a + b) + (c + d)
 
 
 @kernel

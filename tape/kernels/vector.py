@@ -7,7 +7,7 @@ becomes one AVX-512 register, two of AVX2, or four of SSE or NEON. Kernels loop 
         store(y, i, 2 * load(x, i) + 1)
 
 `load` and `store` take a flat index and stop at the array's end, so a loop needs no tail.
-`+ - * /`, `abs` and comparisons work lane by lane, and a number takes the vector's dtype. A
+`+ - * / & | ~`, `abs` and comparisons work lane by lane, and a number takes the vector's dtype. A
 product and a sum may fuse into one instruction; no other liberty is taken with IEEE arithmetic.
 """
 
@@ -29,7 +29,7 @@ _I32 = ir.IntType(32)
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    """Numba's type for `count` lanes of `dtype`: floats, or the booleans of a comparison."""
+    """Numba's type for `count` lanes of `dtype`: numbers, or the booleans of a comparison."""
 
     def __init__(self, dtype: Any, count: int | None = None) -> None:
         self.dtype, self.count = dtype, count or BYTES * 8 // dtype.bitwidth
@@ -60,7 +60,8 @@ def _spread(context: Any, builder: Any, value: Any, given: Any, vector: Vector) 
 
 def _call(builder: Any, name: str, vector: Vector, result: Any, *args: Any) -> Any:
     """Call the LLVM intrinsic `name`, where {} stands for the vector's type."""
-    name = name.format(f"v{vector.count}f{vector.dtype.bitwidth}")
+    letter = "f" if isinstance(vector.dtype, types.Float) else "i"
+    name = name.format(f"v{vector.count}{letter}{vector.dtype.bitwidth}")
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
@@ -146,11 +147,17 @@ def load_whole(_: Any, array: Any, index: Any) -> Any:
 
 
 def _emit_transfer(context: Any, builder: Any, signature: Any, args: Any, storing: bool) -> Any:
-    """Load or store a vector, under a mask if the array ends inside it."""
     vector = Vector(signature.args[0].dtype)
-    kind = context.get_value_type(vector)
     value = _spread(context, builder, args[2], signature.args[2], vector)
-    pointer, left = _address(context, builder, signature, args, 1)
+    place = _address(context, builder, signature, args, 1)
+    return _transfer(context, builder, vector, *place, value, storing)
+
+
+def _transfer(
+    context: Any, builder: Any, vector: Vector, pointer: Any, left: Any, value: Any, storing: bool
+) -> Any:
+    """Load or store a vector, under a mask if fewer entries are `left`. `value` fills a load."""
+    kind = value.type
     pointer = builder.bitcast(pointer, kind.as_pointer())
     result = cgutils.alloca_once(builder, kind)
     fits = builder.icmp_signed(">=", left, left.type(vector.count))
@@ -200,7 +207,8 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 @intrinsic
 def select(_: Any, condition: Any, yes: Any, no: Any) -> Any:
     """`yes` in the lanes where the comparison holds and `no` elsewhere. Either may be a number."""
-    vector = Vector(types.float32 if condition.count * 4 == BYTES else types.float64)
+    floats = Vector(types.float32 if condition.count * 4 == BYTES else types.float64)
+    vector = next((side for side in (yes, no) if isinstance(side, Vector)), floats)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sides = [_spread(context, builder, args[i], signature.args[i], vector) for i in (1, 2)]
@@ -209,20 +217,19 @@ def select(_: Any, condition: Any, yes: Any, no: Any) -> Any:
     return vector(condition, yes, no), emit
 
 
-@intrinsic
-def sqrt(_: Any, x: Any) -> Any:
-    """The square root of each lane."""
-    return x(x), lambda _, builder, __, args: _call(builder, "llvm.sqrt.{}", x, args[0].type, *args)
-
-
-@intrinsic
-def copysign(_: Any, size: Any, sign: Any) -> Any:
-    """The magnitudes of one vector with the signs of another."""
-
+def _from_llvm(name: str, arity: int = 1) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.copysign.{}", size, args[0].type, *args)
+        return _call(builder, f"llvm.{name}.{{}}", signature.return_type, args[0].type, *args)
 
-    return size(size, size), emit
+    if arity == 1:
+        return intrinsic(lambda _, x: (x(x), emit))
+    return intrinsic(lambda _, x, y: (x(x, x), emit))
+
+
+sqrt = _from_llvm("sqrt")
+copysign = _from_llvm("copysign", 2)  # the magnitudes of one vector with the signs of another
+# These call the C library for each lane.
+sin, cos, power = _from_llvm("sin"), _from_llvm("cos"), _from_llvm("pow", 2)
 
 
 @intrinsic
@@ -234,6 +241,20 @@ def shift_into_exponent(_: Any, x: Any) -> Any:
         integers = builder.bitcast(args[0], ir.VectorType(ir.IntType(bits), x.count))
         mantissa = _repeat(builder, ir.IntType(bits)(23 if bits == 32 else 52), x.count)
         return builder.bitcast(builder.shl(integers, mantissa), args[0].type)
+
+    return x(x), emit
+
+
+@intrinsic
+def exponent_field(_: Any, x: Any) -> Any:
+    """The exponent field of each positive lane, as a number."""
+    bits = x.dtype.bitwidth
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        integers = builder.bitcast(args[0], ir.VectorType(ir.IntType(bits), x.count))
+        mantissa = _repeat(builder, ir.IntType(bits)(23 if bits == 32 else 52), x.count)
+        fields = builder.lshr(integers, mantissa)
+        return builder.sitofp(builder.trunc(fields, ir.VectorType(_I32, x.count)), args[0].type)
 
     return x(x), emit
 
@@ -266,7 +287,7 @@ def largest(_: Any, x: Any) -> Any:
 
 def _define_binary(function: Any, instruction: str) -> None:
     """Teach Numba an operator: `instruction` is an LLVM mnemonic, or a comparison's symbol."""
-    compares = not instruction.isalpha()
+    compares = not instruction.isidentifier()
 
     def result(a: Any, b: Any) -> Vector | None:
         vectors = {side for side in (a, b) if isinstance(side, Vector)}
@@ -278,9 +299,13 @@ def _define_binary(function: Any, instruction: str) -> None:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = next(side for side in signature.args if isinstance(side, Vector))
         a, b = (_spread(context, builder, args[i], signature.args[i], vector) for i in (0, 1))
-        if compares:
-            return builder.fcmp_ordered(instruction, a, b)
-        return getattr(builder, instruction)(a, b, flags=("contract",))
+        if not isinstance(vector.dtype, types.Float):
+            on_integers = partial(builder.icmp_signed, instruction)
+            return (on_integers if compares else getattr(builder, instruction))(a, b)
+        if compares:  # only != holds for NaN
+            compare = builder.fcmp_unordered if instruction == "!=" else builder.fcmp_ordered
+            return compare(instruction, a, b)
+        return getattr(builder, f"f{instruction}")(a, b, flags=("contract",))
 
     type_callable(function)(lambda _: result)
     for sides in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
@@ -294,8 +319,10 @@ def _define_unary(function: Any, emit: Callable[[Any, Vector, Any], Any]) -> Non
 
 for _name in ("add", "sub", "mul", "truediv"):
     for _form in (_name, f"i{_name}"):
-        _define_binary(getattr(operator, _form), "f" + _name.removeprefix("true"))
-for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}.items():
+        _define_binary(getattr(operator, _form), _name.removeprefix("true"))
+_OTHERS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+for _name, _symbol in (_OTHERS | {"and_": "and_", "or_": "or_"}).items():
     _define_binary(getattr(operator, _name), _symbol)
+_define_unary(operator.invert, lambda builder, _, x: builder.not_(x))
 _define_unary(operator.neg, lambda builder, _, x: builder.fneg(x))
 _define_unary(abs, lambda builder, vector, x: _call(builder, "llvm.fabs.{}", vector, x.type, x))

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tape import arrays
-from tape.core import Tensor
+from tape.core import Tensor, arrays
 from tape.ops import checks
 
 Seed = int | np.random.Generator | None

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tape import rules
-from tape.core import Entry, Tensor
+from tape.core import Entry, Tensor, Watcher, validation
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn.building import Seed, generator
@@ -124,13 +123,14 @@ def _outputs(module: Module, inputs: tuple[Any, ...]) -> dict[Tensor, list[Array
     """What each weight's products give in one forward pass, in the order of first use."""
     found: dict[Tensor, list[Array]] = {}
 
-    def note(entry: Entry) -> Entry:
-        if entry.name in ("linear", "conv1d"):
-            found.setdefault(entry.inputs[1], []).append(entry.outputs[0].data.ravel())
-        return entry
+    class Noting(Watcher):
+        def recorded(self, entry: Entry) -> Entry:
+            if entry.name in ("linear", "conv1d"):
+                found.setdefault(entry.inputs[1], []).append(entry.outputs[0].data.ravel())
+            return entry
 
     with Graph(record=False, rng=np.random.default_rng(0)) as g:
-        g._observer = note
+        g.watcher = Noting()
         module(g, *inputs)
     return found
 
@@ -148,7 +148,7 @@ def _xavier_std(caller: str, tensor: Tensor, gain: float) -> float:
 
 
 def _shape(caller: str, tensor: Tensor, least_axes: int = 0) -> tuple[int, ...]:
-    if not isinstance(tensor, Tensor) or tensor._origin is not None:
+    if not isinstance(tensor, Tensor) or not tensor.is_leaf:
         found = "an op's result" if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"{caller}: takes a parameter, such as `layer.weight`, not {found}")
     if tensor.ndim < least_axes:
@@ -158,5 +158,5 @@ def _shape(caller: str, tensor: Tensor, least_axes: int = 0) -> tuple[int, ...]:
 
 def _assign(tensor: Tensor, values: Array) -> Tensor:
     tensor.data[...] = values
-    rules.mark_changed([tensor])
+    validation.mark_changed([tensor])
     return tensor

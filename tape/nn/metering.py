@@ -69,7 +69,7 @@ class Meter:
                 _backward(g, outputs, set(self.module.parameters()))
         for path, entry in zip(self._owners, g, strict=False):
             self.recorded[path] += sum(y.data.nbytes for y in entry.outputs)
-            self.gradients[path] += sum(y.data.nbytes for y in entry.outputs if y._grad is not None)
+            self.gradients[path] += sum(y.data.nbytes for y in entry.outputs if y.has_grad)
         if training and self.optimizer is not None:
             self.optimizer.step()
 
@@ -96,7 +96,7 @@ class Meter:
 def _backward(g: Graph, outputs: list[Tensor], own: set[Tensor]) -> None:
     """From the sum of the outputs. Leaves that are not our copies get no gradient."""
     loss = functools.reduce(g.add, [g.sum(y) for y in outputs])
-    leaves = {x for entry in g for x in entry.inputs if x._origin is None and x.requires_grad}
+    leaves = {x for entry in g for x in entry.inputs if x.is_leaf and x.requires_grad}
     try:
         for x in leaves - own:
             x.requires_grad = False

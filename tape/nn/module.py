@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tape import arrays, deferred, rules
-from tape.core import Tape, Tensor
+from tape import trees
+from tape.core import Tape, Tensor, arrays, gradients, validation
+from tape.graph import Graph
 from tape.kernels import Array
+from tape.transforms.closures import rebound
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-    from tape.graph import Graph
 
 M = TypeVar("M", bound="Module")
 
@@ -38,6 +39,8 @@ class Module:
     forward: Callable[..., Any]
 
     def __call__(self, g: Graph, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(g, Graph):
+            return g.call_module(self, args, kwargs)
         if not isinstance(g, Tape):
             raise TypeError(
                 f"{type(self).__name__}: the first argument must be a Graph, not "
@@ -72,7 +75,7 @@ class Module:
 
     def zero_grad(self) -> None:
         """Clear every parameter's gradient."""
-        with deferred.turn():
+        with gradients.lock:
             for tensor in self.parameters():
                 tensor.zero_grad()
 
@@ -84,12 +87,12 @@ class Module:
             for name, tensor in self.named_parameters().items()
             if tensor.dtype != wanted
         }
-        with deferred.turn():
+        with gradients.lock:
             for tensor, value in values.items():
                 tensor.data = value
-                if tensor._grad is not None:
-                    tensor._grad = tensor._grad.astype(wanted)
-        rules.mark_changed(values)
+                if gradients.stored(tensor) is not None:
+                    gradients.current(tensor)
+        validation.mark_changed(values)
         return self
 
     def state_dict(self) -> dict[str, Array]:
@@ -127,7 +130,43 @@ class Module:
                 )
         for tensor, (_, value) in values.items():
             tensor.data[...] = value
-        rules.mark_changed(values)
+        validation.mark_changed(values)
+
+    def with_parameters(self: M, tensors: Mapping[str, Tensor]) -> M:
+        """A module that computes with these tensors in place of its own, and shares the rest.
+
+        They may be results of ops, through which gradients then flow. A tied parameter needs only
+        one of its names. This module is left as it is.
+
+        >>> layer, g = tape.nn.Linear(1, 1, bias=False), Graph()
+        >>> doubled = layer.with_parameters({"weight": g.mul(layer.weight, 2)})
+        >>> g.backward(g.sum(doubled(g, [3])))
+        >>> layer.weight.grad.tolist()
+        [[6.0]]
+        """
+        own, new = self._tensors(), dict[int, Any]()
+        for name, tensor in tensors.items():
+            if name not in own:
+                raise ValueError(
+                    f"with_parameters: the module has no {name!r}; it has {list(own)[:8]}"
+                )
+            if not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"with_parameters: {name} must be a Tensor, not {type(tensor).__name__}"
+                )
+            if tensor.shape != own[name].shape:
+                raise ValueError(
+                    f"with_parameters: {name} has shape {tensor.shape}, "
+                    f"but the module needs {own[name].shape}"
+                )
+            if new.setdefault(id(own[name]), tensor) is not tensor:
+                raise ValueError(f"with_parameters: {name} is tied to another that was given too")
+        parts = {id(x): x for x in (self, *dict(members(self)).values()) if isinstance(x, Module)}
+        for key, part in parts.items():
+            new[key] = object.__new__(type(part))
+        for key, part in parts.items():
+            vars(new[key]).update({name: _substituted(x, new) for name, x in vars(part).items()})
+        return new[id(self)]  # type: ignore[no-any-return]
 
     def _tensors(self) -> dict[str, Tensor]:
         """Every path that leads to a parameter."""
@@ -151,7 +190,7 @@ def members(module: Module, nested: bool = True) -> Iterator[tuple[str, Tensor |
                     continue
             path, inside = f"{prefix}{key}", (*above, id(value))
             if isinstance(value, Tensor):
-                if value._origin is None:
+                if value.is_leaf:
                     yield path, value
             elif isinstance(value, Module):
                 yield path, value
@@ -168,6 +207,16 @@ def members(module: Module, nested: bool = True) -> Iterator[tuple[str, Tensor |
                 )
 
     return walk(vars(module).items(), "", (id(module),))
+
+
+def _substituted(value: Any, new: dict[int, Any]) -> Any:
+    """An attribute, with `new[id(x)]` in place of each x in it. One that holds none is shared."""
+    leaves, structure = trees.flatten(value)
+    if structure is not None:
+        others = [_substituted(x, new) for x in leaves]
+        is_same = all(map(operator.is_, leaves, others))
+        return value if is_same else trees.rebuild(structure, iter(others))
+    return rebound(value, new)
 
 
 def _converted(caller: str, name: str, value: Any, dtype: np.dtype[Any]) -> Array:

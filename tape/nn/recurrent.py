@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from tape.core import Operand, Tensor
 from tape.graph import Graph
-from tape.kernels import Array
 from tape.nn.module import Module
 from tape.ops import checks
 from tape.ops.checks import shape_of
@@ -69,15 +68,9 @@ def _valid_steps(g: Graph, lengths: Any, x: Tensor) -> Tensor:
             f"Recurrent: lengths has shape {shape_of(lengths)}, but x of shape {x.shape} "
             "needs one length for each example"
         )
-    g.check_values(partial(_check_lengths, T), lengths)
+    g.check_values(partial(checks.require_lengths, "Recurrent", T), lengths)
     steps = np.arange(T, dtype=x.dtype)
     return g.relu(g.sub(lengths, steps[:, None] if batch else steps))
-
-
-def _check_lengths(T: int, lengths: Array) -> None:
-    counts = checks.integers("Recurrent", "length", lengths)
-    if (wrong := counts[(counts < 1) | (counts > T)]).size:
-        raise ValueError(f"Recurrent: lengths must be from 1 to the {T} steps of x, not {wrong[0]}")
 
 
 def _select(g: Graph, valid: Tensor, new: Any, old: Any) -> Any:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tape import arrays, deferred, rules
-from tape.core import Tensor
+from tape.core import Tensor, arrays, gradients, validation
 from tape.kernels import Array
 from tape.optim import settings as checks
 from tape.optim.parameters import (
@@ -66,7 +65,7 @@ class _Slot:
         work = data if data.flags.carray else np.array(data, order="C")
         self.data = self.grad = None
         if isinstance(tensor, SparseTensor):
-            (rows, grads), weights = tensor._nonzero_rows(), as_rows(np.asarray(work))
+            (rows, grads), weights = tensor.nonzero_rows(), as_rows(np.asarray(work))
             tensor.zero_grad()
         else:
             rows, grads = _ONE_ROW, tensor.grad.reshape(1, -1)
@@ -141,7 +140,8 @@ class Optimizer:
         """Update each tensor that a gradient has reached, and clear the gradients."""
         kernel, settings, _ = self._update
         shared = (self._lr, *self._shared)
-        with deferred.turn():
+        with gradients.lock:
+            gradients.settle_all()
             usual, unusual, frozen = [], [], []
             for slot in self._slots:  # check them all before any changes
                 tensor = slot.tensor
@@ -154,7 +154,7 @@ class Optimizer:
                     else:
                         slot.check(self._name)
                         unusual.append(slot)
-            rules.mark_changed([slot.tensor for slot in usual + unusual])
+            validation.mark_changed([slot.tensor for slot in usual + unusual])
             for slot in unusual:
                 slot.update(kernel, shared, settings)
                 slot.steps += 1
@@ -169,14 +169,14 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Clear the gradients without a step. `step` clears them itself."""
-        with deferred.turn():
+        with gradients.lock:
             for slot in self._slots:
                 slot.tensor.zero_grad()
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the settings, step counts and moments, as arrays that `tape.save` can write."""
         state = checks.pack(self._name, {"lr": self._lr, **self._settings})
-        with deferred.turn():
+        with gradients.lock:
             state["steps"] = np.array([slot.steps for slot in self._slots], np.int64)
             for position, slot in enumerate(self._slots):
                 for name, moment in zip(self._update[2], slot.fitted_moments(), strict=True):
@@ -202,7 +202,7 @@ class Optimizer:
             _Slot(t, _stacked(caller, t, state, own), checks.count(caller, "steps", steps))
             for t, own, steps in zip(self.parameters(), keys, state["steps"], strict=True)
         ]
-        with deferred.turn():
+        with gradients.lock:
             self._lr, self._slots = lr, slots
             self._adopt(settings, update)
 

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from tape import deferred
-from tape.core import Tensor
+from tape.core import Tensor, gradients
 from tape.kernels import Array
 from tape.kernels import optimizers as kernels
 from tape.optim.parameters import Params, collect, describe, has_gradient, require_floats
@@ -25,10 +24,10 @@ def clip_grad_norm(params: Params, limit: float) -> float:
     (5.0, [1.5, 2.0])
     """
     limit = _limit("clip_grad_norm", limit)
-    with deferred.turn():
+    with gradients.lock:
         tensors = _with_gradients("clip_grad_norm", params)
         # A sparse gradient is summed by its rows, so that the rounding is one however it is kept.
-        parts = [t._nonzero_rows()[1] if isinstance(t, SparseTensor) else t.grad for t in tensors]
+        parts = [t.nonzero_rows()[1] if isinstance(t, SparseTensor) else t.grad for t in tensors]
         norm = _norm(parts)
         if not 1e-140 < norm < math.inf:  # float64 squares may have underflowed or overflowed
             norm = _rescaled_norm(tensors, parts)
@@ -49,7 +48,7 @@ def clip_grad_value(params: Params, limit: float) -> int:
     (2, [-1.0, 0.5, 1.0])
     """
     limit = _limit("clip_grad_value", limit)
-    with deferred.turn():
+    with gradients.lock:
         tensors = _with_gradients("clip_grad_value", params)
         return sum(kernels.clamp(_stored(tensor), limit) for tensor in tensors)
 
@@ -70,7 +69,7 @@ def _with_gradients(caller: str, params: Params) -> list[Tensor]:
 
 
 def _stored(tensor: Tensor) -> Array:
-    return (tensor._stored() if isinstance(tensor, SparseTensor) else tensor.grad).ravel()
+    return (tensor.stored() if isinstance(tensor, SparseTensor) else tensor.grad).ravel()
 
 
 def _norm(parts: list[Array]) -> float:

@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tape import arrays
-from tape.core import Tensor
+from tape.core import Tensor, arrays
 from tape.sparse import SparseTensor
 
 
@@ -31,7 +30,7 @@ def collect(caller: str, params: Params) -> list[Tensor]:
 
 def _visit(caller: str, item: Any, found: dict[Tensor, None]) -> None:
     if isinstance(item, Tensor):
-        if item._origin is not None:
+        if not item.is_leaf:
             raise ValueError(
                 f"{caller}: {describe(item)} is the result of an op, and not a parameter; "
                 "pass the tensors that it was computed from"
@@ -49,7 +48,7 @@ def _visit(caller: str, item: Any, found: dict[Tensor, None]) -> None:
     if isinstance(item, str | bytes | np.ndarray) or not isinstance(item, Iterable):
         raise TypeError(f"{caller}: parameters are tensors or modules, not {type(item).__name__}")
     for part in item:
-        if type(part) is Tensor and part._origin is None:  # the usual case, without a call
+        if type(part) is Tensor and part.is_leaf:  # the usual case, without a call
             found[part] = None
         else:
             _visit(caller, part, found)
@@ -61,7 +60,7 @@ def describe(tensor: Tensor) -> str:
 
 def has_gradient(tensor: Tensor) -> bool:
     """Whether a gradient has flowed into a tensor that is not frozen, or was written by hand."""
-    return tensor.requires_grad and tensor._has_gradient()
+    return tensor.requires_grad and tensor.has_grad
 
 
 def require_floats(caller: str, tensor: Tensor) -> None:

@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tape import deferred
-from tape.core import Tape, Tensor
+from tape.core import Tape, Tensor, gradients
 from tape.kernels import Array
 from tape.viewing.debugging import bare_closure, is_ours
 
@@ -81,7 +80,9 @@ class Checkpoint:
             names = {*slots, *getattr(thing, "__dict__", ())} - {"__weakref__", "data"}
             parts = self._attributes(thing, sorted(names))
             self.tensors.append(thing)
-            return [part for part in parts if part is not thing._grad]  # that one is set aside
+            return [
+                part for part in parts if part is not gradients.stored(thing)
+            ]  # that one is set aside
         elif not isinstance(thing, Tape | type | types.ModuleType) and not _is_machinery(thing):
             return [getattr(thing, "__dict__", None)]
         return []
@@ -95,18 +96,18 @@ class Checkpoint:
 @contextlib.contextmanager
 def borrowed(tape: Tape) -> Iterator[Checkpoint]:
     """Inside this block the tape's gradients start from nothing. After it, all is as it was."""
-    with deferred.turn():
+    with gradients.lock:
+        gradients.settle_all()
         checkpoint = Checkpoint()
         for entry in tape:
             for thing in (*entry.inputs, *entry.outputs, bare_closure(entry)):
                 checkpoint.keep(thing)
         try:
             for x in checkpoint.tensors:
-                x._grad = None
-                x.zero_grad()
-            with deferred.turn():  # so that what was deferred is added before we restore
-                yield checkpoint
+                gradients.forget(x)
+            yield checkpoint
         finally:
+            gradients.settle_all()
             checkpoint.restore()
 
 

@@ -17,10 +17,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from tape import deferred, rules
-from tape.core import Entry, Tape, Tensor
+from tape.core import Entry, Tape, Tensor, Watcher, gradients
 from tape.kernels import Array
 from tape.viewing.labels import printable
 
@@ -77,7 +75,7 @@ class CheckedClosure:
                 continue
             what = f"its backward made {_flaw(x.grad)} in the gradient of {self._role(slot)}"
             fault = inherited or Fault(self._call, what)
-            if x._origin is None:
+            if x.is_leaf:
                 raise fault.error(f", which reached the leaf {_describe(x)}" if inherited else "")
             faults[x] = fault
 
@@ -99,15 +97,15 @@ class CheckedClosure:
         return f"{role} ({_describe(self._prints[slot][0])})"
 
 
-class Debugger:
-    """The observer of a tape: `Tape.record` shows it every op."""
+class Debugger(Watcher):
+    """The watcher of a tape: `Tape.record` shows it every op."""
 
     def __init__(self) -> None:
         self._recorded = 0
         self._value_faults: dict[int, Fault] = {}  # by id, so as to keep no tensor alive
         self._gradient_faults: dict[Tensor, Fault] = {}
 
-    def __call__(self, entry: Entry) -> Entry:
+    def recorded(self, entry: Entry) -> Entry:
         recorded = any(y.requires_grad for y in entry.outputs)
         call = Call(entry.name, self._recorded if recorded else None, _calling_lines())
         for y in entry.outputs:
@@ -140,7 +138,7 @@ class Debugger:
             return fault._replace(grown=call)
         return fault
 
-    def before_backward(self, tape: Tape, output: Tensor, seed: Array) -> None:
+    def before_backward(self, tape: Tape, output: Tensor, dy: Array) -> None:
         """Raise for all that can be known before any gradient changes."""
         known: dict[int, _Print] = {}
         for entry in tape:
@@ -149,21 +147,14 @@ class Debugger:
         fault = self._value_faults.get(id(output))
         if fault and (output.size == 1 or np.isnan(output.data).any()):
             raise fault.error(", which reached the output of backward")
-        if not np.isfinite(seed).all():
-            raise FloatingPointError(f"backward: `grad` holds {_flaw(seed)}")
+        if not np.isfinite(dy).all():
+            raise FloatingPointError(f"backward: `grad` holds {_flaw(dy)}")
         for x in dict.fromkeys(x for entry in tape for x in entry.inputs):
             if x.requires_grad and not _has_finite_gradient(x):
                 raise FloatingPointError(
                     f"backward: the gradient of {_describe(x)} holds {_flaw(x.grad)} from before "
                     "this pass; clear it with zero_grad()"
                 )
-
-
-def checked_seed(tape: Tape, output: Tensor | None, grad: ArrayLike | None) -> None:
-    """`Tape._seed`, after the debugger's checks if there is a debugger."""
-    if isinstance(tape._observer, Debugger):
-        tape._observer.before_backward(tape, *rules.starting_point(tape, output, grad))
-    Tape._seed(tape, output, grad)
 
 
 def bare_closure(entry: Entry) -> Callable[..., None]:
@@ -195,11 +186,11 @@ def _calling_lines() -> tuple[tuple[str, int], ...]:
 def _has_finite_gradient(x: Tensor) -> bool:
     # Reading `.grad` would add up deferred products in another order, and so change the rounding:
     # a run must repeat exactly when debugging is switched on. Look at the newest factors instead.
-    if factors := deferred.pending.get(x):
-        left, right = (float(np.abs(vectors[-1]).max(initial=0)) for vectors in factors)
+    if factors := gradients.pending.get(x):
+        left, right = (float(np.abs(side).max(initial=0)) for side in factors[-1])
         if left * right < _SAFE_PRODUCT:
-            return x._grad is None or bool(np.isfinite(x._grad).all())
-    elif not x._has_gradient():
+            return (grad := gradients.stored(x)) is None or bool(np.isfinite(grad).all())
+    elif not x.has_grad:
         return True
     return bool(np.isfinite(x.grad).all())
 

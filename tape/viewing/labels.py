@@ -79,4 +79,4 @@ def norm(values: Array) -> float:
 
 def gradient(x: Tensor) -> Array | None:
     """The gradient, or None if nothing has flowed in and nothing was written by hand."""
-    return x.grad if x._has_gradient() else None
+    return x.grad if x.has_grad else None

@@ -40,7 +40,7 @@ def as_html(tape: Tape) -> str:
 
 
 def _table(tape: Tape) -> Table:
-    state = "after backward" if tape._pass.finished else "before backward"
+    state = "after backward" if tape.finished else "before backward"
     caption = f"Graph: {counted(len(tape), 'entry', 'entries')}, "
     caption += state if tape.recording else "not recording"
     labels, entries = label_tensors(tape), list(tape)

@@ -3,7 +3,7 @@
 import operator
 from typing import NamedTuple
 
-from tape.core import Entry, Tape, Tensor
+from tape.core import Entry, Tape, Tensor, validation
 from tape.viewing.labels import counted, kind_of_input, label_tensors, printable
 
 MOST_ENTRIES = 100
@@ -47,7 +47,8 @@ def choose_part(tape: Tape, start: int, limit: int, most_arrows: int | None = No
         if most_arrows is not None and arrows > most_arrows:
             break
         for x in dict.fromkeys(x for x in inputs if x not in drawn):
-            kind = "earlier" if x.requires_grad and x._origin is tape._pass else kind_of_input(x)
+            is_earlier = x.requires_grad and validation.is_result_of(tape, x)
+            kind = "earlier" if is_earlier else kind_of_input(x)
             part.boxes.append(Box(kind, kind, None, (), (x,)))
         part.boxes.append(Box("op", printable(entry.name), position, inputs, outputs))
         part.entries[position] = entry

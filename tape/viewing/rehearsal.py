@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tape import arrays, deferred, rules
-from tape.core import Tape, Tensor
+from tape.core import Tape, Tensor, arrays, gradients, replay, validation
 from tape.kernels import Array
 from tape.viewing.checkpoint import borrowed
 from tape.viewing.debugging import bare_closure
@@ -55,20 +54,20 @@ def rehearse(tape: Tape, part: Part, output: Tensor | None, grad: ArrayLike | No
     """The steps of the backward pass that concern the drawn part of the tape."""
     if not part.entries:
         return Rehearsal(None, [], [])
-    with deferred.turn(), np.errstate(all="ignore"):
+    with gradients.lock, np.errstate(all="ignore"):
         output, seed, notes = _start(tape, output, grad)
         held = {x: dx for box in part.boxes for x in box.outputs if (dx := gradient(x)) is not None}
         try:
-            steps = _replay(tape, part, output, seed, held if tape._pass.finished else {})
+            steps = _replay(tape, part, output, seed, held if tape.finished else {})
         except _CannotRepeat as reason:
-            if not tape._pass.finished:
+            if not tape.finished:
                 return Rehearsal(None, [], [f"Only the forward pass is shown: {reason}."])
             note = (
                 f"Partial sums are not shown: {reason}. Each gradient appears as it is now, once "
                 "its last share has come. Draw the graph before backward to see every step."
             )
             return Rehearsal(output, _as_they_are(tape, part, output, held), [note])
-    if held and not tape._pass.finished:
+    if held and not tape.finished:
         notes.append("Gradients start from zero here. What the leaves hold already is left out.")
     return Rehearsal(output, steps, notes)
 
@@ -80,8 +79,8 @@ def _start(
     results = [y for entry in tape for y in entry.outputs]
     if output is not None and not any(y is output for y in results):
         raise ValueError("to_html: the output must be a result that this graph recorded")
-    reached = [y for y in results if y._has_gradient()]
-    if tape._pass.finished and reached:  # gradients flow only to earlier entries
+    reached = [y for y in results if y.has_grad]
+    if tape.finished and reached:  # gradients flow only to earlier entries
         if (output is not None and output is not reached[-1]) or grad is not None:
             raise ValueError(
                 "to_html: this graph has run backward, and the page shows that pass; "
@@ -91,7 +90,7 @@ def _start(
     notes = []
     if output is None:
         try:
-            output = rules._unused_scalar(tape)
+            output = validation.unused_scalar(tape)
         except ValueError:
             output = results[-1]
             notes.append("Backward starts from the last result. Pass output= to choose another.")
@@ -107,7 +106,7 @@ def _replay(
 ) -> list[Step]:
     """Run every closure. Each gradient in `held`, from the real pass, must turn up on the way."""
     try:
-        rules.require_unchanged(tape)
+        validation.require_unchanged(tape)
     except RuntimeError:
         raise _CannotRepeat("the weights have changed since the forward pass") from None
     drawn = dict.fromkeys(x for box in part.boxes for x in box.outputs)
@@ -117,14 +116,14 @@ def _replay(
         output.accumulate(seed)
         for position, entry in reversed(list(enumerate(tape))):
             if position == max(part.entries):
-                totals = [Change(x, preview(x.grad), None) for x in drawn if x._has_gradient()]
+                totals = [Change(x, preview(x.grad), None) for x in drawn if x.has_grad]
                 steps.append(Step(None, True, totals))
-            ran = any(y._has_gradient() for y in entry.outputs)
+            ran = any(y.has_grad for y in entry.outputs)
             inputs = [x for x in dict.fromkeys(entry.inputs) if ran and x in drawn]
             shown = [x for x in inputs if x.requires_grad and position in part.entries]
             before = [x.grad.astype(np.float64) for x in shown]
             try:
-                tape._replay(entry.outputs, bare_closure(entry))
+                replay(entry.outputs, bare_closure(entry))
             except Exception as error:
                 name, problem = printable(entry.name), type(error).__name__
                 raise _CannotRepeat(f"the backward of {name} raised {problem}") from None
@@ -137,7 +136,7 @@ def _replay(
                     for x, old in zip(shown, before, strict=True)
                 ]
                 steps.append(Step(position, ran, changes))
-        if tape._pass.finished and checkpoint.arrays_changed():
+        if tape.finished and checkpoint.arrays_changed():
             raise _CannotRepeat("a backward function changes the arrays that it saved")
     if unseen:
         raise _CannotRepeat(
@@ -155,7 +154,7 @@ def _agree(real: Array, found: Array) -> bool:
 
 def _as_they_are(tape: Tape, part: Part, output: Tensor, held: dict[Tensor, Array]) -> list[Step]:
     """Steps that run no closure, and so know only the finished gradients."""
-    ran = {at: e for at, e in enumerate(tape) if any(y._has_gradient() for y in e.outputs)}
+    ran = {at: e for at, e in enumerate(tape) if any(y.has_grad for y in e.outputs)}
     last_share = {x: position for position in reversed(ran) for x in ran[position].inputs}
     end = max(part.entries)
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from numpy.typing import ArrayLike
 
-from tape import deferred, rules
-from tape.core import Entry, Tape, Tensor
+from tape.core import Entry, Tape, Tensor, gradients, replay, validation
 
 
 def backward_steps(
@@ -22,22 +21,16 @@ def backward_steps(
     >>> [(entry.name, float(x.grad)) for entry in g.backward_steps(y)]
     [('add', 1.0), ('mul', 7.0)]
     """
-    output, seed = rules.starting_point(tape, output, grad)  # refuse now, on the caller's line
+    output, seed = validation.starting_point(tape, output, grad)  # refuse now, on the caller's line
     return _steps(tape, output, seed.copy())
 
 
 def _steps(tape: Tape, output: Tensor, seed: ArrayLike) -> Iterator[Entry]:
     # The lock is never held across a yield: the caller may wait for another thread, or never
     # come back. So an optimizer may have run by the next step.
-    with deferred.turn():
-        checked = rules.clock
-        tape._seed(output, seed)
+    gradients.exclusive(tape.start_backward)(output, seed)
     for entry in reversed(list(tape)):
-        if not any(y._has_gradient() for y in entry.outputs):
-            continue
-        with deferred.turn():
-            if rules.clock != checked:
-                checked = rules.clock
-                rules.require_unchanged(tape)
-            tape._replay(entry.outputs, entry.backward)
-        yield entry
+        if any(y.has_grad for y in entry.outputs):
+            validation.require_unchanged(tape)
+            gradients.exclusive(replay)(entry.outputs, entry.backward)
+            yield entry

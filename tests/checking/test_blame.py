@@ -70,7 +70,7 @@ def test_a_users_op_is_shown_with_its_line_and_its_callers():
 
 
 def test_a_built_in_op_is_shown_at_the_users_line(monkeypatch):
-    monkeypatch.setattr("tape.kernels.activations.tanh_backward", lambda y, dy, dx: None)
+    monkeypatch.setattr("tape.ops.activations._tanh_slope", lambda y, dy: 0 * dy)
     cell = nn.RNNCell(4, 3, rng=0)
 
     def model(g, x):

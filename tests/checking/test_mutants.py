@@ -18,7 +18,8 @@ def test_the_full_run_spoils_every_differentiable_op():
 
 @pytest.mark.parametrize(("seed", "op"), list(enumerate(OPS)))
 def test_a_spoiled_op_is_caught_and_named(seed, op):
-    case = [case for case in DIFFERENTIABLE if case.op == op][-1]
+    cases = [case for case in DIFFERENTIABLE if case.op == op]
+    case = max(cases, key=lambda case: case.arrays()[0].size)
     spoil = list(mutants.SPOILS)[seed % len(mutants.SPOILS)]
     assert mutants.hunt(seed, case, spoil) == "named"
 

@@ -1,9 +1,12 @@
 """Our own exp and its kin, in units in the last place (ulp), against wider arithmetic."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import tape
 from tape import Graph, Tensor
 
 # The true function, and the most ulp that ours may be from it.
@@ -12,6 +15,7 @@ FUNCTIONS = {
     "tanh": (np.tanh, 4),
     "sigmoid": (lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))), 4),
     "softplus": (lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))), 5),
+    "erf": (lambda x: np.vectorize(math.erf)(x.astype(float)).astype(x.dtype), 4),
     "elu": (lambda x: np.where(x > 0, x, np.expm1(x)), 2),
 }
 
@@ -56,6 +60,25 @@ def test_nan_and_infinities_pass_through_every_lane_and_touch_no_other(op, dtype
             x = np.full(37, 0.5, dtype)
             x[position] = special
             assert_array_equal(apply(x).data, np.where(x == 0.5, apply(dtype(0.5)).data, expected))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("op", ["log", "log1p", "expm1"])
+def test_the_machines_own_functions_are_within_a_few_ulp_of_numpys(op, dtype):
+    x = np.concatenate([whole_range(dtype), np.array([np.nan, np.inf, -np.inf, 1, -1], dtype)])
+    y = tape.compile(getattr(Graph, op), backward=False)(x).data
+    with np.errstate(all="ignore"):
+        true = getattr(np, op)(x)
+        finite = np.isfinite(true)
+        assert_array_equal(y[~finite], true[~finite])
+        assert (abs(y - true) / np.spacing(abs(true)))[finite].max() <= 6
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-13)])
+def test_gelu_keeps_its_relative_accuracy_far_into_the_left_tail(dtype, tolerance):
+    x = np.linspace(-12, 12, 4001).astype(dtype)
+    true = [one * math.erfc(-one / math.sqrt(2)) / 2 for one in x.tolist()]
+    np.testing.assert_allclose(Graph().gelu(x).data, true, rtol=tolerance)
 
 
 def test_tanh_is_odd_and_never_leaves_its_range():

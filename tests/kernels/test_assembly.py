@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 
 from tape import Graph, Tensor, optim
-from tape.kernels import activations, cross_entropy, optimizers, products, recurrent, rows
+from tape.kernels import cross_entropy, elementary, optimizers, products, recurrent, rows
+from tape.kernels.entrywise import loop
+from tape.kernels.jit import kernel
+from tape.ops import activations
 
 # float32 arithmetic on whole registers, and on one number.
 X86 = r"\bv?(?:add|sub|mul|div|fn?m(?:add|sub)\d+)ps\b", r"\bv?(?:add|sub|mul|div|fn?m\w+)ss\b"
@@ -17,13 +20,11 @@ PATTERNS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
 
 V, M = "f4[::1]", "f4[:, ::1]"
 KERNELS = [
-    (activations.exp, f"{V}, {V}"),
-    (activations.tanh, f"{V}, {V}"),
-    (activations.tanh_backward, f"{V}, {V}, {V}"),
-    (activations.sigmoid, f"{V}, {V}"),
-    (activations.sigmoid_backward, f"{V}, {V}, {V}"),
-    (activations.leaky_relu_backward, f"{V}, {V}, {V}, f8"),
-    (activations.elu, f"{V}, {V}, f8, f8"),
+    *[(loop(f, 1), f"{V}, {V}") for f in (np.exp, np.tanh, np.log, elementary.sigmoid)],
+    (loop(activations._tanh_slope.py_func, 2), f"{V}, {V}, {V}"),
+    (loop(activations._gelu_slope.py_func, 2), f"{V}, {V}, {V}"),
+    (loop(activations._ELU[0].py_func, 3), f"{V}, {V}, f8, f8"),
+    (loop(np.multiply, 2), "f4[:, :], f4[:, :], f4[:, :]"),
     (products.matvec, f"{M}, {V}, {V}"),
     (products.add_vecmat, f"{V}, {M}, {V}"),
     (products.multiply, f"{M}, f4[:, :, ::1], {M}, b1"),
@@ -43,7 +44,7 @@ def require_vectorised(kernel, signature):
     packed, scalar = (len(re.findall(pattern, assembly)) for pattern in PATTERNS[machine])
     assert packed > 2 * scalar
     instructions = "\n".join(re.findall(r"^\t\w.*", assembly, re.MULTILINE))
-    library_calls = re.findall(r"[\s$]_?(?:exp|expm1|tanh|sqrt)f?\b", instructions)
+    library_calls = re.findall(r"[\s$]_?(?:exp|expm1|erfc?|tanh|sqrt)f?\b", instructions)
     assert library_calls == []
 
 
@@ -53,8 +54,13 @@ def test_a_kernel_is_vectorised(kernel, types):
 
 
 def test_a_scalar_loop_would_be_noticed():
+    @kernel
+    def scalar(x, y):
+        for i in range(x.size):
+            y[i] = np.exp(x[i]) * x[i]
+
     with pytest.raises(AssertionError):
-        require_vectorised(activations.gelu_backward, f"void({V}, {V}, {V})")
+        require_vectorised(scalar, f"void({V}, {V})")
 
 
 def test_adams_update_is_vectorised():

@@ -3,15 +3,19 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tape
+from tape.kernels.activations import apply
+from tape.kernels.jit import kernel
 
 SCRIPT = """
 import tape
-from tape.kernels import activations
+import numpy as np
+from tape.kernels.entrywise import loop
 y = tape.Graph().tanh(1)
-print(f"{y:.4f}", "loaded" if activations.tanh.stats.cache_hits else "compiled")
+print(f"{y:.4f}", "loaded" if loop(np.tanh, 1).stats.cache_hits else "compiled")
 """
 
 
@@ -48,7 +52,7 @@ def test_a_truncated_file_is_compiled_again_and_replaced(fresh_python, tmp_path)
 
 
 def test_an_edit_to_a_helper_in_another_file_is_noticed(fresh_python, install):
-    variables = {"PYTHONPATH": install.parent, "NUMBA_CACHE_DIR": None}
+    variables = {"PYTHONPATH": install.parent, "NUMBA_CACHE_DIR": install.parent / "cache"}
     assert fresh_python(SCRIPT, **variables) == "0.7616 compiled"
     with (install / "kernels" / "elementary.py").open("a", encoding="utf-8") as file:
         file.write("\ntanh = sigmoid\n")
@@ -66,3 +70,40 @@ def test_a_read_only_install_with_no_home_folder_works(fresh_python, install, tm
     printed = fresh_python(script, PYTHONPATH=install.parent, NUMBA_CACHE_DIR=None, **homes)
     assert printed.splitlines() == ["0.7616 compiled", str(install / "__init__.py")]
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_the_closures_of_one_factory_are_told_apart():
+    def times(k):
+        @kernel
+        def scale(x, y):
+            y[0] = k * x[0]
+
+        return scale
+
+    assert [apply(times(k), np.ones(1))[0] for k in (2, 3, 2)] == [2, 3, 2]
+
+
+def test_a_file_that_is_edited_after_its_import_does_not_spoil_the_cache(fresh_python, tmp_path):
+    source = "from tape.kernels.jit import kernel\nK = 2\n@kernel\ndef f(x):\n    return K * x\n"
+    (tmp_path / "mine.py").write_text(source)
+    edit = f"open('mine.py', 'w').write({source.replace('2', '30')!r})"
+    assert fresh_python(f"import mine; {edit}; print(mine.f(1))") == "2"
+    assert fresh_python("import mine; print(mine.f(1))") == "30"
+
+
+def test_no_kernel_is_kept_inside_the_package(fresh_python, install, tmp_path):
+    """It would outlast an uninstall, and the empty package would hide an editable one."""
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOCALAPPDATA"], tmp_path / "home")
+    fresh_python(SCRIPT, PYTHONPATH=install.parent, NUMBA_CACHE_DIR=None, **homes)
+    assert list((tmp_path / "home").rglob("*.nbc")) and not list(install.rglob("*.nb?"))
+
+
+def test_switching_numba_off_is_named(fresh_python):
+    script = """
+        import tape
+        try:
+            tape.Graph().tanh(1)
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "unset NUMBA_DISABLE_JIT" in fresh_python(script, NUMBA_DISABLE_JIT=1)

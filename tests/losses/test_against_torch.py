@@ -62,13 +62,15 @@ def test_the_same_loss_agrees(name, options, twin, prediction, target, how):
 
 def test_kl_divergence_is_the_batchmean_form():
     def twin(a, y):
-        return F.kl_div(a.log(), y, reduction="batchmean")
+        return F.kl_div(a.log(), y, reduction="none").sum(-1).mean()
 
     compare(losses.kl_divergence, twin, probability, probability)
 
 
 def test_cosine_proximity_is_minus_the_similarity():
-    compare(losses.cosine_proximity, lambda a, y: -F.cosine_similarity(a, y).mean(), real, real)
+    compare(
+        losses.cosine_proximity, lambda a, y: -F.cosine_similarity(a, y, dim=-1).mean(), real, real
+    )
 
 
 def test_gaussian_kl_is_the_divergence_from_a_standard_normal():

@@ -126,6 +126,12 @@ def recurrent(step, states):
     return layer
 
 
+def put(x, key, values):
+    y = x.copy()
+    y[key] = values
+    return y
+
+
 REFERENCES = {
     "add": np.add,
     "sub": np.subtract,
@@ -134,6 +140,12 @@ REFERENCES = {
     "neg": np.negative,
     "power": np.power,
     "exp": np.exp,
+    "expm1": np.expm1,
+    "sin": np.sin,
+    "cos": np.cos,
+    "erf": np.vectorize(math.erf, [float]),
+    "cumsum": np.cumsum,
+    "put": put,
     "log": np.log,
     "log1p": np.log1p,
     "xlogy": lambda a, b: a * np.log(b),

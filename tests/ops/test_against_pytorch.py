@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import tape
 from tape import Tensor
 from tests.ops.table import DIFFERENTIABLE, graph, leaves
+from tests.ops.test_second_order import curved, directions
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -46,7 +48,8 @@ def attention(q, k, v, mask=None, causal=False, time_axis=0):
     q, k, v = (x.movedim(time_axis, -2) for x in (q, k, v))
     if mask is not None:
         mask, causal = torch.tensor(np.tril(mask) if causal else mask), False
-    y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
     return y.movedim(-2, time_axis)
 
 
@@ -90,7 +93,7 @@ def recurrent(module):
     return layer
 
 
-SAME_NAME = "neg exp log log1p sqrt abs tanh sigmoid matmul reshape broadcast_to"
+SAME_NAME = "neg exp expm1 sin cos erf log log1p sqrt abs tanh sigmoid matmul reshape broadcast_to"
 FUNCTIONAL = "relu leaky_relu elu selu softplus gelu linear"
 TWINS = {
     **{name: getattr(torch, name) for name in SAME_NAME.split()},
@@ -104,6 +107,7 @@ TWINS = {
     "maximum": binary(torch.maximum),
     "minimum": binary(torch.minimum),
     "clip": clip,
+    "cumsum": lambda x, axis: x.cumsum(axis),
     "where": lambda condition, a, b: torch.where(torch.tensor(condition), a, b),
     "vdot": lambda a, b: torch.vdot(a.ravel(), b.ravel()),
     "sum": reducing(torch.sum),
@@ -145,3 +149,18 @@ def test_values_and_gradients_match_pytorch(case):
         assert_allclose(y.data, twin.detach().numpy(), rtol=1e-10, atol=1e-12)
     for x, twin in zip(ours, theirs, strict=True):
         assert_allclose(x.grad, twin.grad.numpy(), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("case", [case for case in DIFFERENTIABLE if case.op in TWINS], ids=repr)
+def test_second_derivatives_match_pytorch(case):
+    def loss(*xs):
+        args, kwargs = case.arguments(*xs)
+        rng, ys = np.random.default_rng(1), leaves(TWINS[case.op](*args, **kwargs))
+        return sum((double(rng.normal(size=y.shape)) * y.sin()).sum() for y in ys)
+
+    xs, vs = case.arrays(), directions(case)
+    _, expected = torch.autograd.functional.vhp(loss, *[tuple(map(double, x)) for x in (xs, vs)])
+    found = tape.hvp(curved(case))(dict(enumerate(xs)), dict(enumerate(vs)))
+    for ours, theirs in zip(found.values(), expected, strict=True):
+        assert_allclose(ours, theirs.numpy(), rtol=1e-9, atol=1e-11)

@@ -1,0 +1,15 @@
+"""The engine. Read `engine.py`, which holds `Tensor` and `Tape`; the rest stands beside it.
+
+validation   what a tape refuses, because the gradient would be wrong
+gradients    how gradients are stored and added to
+operators    a tensor as a Python value
+arrays       turning what users pass into float arrays
+watching     the `@op` mark, and how tools see ops
+randomness   a tape's generator
+collector    keeping Python's cycle collector off a tape
+"""
+
+from tape.core.engine import Entry, Operand, Tape, Tensor, replay
+from tape.core.watching import Watcher, op
+
+__all__ = ["Entry", "Operand", "Tape", "Tensor", "Watcher", "op", "replay"]

@@ -1,0 +1,219 @@
+"""The engine: a `Tensor` is an array with a gradient, and a `Tape` is a list of closures.
+
+Each op computes its result at once and hands `Tape.record` a closure that, given the result's
+gradient `dy`, adds to the gradients of its inputs. `Tape.backward` runs those closures, last to
+first. That order is all there is to reverse mode: every use of a value comes after the op that
+made it, so its gradient is complete by the time that op's closure runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape.core import arrays, gradients, validation
+from tape.core.operators import Operators
+from tape.core.watching import Watcher
+from tape.kernels import Array
+
+
+class Tensor(Operators):
+    """A copy of `data`, and the gradient that flows into it.
+
+    >>> Tensor([1, 2], name="w")
+    Tensor([1., 2.], dtype=float32, name='w')
+    """
+
+    __slots__ = ("_changed", "_grad", "_origin", "_reached", "data", "name", "requires_grad")
+
+    def __init__(
+        self,
+        data: ArrayLike,
+        *,
+        requires_grad: bool = True,
+        dtype: DTypeLike | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.data = np.asarray(arrays.floats(data, dtype))
+        self.requires_grad = requires_grad
+        self.name = name
+        self._grad: Array | None = None  # made when first needed
+        self._reached = False  # whether a gradient has flowed in since it was last cleared
+        self._origin: validation.Pass | None = None  # the forward pass that made it, if any did
+        self._changed = 0  # how often an optimizer or a load has changed it
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it was made by `Tensor(...)`, and is not the result of an op."""
+        return self._origin is None
+
+    @property
+    def has_grad(self) -> bool:
+        """Whether a gradient has flowed in, or was written into `.grad` by hand."""
+        return self._reached or (self._grad is not None and bool(self._grad.any()))
+
+    @property
+    def grad(self) -> Array:
+        """The gradient: a writable array like `data`, of zeros until something flows in."""
+        return gradients.current(self)
+
+    @grad.setter
+    def grad(self, value: ArrayLike | None) -> None:
+        if value is None:
+            self.zero_grad()
+        else:
+            gradients.receiving(self)[...] = arrays.gradient_for(value, self.shape, "grad")
+
+    def accumulate(self, dx: ArrayLike, at: Any = None, *, fresh: bool = False) -> None:
+        """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it.
+
+        `fresh` promises that nobody else holds `dx`, which may then be kept in place of a copy.
+        """
+        if not self.requires_grad:
+            return
+        if at is not None:
+            gradients.add_at(self, at, dx)
+            return
+        data, grad = self.data, self._grad
+        if type(dx) is not np.ndarray or dx.shape != data.shape:
+            dx = arrays.gradient_for(dx, data.shape, "accumulate")
+        if grad is None:
+            self._grad = dx.astype(data.dtype, "C", copy=not fresh)
+        else:
+            grad = grad if grad.dtype is data.dtype and grad.shape == data.shape else self.grad
+            grad += dx
+        self._reached = True
+
+    def accumulate_product(self, left: Array, right: Array) -> None:
+        """Add leftᵀ @ right to a matrix's gradient, which for two vectors is their outer product.
+
+        The work may be put off until the backward pass ends, so leave both as they are.
+        """
+        if self.requires_grad:
+            gradients.add_product(self, left, right)
+
+    def zero_grad(self) -> None:
+        """Clear the gradient."""
+        gradients.clear(self)
+
+
+Operand = Tensor | ArrayLike  # anything but a tensor is a constant
+
+
+class Entry(NamedTuple):
+    """One recorded op."""
+
+    name: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    backward: Callable[..., None]
+
+
+class Tape:
+    """A list of entries, and the loop that replays it. `Graph` adds the ops."""
+
+    result_type = Tensor
+
+    def __init__(self, record: bool = True) -> None:
+        self.recording = record
+        self.watcher: Watcher | None = None  # a debugger or a profiler, say
+        self._entries: list[Any] = []  # the fields of each Entry: plain tuples are quicker
+        self._pass = validation.Pass(record)  # results point here, and not at the tape
+        self._leaves: dict[Tensor, Any] = {}  # as each was when it was used
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry._make, self._entries)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def finished(self) -> bool:
+        """Whether its results are constants to other tapes: it has run backward, or never will."""
+        return self._pass.finished
+
+    def operands(self, *values: Operand) -> tuple[Tensor, ...]:
+        """The values as tensors of one dtype. Arrays, lists and numbers become constants."""
+        if validation.are_ready(values, self._pass):
+            return values  # type: ignore[return-value]
+        dtype = validation.common_dtype(values, self._pass)
+        return tuple([self._operand(x, dtype) for x in values])
+
+    def _operand(self, x: Operand, dtype: np.dtype[Any]) -> Tensor:
+        if not isinstance(x, Tensor):  # copied, so that the caller may reuse the buffer
+            return self.wrap(arrays.floats(x, dtype))
+        if validation.is_foreign(x, self._pass) or x.dtype != dtype:
+            return self.wrap(x.data.astype(dtype, copy=False))
+        return x
+
+    def data_of(self, x: Any) -> Any:
+        """The array in a tensor, for a mask or a check, which get no gradient. All else stays."""
+        return x.data if isinstance(x, Tensor) else x
+
+    def wrap(self, array: Array, requires_grad: bool = False) -> Tensor:
+        """A result of this tape around an array, without the copy and checks of `Tensor(...)`."""
+        y = object.__new__(self.result_type)
+        y.data = array if type(array) is np.ndarray else arrays.result(array)
+        y.requires_grad, y._origin = requires_grad, self._pass
+        y.name = y._grad = None
+        y._reached, y._changed = False, 0
+        return y
+
+    @overload
+    def record(
+        self, name: str, value: tuple[Array, ...], inputs: tuple[Tensor, ...], backward: Any
+    ) -> tuple[Tensor, ...]: ...
+    @overload
+    def record(
+        self, name: str, value: Array | np.generic, inputs: tuple[Tensor, ...], backward: Any
+    ) -> Tensor: ...
+    def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
+        """Wrap an op's result (an array, or a tuple of them), and note how to undo the op."""
+        wanted = False
+        for x in inputs if type(inputs) is tuple else validation.listed(name, inputs):
+            if x.requires_grad if x._origin is self._pass else validation.admit(self, x):
+                wanted = self.recording
+        if type(value) is tuple:
+            result: Any = tuple([self.wrap(array, wanted) for array in value])
+            entry: Any = name, inputs, result, backward
+        else:
+            result = self.wrap(value, wanted)
+            entry = name, inputs, (result,), backward
+        if self.watcher is not None:
+            entry = self.watcher.recorded(Entry._make(entry))
+        if wanted:
+            self._entries.append(entry)
+        return result
+
+    @gradients.exclusive
+    def backward(self, output: Tensor | None = None, grad: ArrayLike | None = None) -> None:
+        """Add the gradient of `output` to everything that it was computed from.
+
+        `output` is a scalar, unless `grad` gives its own gradient. It defaults to the tape's one
+        unused scalar. A tape runs backward once.
+        """
+        self.start_backward(output, grad)
+        for _, _, outputs, backward in reversed(self._entries):
+            replay(outputs, backward)
+
+    def start_backward(self, output: Tensor | None, grad: ArrayLike | None) -> None:
+        """Start the backward pass by giving `output` its gradient, unless it would go wrong."""
+        start, dy = validation.starting_point(self, output, grad)
+        if self.watcher is not None:
+            self.watcher.before_backward(self, start, dy)
+        self._pass.finished = True
+        start.accumulate(dy)
+
+
+def replay(outputs: tuple[Tensor, ...], backward: Callable[..., None]) -> None:
+    """Run one entry's closure, unless no gradient came its way."""
+    if len(outputs) == 1 and outputs[0]._reached:
+        backward(outputs[0]._grad)
+    elif any([y.has_grad for y in outputs]):
+        backward(*[y.grad for y in outputs])

@@ -1,0 +1,156 @@
+"""How gradients are stored and added to.
+
+The gradient of `W @ x` for W is the outer product of dy and x. Adding it at each time step reads
+and writes all of W's gradient each time; stacking the dy and the x and multiplying once is several
+times quicker. So these products wait until the pass ends or `.grad` is read, and nobody can tell.
+
+Whatever changes gradients holds `lock`, so that threads which share a weight lose no update. Take
+it by `with` or `@exclusive` alone: Ctrl-C can then never leave it held.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tape import tracing
+from tape.core import arrays
+from tape.kernels import Array, rows
+
+F = TypeVar("F", bound=Callable[..., Any])
+Tensor = Any  # which stands above this file
+
+ONE_STEP = 128  # a product of no more rows is likely one of many with the same weight
+pending: dict[Tensor, list[tuple[Array, Array]]] = {}  # the factors of the products that wait
+lock = threading.RLock()
+
+
+def exclusive(function: F) -> F:
+    """Run `function` in one thread at a time, and then add the products that it left waiting."""
+
+    @functools.wraps(function)
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            try:
+                return function(*args, **kwargs)
+            finally:
+                settle_all()
+
+    return cast(F, locked)
+
+
+def stored(x: Tensor) -> Array | None:
+    """The array that holds the gradient, if one has been made."""
+    return x._grad  # type: ignore[no-any-return]
+
+
+def current(x: Tensor) -> Array:
+    """The whole gradient. Users may replace `.data`, and it follows to a new dtype or shape."""
+    grad, data = x._grad, x.data
+    fits = grad is not None and grad.dtype is data.dtype and grad.shape == data.shape
+    if fits and grad.flags.carray and x not in pending:
+        return grad  # type: ignore[no-any-return]
+    with lock:
+        if x._grad is None or x._grad.shape != data.shape:
+            x._grad = np.zeros(data.shape, data.dtype)
+        else:  # it may have come read-only, from another process
+            x._grad = np.require(x._grad, data.dtype, ["C", "A", "W", "E"])
+        if factors := pending.pop(x, None):
+            add_products(x._grad, factors)
+        return x._grad  # type: ignore[no-any-return]
+
+
+def receiving(x: Tensor) -> Array:
+    """The gradient, for whoever is about to add to it."""
+    grad: Array = x.grad
+    x._reached = True
+    return grad
+
+
+def clear(x: Tensor) -> None:
+    """Fill the gradient with zeros, so that whoever holds the array sees it."""
+    pending.pop(x, None)
+    if x._grad is not None and x._grad.flags.writeable:
+        x._grad.fill(0)
+    else:
+        x._grad = None
+    x._reached = False
+
+
+def mark_cleared(x: Tensor) -> None:
+    """Note that a kernel has filled the gradient with zeros."""
+    x._reached = False
+
+
+def forget(x: Tensor) -> None:
+    """Clear the gradient without writing to the array that held it."""
+    x._grad = None
+    x.zero_grad()
+
+
+def add_at(x: Tensor, key: Any, dx: ArrayLike) -> None:
+    """grad[key] += dx, where an entry that `key` picks several times gets every share."""
+    grad = receiving(x)
+    if grad.ndim and arrays.is_rows(key, len(grad)):
+        values = arrays.gradient_for(dx, key.shape + grad.shape[1:], "accumulate")
+        values = np.ascontiguousarray(values, grad.dtype).reshape(key.size, -1)
+        rows.scatter_add(values, key.astype(np.intp).ravel(), grad.reshape(len(grad), -1))
+        return
+    part = grad[key]
+    values = arrays.gradient_for(dx, part.shape, "accumulate")
+    if isinstance(part, np.ndarray) and np.may_share_memory(part, grad):  # nothing is picked twice
+        part += values
+    else:
+        np.add.at(grad, key, values)
+
+
+def add_product(x: Tensor, left: Array, right: Array) -> None:
+    """Add leftᵀ @ right, later if that pays. A result's own closure will soon need its gradient."""
+    if (left.shape[-1], right.shape[-1]) != x.data.shape or left.shape[:-1] != right.shape[:-1]:
+        raise ValueError(
+            f"accumulate_product: factors of shapes {left.shape} and {right.shape} do not fit a "
+            f"matrix of shape {x.shape}; they must be (rows, m) and (rows, n) for (m, n)"
+        )
+    is_small = left.ndim == 1 or len(left) <= ONE_STEP
+    if is_small and x._origin is None and lock._is_owned():  # type: ignore[attr-defined]
+        x._reached = True
+        (pending.get(x) or pending.setdefault(x, [])).append((left, right))
+    else:
+        add_products(receiving(x), [(left, right)])
+
+
+def add_products(grad: Array, factors: list[tuple[Array, Array]]) -> None:
+    """Add all the products to `grad` as one."""
+    if grad.size:
+        left, right = (
+            (side[0] if len(side) == 1 else np.concatenate(side, None)).astype(
+                grad.dtype, copy=False
+            )
+            for side in zip(*factors, strict=True)
+        )
+        tracing.add_product(left.reshape(-1, len(grad)).T, right.reshape(-1, grad.shape[1]), grad)
+
+
+def settle_all() -> None:
+    """Add every product that is waiting."""
+    while pending:
+        x = next(iter(pending))
+        current(x)
+        pending.pop(x, None)
+
+
+def _after_fork() -> None:
+    """In a forked child, the thread that held the lock may not exist."""
+    if lock.acquire(blocking=False):
+        lock.release()
+    else:
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+        pending.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

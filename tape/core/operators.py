@@ -1,0 +1,175 @@
+"""How a tensor behaves as a Python value: operators, comparisons, printing and conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import numpy as np
+
+from tape.kernels import Array
+
+Self = TypeVar("Self")
+
+# The graphs whose `with` blocks we are inside, innermost last.
+entered: ContextVar[tuple[Any, ...]] = ContextVar("entered", default=())
+
+
+def _apply(op: str, spelling: str, *operands: Any) -> Self:  # type: ignore[type-var]
+    graphs = entered.get()
+    if not graphs:
+        call = f"g.{op}({'a, b' if len(operands) == 2 else 'a'})"
+        raise RuntimeError(
+            f"`{spelling}` on a tensor needs a graph to record on: write it inside "
+            f"`with Graph() as g:`, or write `{call}`. To work on the values alone, use `a.data`"
+        )
+    return getattr(graphs[-1], op)(*operands)  # type: ignore[no-any-return]
+
+
+def _values(x: Any) -> Any:
+    if graphs := entered.get():
+        return graphs[-1].data_of(x)
+    return x.data if isinstance(x, Operators) else x
+
+
+class Operators:
+    """The base of `Tensor`. Arithmetic records on the graph of the enclosing `with` block."""
+
+    __slots__ = ("__weakref__",)
+    __array_priority__ = 1000  # so that `array * tensor` comes here
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:
+        data: Array
+        _array: Array
+        name: str | None
+        requires_grad: bool
+
+    def __init_subclass__(cls) -> None:
+        """`tape.compile` guards `data` while it records. Shapes are read under a second name."""
+        if "data" in vars(cls):
+            cls._array = vars(cls)["data"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._array.dtype
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def item(self) -> float:
+        """The one number in this tensor."""
+        if self.data.size != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not one number; use `.data`")
+        return float(self.data.item())
+
+    def __float__(self) -> float:
+        return self.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.data)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.ndim else repr(self)
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.data, separator=", ", prefix="Tensor(", threshold=100)
+        notes = [f"shape={self.shape}"] * (self.size > 100) + [f"dtype={self.dtype}"]
+        notes += ["requires_grad=False"] * (not self.requires_grad)
+        notes += [f"name={self.name!r}"] * (self.name is not None)
+        return f"Tensor({values}, {', '.join(notes)})"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "a Tensor cannot become an array, which would cut its gradient. Use the graph's ops "
+            "(g.stack joins a list of tensors), or `t.data` for the values alone"
+        )
+
+    def __lt__(self, other: Any) -> Any:
+        return _values(self) < _values(other)
+
+    def __le__(self, other: Any) -> Any:
+        return _values(self) <= _values(other)
+
+    def __gt__(self, other: Any) -> Any:
+        return _values(self) > _values(other)
+
+    def __ge__(self, other: Any) -> Any:
+        return _values(self) >= _values(other)
+
+    def __eq__(self, other: object) -> Any:
+        return _values(self) == _values(other)
+
+    def __ne__(self, other: object) -> Any:
+        return _values(self) != _values(other)
+
+    def __add__(self: Self, other: Any) -> Self:
+        return _apply("add", "a + b", self, other)
+
+    def __radd__(self: Self, other: Any) -> Self:
+        return _apply("add", "a + b", other, self)
+
+    def __sub__(self: Self, other: Any) -> Self:
+        return _apply("sub", "a - b", self, other)
+
+    def __rsub__(self: Self, other: Any) -> Self:
+        return _apply("sub", "a - b", other, self)
+
+    def __mul__(self: Self, other: Any) -> Self:
+        return _apply("mul", "a * b", self, other)
+
+    def __rmul__(self: Self, other: Any) -> Self:
+        return _apply("mul", "a * b", other, self)
+
+    def __truediv__(self: Self, other: Any) -> Self:
+        return _apply("div", "a / b", self, other)
+
+    def __rtruediv__(self: Self, other: Any) -> Self:
+        return _apply("div", "a / b", other, self)
+
+    def __matmul__(self: Self, other: Any) -> Self:
+        return _apply("matmul", "a @ b", self, other)
+
+    def __rmatmul__(self: Self, other: Any) -> Self:
+        return _apply("matmul", "a @ b", other, self)
+
+    def __pow__(self: Self, other: Any) -> Self:
+        return _apply("power", "a ** b", self, other)
+
+    def __rpow__(self: Self, other: Any) -> Self:
+        return _apply("power", "a ** b", other, self)
+
+    def __neg__(self: Self) -> Self:
+        return _apply("neg", "-a", self)
+
+    def __abs__(self: Self) -> Self:
+        return _apply("abs", "abs(a)", self)
+
+    @property
+    def T(self: Self) -> Self:
+        return _apply("transpose", "a.T", self)
+
+    def __getitem__(self: Self, key: Any) -> Self:
+        return _apply("index", "a[b]", self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "there are no in-place ops on tensors: build a new one with g.where or g.concat, "
+            "or write to `t.data[...]` between steps"
+        )
+
+    def __iter__(self: Any) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))

@@ -1,0 +1,11 @@
+"""Running a traced program without Python. Nothing here knows an op, a tensor or a derivative.
+
+passes     drop what is unused, and merge a matrix's independent small products
+memory     buffers, views of them, and their places in one arena
+lowering   each primitive as calls of kernels, or else of NumPy
+plan       the table of those calls, which `tape.kernels.machine` runs
+"""
+
+from tape.machine.plan import Plan, Regions, Stage
+
+__all__ = ["Plan", "Regions", "Stage"]

@@ -1,0 +1,389 @@
+"""Each primitive as calls of kernels on views. Whatever has no kernel is left to NumPy.
+
+Three general rules spare the copies that a traced program is full of. A change of shape or a slice
+is a view. A result overwrites an input that nothing else will read. And a value that is going to be
+concatenated is computed in its place in the whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tape.kernels import Array, arrays, blas, entrywise, products, rows, threads
+from tape.machine.memory import ARENA, CONSTANTS, Buffer, View, aligned, collapsed
+from tape.tracing import fused, primitives
+from tape.tracing.primitives import ARRAY, BOOL, INTEGER
+from tape.tracing.program import CONSTANT, INPUT, RESULT, Node
+
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+_DTYPES = *_FLOATS, INTEGER, BOOL
+_COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+_FORMULAS: dict[Any, Any] = {  # those that have kernels for other dtypes than floats
+    INTEGER: {np.add, np.subtract, np.multiply, np.where, *_COMPARISONS},
+    BOOL: {np.logical_and, np.logical_or, np.logical_not},
+}
+_WHOLE = (None, None, None)
+
+
+class Call(NamedTuple):
+    """One step of a plan: a kernel on views and whole numbers, or else Python on arrays."""
+
+    name: str
+    function: Any
+    arguments: tuple[Any, ...]
+    layout: str = "C"  # of a kernel's arrays, as Numba calls it; "" for Python
+    explain: Callable[..., Any] | None = None  # raises the error, if the kernel returns False
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def _assign(function: Callable[..., Any], y: Array, *xs: Array) -> None:
+    result = function(*xs)
+    if np.shape(result) != y.shape:
+        raise ValueError(f"a result of shape {y.shape} came to have the shape {np.shape(result)}")
+    np.copyto(y, result)
+
+
+class Lowering:
+    """Turns nodes into `calls`. `until` has the position of the last node that reads each one."""
+
+    def __init__(
+        self, nodes: list[Node], until: dict[Node, float], given: dict[Node, View]
+    ) -> None:
+        self.calls: list[Call] = []
+        self.constants: list[tuple[Buffer, Array]] = []
+        self.views: dict[Node, Any] = {}
+        self._until, self._given, self._now = until, given, 0
+        self._homes: dict[Node, tuple[Node, Any]] = {}  # the concatenation, and the key in it
+        self._targets: dict[Node, View] = {}
+        self._copies: dict[Any, View] = {}  # dense or packed, by node
+        for node in nodes:
+            if node.primitive is primitives.concatenate:
+                for x, key in _pieces(node):
+                    source = x.inputs[0] if x.primitive is primitives.reshape else x
+                    self._homes.setdefault(source, (node, key))
+
+    def lower(self, node: Node, position: int) -> None:
+        self._now = position
+        method = _METHODS.get(node.primitive) or Lowering._entrywise
+        is_ours = all(x.dtype in _DTYPES for x in (*node.inputs, node))
+        view = method(self, node) if is_ours or method in _FOR_ANY_DTYPE else None
+        view = self.views[node] = self._on_host(node) if view is None else view
+        if isinstance(view, View):
+            view.buffer.until = max(view.buffer.until, self._until.get(node, -1))
+
+    # Where results go
+
+    def _target(self, node: Node, dense: bool = True) -> View:
+        """Memory for a node's result."""
+        if node not in self._targets:
+            view = None
+            if node in self._homes:
+                whole, key = self._homes[node]
+                view = self._target(whole, dense=False).sliced(key).reshaped(node.shape)
+            if view is None or (dense and not view.is_dense):
+                view = View.new(node.shape, node.dtype)
+            self._targets[node] = view
+        return self._targets[node]
+
+    def _is_spent(self, view: View) -> bool:
+        """Whether the present node is the last to read it, and so may overwrite it."""
+        return view.buffer.until <= self._now and view.is_dense
+
+    def _writable(self, node: Node, position: int) -> View:
+        """One of a node's inputs, or a copy of it, for the node to change."""
+        x = node.inputs[position]
+        if x.primitive is fused.unset:
+            return View.new(x.shape, x.dtype)
+        view: View = self.views[x]
+        is_shared = sum(self.views[one].buffer is view.buffer for one in node.inputs) > 1
+        if is_shared or not self._is_spent(view):
+            self.copy(view, view := View.new(x.shape, x.dtype))
+        return view
+
+    def dense(self, node: Node) -> View:
+        if self.views[node].is_dense:
+            return self.views[node].dense(*node.shape)  # type: ignore[no-any-return]
+        if node not in self._copies:
+            self.copy(
+                self.views[node], self._copies.setdefault(node, View.new(node.shape, node.dtype))
+            )
+            self._copies[node].buffer.until = self._until[node]
+        return self._copies[node]
+
+    def _emit(self, kernel: Any, *arguments: Any, **options: Any) -> None:
+        self.calls.append(Call(kernel.__name__, kernel, arguments, **options))
+
+    # Entry by entry
+
+    def _try_loop(self, name: str, formula: Any, y: View, xs: list[View]) -> bool:
+        """Emit y = formula(*xs), unless the strides are not those that a loop takes."""
+        if not y.size:
+            return True
+        if (views := collapsed([y, *[x.broadcast(y.shape) for x in xs]], 2)) is None:
+            return False
+        if views[0].strides[1] != 1 or any(view.strides[1] not in (0, 1) for view in views):
+            return False
+        self.calls.append(Call(name, entrywise.loop(formula, len(xs)), tuple(views), "A"))
+        return True
+
+    def _loop(self, name: str, formula: Any, y: View, xs: list[View]) -> None:
+        if self._try_loop(name, formula, y, xs):
+            return
+        dense = [x if x.size == 1 else x.broadcast(y.shape) for x in xs]
+        for i, x in enumerate(dense):
+            if not x.is_dense:
+                dense[i] = View.new(x.shape, x.dtype)
+                self.copy(x, dense[i])
+        result = y if y.is_dense else View.new(y.shape, y.dtype)
+        self._try_loop(name, formula, result, dense)
+        self.copy(result, y)
+
+    def copy(self, x: View, y: View) -> None:
+        """y[...] = x, for any dtypes and strides."""
+        x = x.broadcast(y.shape)
+        is_dense = x.is_dense and y.is_dense
+        if x == y or (is_dense and (x.buffer, x.start) == (y.buffer, y.start)) or not y.size:
+            return
+        if x.dtype not in _DTYPES or y.dtype not in _DTYPES or not (views := collapsed([x, y], 4)):
+            self.calls.append(
+                Call("copy", functools.partial(np.copyto, casting="unsafe"), (y, x), "")
+            )
+        elif x.dtype != y.dtype and is_dense:
+            self._emit(arrays.convert, x.dense(x.size), y.dense(y.size))
+        elif x.dtype != y.dtype or not self._try_loop("copy", _same, y, [x]):
+            self._emit(arrays.copy, *views, layout="A")
+
+    def _entrywise(self, node: Node) -> View | None:
+        formula, xs = node.primitive.formula, [self.views[x] for x in node.inputs]
+        if formula is None or formula not in _FORMULAS.get(xs[-1].dtype, [formula]):
+            return None
+        if formula in _FORMULAS[BOOL] and any(x.dtype != BOOL for x in xs):
+            return None
+        y = xs[0]
+        is_alike = (y.shape, y.dtype) == (node.shape, node.dtype)
+        overlaps = any(x.buffer is y.buffer and x != y for x in xs)
+        if not is_alike or overlaps or node in self._homes or not self._is_spent(y):
+            y = self._target(node, dense=False)
+        self._loop(node.primitive.name, formula, y, xs)
+        return y  # type: ignore[no-any-return]
+
+    def _cast(self, node: Node) -> View:
+        self.copy(self.views[node.inputs[0]], y := self._target(node))
+        return y
+
+    # Moving entries
+
+    def _input(self, node: Node) -> View:
+        return self._given[node]
+
+    def _constant(self, node: Node) -> View:
+        array = node.params["array"]
+        content = array.flat[:1].reshape(()) if array.size and not any(array.strides) else array
+        view = View.new(content.shape, node.dtype, CONSTANTS)
+        if self.constants:
+            view.buffer.offset = aligned(self.constants[-1][0].offset + self.constants[-1][0].size)
+        view.buffer.until = math.inf
+        self.constants.append((view.buffer, content))
+        return view.broadcast(node.shape)
+
+    def _reshape(self, node: Node) -> View:
+        (x,) = node.inputs
+        return self.views[x].reshaped(node.shape) or self.dense(x).dense(*node.shape)
+
+    def _transpose(self, node: Node) -> View:
+        x: View = self.views[node.inputs[0]]
+        return x.laid_out(node.shape, [x.strides[axis] for axis in node.params["axes"]])
+
+    def _broadcast(self, node: Node) -> View:
+        return self.views[node.inputs[0]].broadcast(node.shape)  # type: ignore[no-any-return]
+
+    def _concatenate(self, node: Node) -> View:
+        y = self._target(node, dense=False)
+        for x, key in _pieces(node):
+            self.copy(self.views[x], y.sliced(key))
+        return y
+
+    def _index(self, node: Node) -> View | None:
+        x, *ids = node.inputs
+        if not ids:
+            return self.views[x].sliced(node.params["key"])  # type: ignore[no-any-return]
+        if not _picks_rows(node):
+            return None
+        y = self._target(node)
+        self._by_rows(arrays.take, self.dense(x), self.dense(ids[0]), y)
+        return y
+
+    def _update(self, node: Node) -> View | None:
+        """`put` or `add_at`."""
+        x, values, *ids = node.inputs
+        if x.dtype not in _FLOATS or (
+            ids and (node.primitive is primitives.put or not _picks_rows(node))
+        ):
+            return None
+        y = self._writable(node, 0)
+        if ids:
+            self._by_rows(arrays.add_at, y, self.dense(ids[0]), self.dense(values))
+        elif node.primitive is primitives.put:
+            self.copy(self.views[values], y.sliced(node.params["key"]))
+        else:
+            part = y.sliced(node.params["key"])
+            self._loop("add", np.add, part, [part, self.views[values]])
+        return y
+
+    def _by_rows(self, kernel: Any, table: View, ids: View, picked: View) -> None:
+        width = math.prod(table.shape[1:])
+        matrices = table.dense(table.shape[0], width), picked.dense(ids.size, width)
+        self._emit(kernel, matrices[0], ids.dense(ids.size), matrices[1], explain=_index_again)
+
+    def _in_range(self, node: Node) -> View:
+        ids, refuse = self.dense(node.inputs[0]), node.params["refuse"]
+        explain = functools.partial(node.primitive.function, refuse=refuse)
+        self._emit(rows.all_below, ids.dense(ids.size), node.params["count"], explain=explain)
+        return ids
+
+    # Reductions and products
+
+    def _reduce(self, node: Node) -> View | None:
+        (x,) = node.inputs
+        axes = [axis for axis, size in enumerate(x.shape) if size != node.shape[axis]] or [0]
+        before, after = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
+        if (
+            x.dtype not in _FLOATS
+            or not math.prod(x.shape)
+            or before * after != math.prod(node.shape)
+        ):
+            return None
+        result = y = self._target(node)
+        if node.primitive is primitives.sum and node.dtype != _FLOATS[1]:
+            result = View.new(y.shape, _FLOATS[1])
+        blocks = (view := self.dense(x)).dense(before, view.size // (before * after), after)
+        self._emit(getattr(arrays, node.primitive.name), blocks, result.dense(before, after))
+        self.copy(result, y)
+        return y
+
+    def _matmul(self, node: Node) -> View | None:
+        a, b = node.inputs
+        if len(node.shape) != 2 or node.dtype not in _FLOATS or 0 in a.shape + b.shape:
+            return None
+        (m, k), n, y, right = a.shape, b.shape[1], self._target(node), self.views[b]
+        if n == 1 and m > 1:
+            self._emit(products.matvec, self.dense(a), self.dense(b).dense(k), y.dense(m))
+            return y
+        transposed = right.T.is_dense
+        matrix = right.T.dense(n, k) if transposed else self.dense(b)
+        if m > 1:
+            if (b, "packed") not in self._copies:
+                self._emit(products.pack, matrix, transposed, panels := _panels(k, n, node))
+                self._copies[b, "packed"] = panels
+            self._emit(products.multiply, self.dense(a), self._copies[b, "packed"], y, False)
+        elif transposed:
+            self._emit(products.matvec, matrix, self.dense(a).dense(k), y.dense(n))
+        else:
+            self._emit(products.vecmat, self.dense(a).dense(k), matrix, y.dense(n))
+        return y
+
+    def _plus_product(self, node: Node) -> View | None:
+        """A large one is left to BLAS, and to our threads."""
+        _, a, b = node.inputs
+        (m, k), n, left = a.shape, b.shape[1], self.views[a].T
+        if not (
+            left.is_dense and 0 < m * k <= blas.CACHED and 0 < m * k * n < threads.WORTH_SPLITTING
+        ):
+            return None
+        y = self._writable(node, 0)
+        factors = left.dense(k, m), self.dense(b)
+        self._emit(products.add_outer_products, *factors, _panels(k, n, node), y.dense(m, n))
+        return y
+
+    # Others' kernels, and Python
+
+    def _kernel(self, node: Node) -> list[View]:
+        written = node.params["written"]
+        views = [
+            self._writable(node, at) if at in written else self.dense(x)
+            for at, x in enumerate(node.inputs)
+        ]
+        views = [view.dense(*view.shape) for view in views]
+        arguments = [views[at] if is_array else at for is_array, at in node.params["arguments"]]
+        self._emit(node.params["function"], *arguments)
+        return [views[at] for at in written]
+
+    def _result(self, node: Node) -> View:
+        return self.views[node.inputs[0]][node.params["position"]]  # type: ignore[no-any-return]
+
+    def _unset(self, node: Node) -> View:
+        return View.new(node.shape, node.dtype)
+
+    def _on_host(self, node: Node) -> View | None:
+        primitive, xs = node.primitive, [self.views[x] for x in node.inputs]
+        name = getattr(node.params.get("function"), "__name__", primitive.name)
+        function = functools.partial(primitive.update or primitive.function, **node.params)
+        y = None
+        if primitive.update:
+            y = xs[0] = self._writable(node, 0)
+        elif node.dtype.itemsize:
+            function, xs = functools.partial(_assign, function), [y := self._target(node), *xs]
+        self.calls.append(Call(name, function, tuple(xs), ""))
+        return y
+
+    def keep(self, node: Node) -> View:
+        """A node's value in the arena, where Python can read it after a run."""
+        if (view := self.dense(node)).buffer.region != ARENA:
+            self.copy(view, view := View.new(node.shape, node.dtype))
+        view.buffer.pinned = True
+        return view
+
+
+def _pieces(node: Node) -> list[tuple[Node, Any]]:
+    """The inputs of a concatenation, each with its key in the result."""
+    pieces, start, axis = [], 0, node.params["axis"]
+    for x in node.inputs:
+        pieces.append((x, (*[_WHOLE] * axis, (start, start + x.shape[axis], None))))
+        start += x.shape[axis]
+    return pieces
+
+
+def _picks_rows(node: Node) -> bool:
+    first, *rest = node.params["key"]
+    return first is ARRAY and set(rest) <= {_WHOLE, Ellipsis} and node.inputs[-1].dtype == INTEGER
+
+
+def _index_again(table: Array, ids: Array, _: Array) -> None:
+    table.take(ids, 0)
+
+
+def _panels(k: int, n: int, like: Node) -> View:
+    return View.new(products.panels_shape(k, n, like.dtype), like.dtype)
+
+
+_METHODS: dict[Any, Callable[[Lowering, Node], Any]] = {
+    INPUT: Lowering._input,
+    CONSTANT: Lowering._constant,
+    RESULT: Lowering._result,
+    primitives.cast: Lowering._cast,
+    primitives.reshape: Lowering._reshape,
+    primitives.transpose: Lowering._transpose,
+    primitives.broadcast: Lowering._broadcast,
+    primitives.concatenate: Lowering._concatenate,
+    primitives.index: Lowering._index,
+    primitives.put: Lowering._update,
+    primitives.add_at: Lowering._update,
+    primitives.sum: Lowering._reduce,
+    primitives.max: Lowering._reduce,
+    primitives.argmax: Lowering._reduce,
+    primitives.matmul: Lowering._matmul,
+    fused.plus_product: Lowering._plus_product,
+    fused.in_range: Lowering._in_range,
+    fused.kernel: Lowering._kernel,
+    fused.unset: Lowering._unset,
+}
+_FOR_ANY_DTYPE = {Lowering._input, Lowering._constant, Lowering._result, Lowering._kernel}
+_FOR_ANY_DTYPE |= {Lowering._cast, Lowering._reshape, Lowering._transpose, Lowering._broadcast}

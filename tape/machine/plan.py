@@ -1,0 +1,211 @@
+"""A program with addresses: the layout of its arena, and its table of instructions."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from tape.kernels import Array, machine, vector
+from tape.machine import memory, passes
+from tape.machine.lowering import Call, Lowering
+from tape.machine.memory import ARENA, CONSTANTS, View
+from tape.tracing.program import INPUT, Node
+
+_LISTED = 12  # calls of each stage that a description shows
+
+
+class Stage(NamedTuple):
+    """A part of a program that runs in one go, and the values that Python then reads."""
+
+    name: str
+    nodes: list[Node]
+    outputs: list[Node]
+
+
+class Regions:
+    """The memory that a plan uses besides its arena."""
+
+    __slots__ = ("arrays", "bases")
+
+    def __init__(self, arrays: list[Any], bases: Array) -> None:
+        self.arrays, self.bases = arrays, bases  # the first keeps alive what the second points to
+
+    def copy(self) -> Regions:
+        return Regions(self.arrays.copy(), self.bases.copy())
+
+    def point(self, region: int, array: Array) -> None:
+        """`array` must be C-contiguous, and have the form of the region's node."""
+        self.arrays[region], self.bases[region] = array, array.ctypes.data
+
+
+class Plan:
+    """Runs a program's stages. Python copies the inputs into an arena, and the outputs out of it.
+
+    The inputs in `pointed` are read where they lie, each as a region. The last stage writes each
+    node of `updates` into the region that it maps to. If `repeatable`, a stage spoils no value of
+    an earlier one, and so may run again.
+    """
+
+    def __init__(
+        self, stages: Sequence[Stage], pointed: Sequence[Node], updates: dict[Node, Node],
+        repeatable: bool = False,
+    ) -> None:  # fmt: skip
+        everything = [node for stage in stages for node in stage.nodes]
+        outputs = [node for stage in stages for node in stage.outputs]
+        needed = passes.needed(everything, [*outputs, *updates])
+        orders = [passes.merge_products([x for x in one.nodes if x in needed]) for one in stages]
+        self.region = {node: i for i, node in enumerate(pointed, CONSTANTS + 1)}
+        given = {
+            node: View.new(node.shape, node.dtype, self.region.get(node, ARENA))
+            for node in everything
+            if node.primitive is INPUT
+        }
+        nodes = [node for order in orders for node in order]
+        until: dict[Node, float] = {x: i for i, node in enumerate(nodes) for x in node.inputs}
+        until |= dict.fromkeys([*outputs, *updates, *given.keys() - updates.values()], math.inf)
+        for order in orders[1:] if repeatable else ():
+            own = set(order)
+            until |= {x: math.inf for node in order for x in node.inputs if x not in own}
+
+        lowering, positions = Lowering(nodes, until, given), itertools.count()
+        self._views = {x: view for x, view in given.items() if x in needed and x not in self.region}
+        self._calls: list[list[Call]] = []
+        for stage, order in zip(stages, orders, strict=True):
+            for node in order:
+                lowering.lower(node, next(positions))
+            self._views |= {node: lowering.keep(node) for node in stage.outputs}
+            for node, target in updates.items() if stage is stages[-1] else ():
+                lowering.copy(lowering.views[node], given[target])
+            self._calls.append(lowering.calls)
+            lowering.calls = []
+        self._names = [stage.name for stage in stages]
+        self._lay_out(lowering, repeatable)
+        self._encode()
+
+    def _lay_out(self, lowering: Lowering, repeatable: bool) -> None:
+        stages = [
+            [[x.buffer for x in call.arguments if type(x) is View] for call in calls]
+            for calls in self._calls
+        ]
+        pinned = [view.buffer for view in self._views.values()]
+        if repeatable:
+            first, *later = [{buffer for step in stage for buffer in step} for stage in stages]
+            pinned += first & set().union(*later)
+        for buffer in pinned:
+            buffer.pinned = True
+        self.size = memory.place([step for stage in stages for step in stage], pinned)
+        end = max([buffer.offset + buffer.size for buffer, _ in lowering.constants], default=0)
+        count = CONSTANTS + 1 + len(self.region)
+        self.regions = Regions([None] * count, np.zeros(count, np.intp))
+        self.regions.point(CONSTANTS, constants := np.zeros(end, np.uint8))
+        for buffer, array in lowering.constants:
+            np.ndarray(array.shape, array.dtype, constants, buffer.offset)[...] = array
+        dtypes = Counter(view.dtype for view in self._views.values() if view.dtype.kind == "f")
+        self._dtype = np.dtype(np.float64 if dtypes[np.dtype(np.float64)] else np.float32)
+
+    def _encode(self) -> None:
+        """Make the table, and each stage's steps: stretches of the table, and Python between."""
+        table: list[int] = []
+        descriptors: dict[Any, Array] = {}
+        self._failures: dict[int, Call] = {}
+        self._steps: list[list[Any]] = []
+        for calls in self._calls:
+            steps: list[Any] = []
+            for is_kernel, group in itertools.groupby(calls, lambda call: bool(call.layout)):
+                if not is_kernel:
+                    steps += group
+                    continue
+                first = len(table)
+                for call in group:
+                    if call.explain:
+                        self._failures[len(table)] = call
+                    forms = [x[1:4] if type(x) is View else x for x in call.arguments]
+                    if (key := (call.function, call.layout, *forms)) not in descriptors:
+                        descriptors[key] = _descriptor(call)
+                    table.append(descriptors[key].ctypes.data)
+                    views = [x for x in call.arguments if type(x) is View]
+                    table += [x.buffer.region << machine.REGION_SHIFT | x.offset for x in views]
+                steps.append((first, len(table)))
+            self._steps.append(steps)
+        self._table, self._descriptors = np.array(table, np.int64), list(descriptors.values())
+
+    def new_arena(self) -> Array:
+        arena = np.empty((self.size + vector.BYTES) // self._dtype.itemsize, self._dtype)
+        if self.size > 1 << 16:  # start on a cache line, where that repays finding one
+            arena = arena[-arena.ctypes.data % vector.BYTES // arena.itemsize :]
+        return arena
+
+    def viewer(self, node: Node) -> Callable[[Array], Array] | None:
+        """How to find an input or an output in an arena. None is for an input that is not used."""
+        if (view := self._views.get(node)) is None:
+            return None
+        if len(view.shape) != 1 or view.dtype != self._dtype:
+            strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
+            return lambda arena: np.ndarray(view.shape, view.dtype, arena, view.offset, strides)
+        start = view.offset // view.dtype.itemsize  # a slice is quicker
+        return operator.itemgetter(slice(start, start + view.size))
+
+    def run(self, stage: int, arena: Array, regions: Regions) -> None:
+        for step in self._steps[stage]:
+            if type(step) is not tuple:
+                step.function(*_arrays(step, arena, regions))
+            elif (failed := machine.run(self._table, regions.bases, arena, *step)) >= 0:
+                if call := self._failures.get(failed):
+                    call.explain(*_arrays(call, arena, regions))  # type: ignore[misc]
+                raise RuntimeError("a kernel of a compiled function failed")
+
+    def __str__(self) -> str:
+        lines = [f"an arena of {self.size / 1000:,.1f} kB"]
+        for name, calls in zip(self._names, self._calls, strict=True):
+            names = [call.name if call.layout else f"{call.name} in Python" for call in calls]
+            summary = ", ".join(f"{count} {one}" for one, count in Counter(names).most_common())
+            lines.append(f"{name}: {len(calls)} instructions ({summary})")
+            for one, call in zip(names[:_LISTED], calls, strict=False):
+                lines.append(f"  {one:<24}" + "  ".join(map(_spelled, call.arguments)))
+            if len(calls) > _LISTED:
+                lines.append(f"  ... and {len(calls) - _LISTED} more")
+        return "\n".join(lines)
+
+
+def _arrays(call: Call, arena: Array, regions: Regions) -> list[Any]:
+    return [
+        x.array(regions.arrays[x.buffer.region] if x.buffer.region else arena)
+        if type(x) is View
+        else x
+        for x in call.arguments
+    ]
+
+
+@functools.cache
+def _array_type(dtype: np.dtype[Any], ndim: int, layout: str) -> Any:
+    return numba.types.Array(numba.from_dtype(dtype), ndim, layout)
+
+
+def _descriptor(call: Call) -> Array:
+    signature, facts, length = [], [], 1
+    for x in call.arguments:
+        if type(x) is View:
+            signature.append(_array_type(x.dtype, len(x.shape), call.layout))
+            strides = x.strides if call.layout == "A" else memory.dense_strides(x.shape)
+            facts += [*x.shape, *[stride * x.dtype.itemsize for stride in strides]]
+            length += 1
+        else:
+            signature.append(numba.typeof(x))
+            facts.append(operator.index(x))
+    adapter, kernel = machine.addresses(call.function, tuple(signature))
+    return np.array([adapter, length, kernel, *facts], np.int64)
+
+
+def _spelled(x: Any) -> str:
+    if type(x) is not View:
+        return repr(x)
+    homes = {ARENA: f"@{x.offset}", CONSTANTS: "constant"}
+    return f"{homes.get(x.buffer.region, f'array{x.buffer.region - CONSTANTS - 1}')}{list(x.shape)}"

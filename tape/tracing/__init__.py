@@ -1,0 +1,60 @@
+"""Traced arrays, which turn NumPy code into calls of a few primitives. Nothing here knows an op.
+
+    trace        what a trace is, and how a primitive finds the one that its inputs belong to
+    primitives   each primitive's function on plain arrays, and its shape rule
+    fused        kernels as primitives: entrywise formulas, products, checks and any other
+    functions    with `reductions`, NumPy's functions in terms of the primitives
+    array        `Traced`, which answers NumPy's dispatch with those
+    program      the trace that writes the primitives down, for `tape.machine` to run
+
+The names below work on plain arrays and traced ones alike, which is why ops use them.
+"""
+
+from tape.tracing.array import Traced
+from tape.tracing.fused import (
+    add_product,
+    call,
+    check,
+    checked_ids,
+    empty,
+    erf,
+    exp,
+    formula,
+    launch,
+    matvec,
+    normal_cdf,
+    product,
+    sigmoid,
+    softplus,
+    take_rows,
+    tanh,
+    total,
+    vecmat,
+)
+from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels
+
+__all__ = [
+    "Traced",
+    "Untraceable",
+    "add_product",
+    "as_array",
+    "call",
+    "check",
+    "checked_ids",
+    "empty",
+    "erf",
+    "exp",
+    "formula",
+    "is_traced",
+    "launch",
+    "matvec",
+    "normal_cdf",
+    "product",
+    "runs_kernels",
+    "sigmoid",
+    "softplus",
+    "take_rows",
+    "tanh",
+    "total",
+    "vecmat",
+]

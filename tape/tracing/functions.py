@@ -1,0 +1,248 @@
+"""NumPy's ufuncs and functions on traced arrays, in terms of the primitives.
+
+`FUNCTIONS` holds those that move or make entries; `reductions.py` has the others.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tape.tracing import fused, primitives
+from tape.tracing.trace import Shape, Symbol, Untraceable, as_array, deepest
+
+_PYTHON_TYPES: dict[str, Any] = {"b": primitives.BOOL, "i": int, "f": float}
+# Python's arithmetic differs from NumPy's on booleans, large integers and negative powers.
+_ON_NUMBERS: dict[Any, Any] = {np.add: operator.add, np.subtract: operator.sub}
+_ON_NUMBERS |= {np.multiply: operator.mul, np.power: operator.pow, np.negative: operator.neg}
+_SAME_AS: dict[Any, Any] = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or}
+_SAME_AS |= {np.invert: np.logical_not}  # on booleans
+
+
+def _is_number(x: Any) -> bool:
+    return x.weak if isinstance(x, Symbol) else type(x) in (bool, int, float)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """An array, number or symbol in this dtype."""
+    if not isinstance(x, Symbol):
+        x = x if _is_number(x) else as_array(x)
+    if not isinstance(x, Symbol):
+        return np.asarray(x, dtype)
+    return x if x.dtype == dtype else primitives.cast(x, dtype=np.dtype(dtype))
+
+
+def _typed(x: Any) -> Any:
+    """What NumPy's promotion goes by: a dtype, or Python's own type for one of its numbers."""
+    dtype = as_array(x).dtype if not isinstance(x, Symbol) else x.dtype
+    return _PYTHON_TYPES[dtype.kind] if _is_number(x) else dtype
+
+
+def result_type(*xs: Any) -> np.dtype[Any]:
+    kinds = [_typed(x) if isinstance(x, Symbol | list | tuple) else x for x in xs]
+    pairs = zip(xs, kinds, strict=True)
+    return np.result_type(*[k() if isinstance(k, type) and k is not x else k for x, k in pairs])
+
+
+def entrywise(ufunc: np.ufunc, *inputs: Any) -> Any:
+    if all(map(_is_number, inputs)):
+        return _on_numbers(ufunc, *inputs)
+    if ufunc is np.power and type(inputs[1]) is int and inputs[1] == 2:
+        ufunc, inputs = np.square, inputs[:1]
+    *dtypes, result = ufunc.resolve_dtypes((*map(_typed, inputs), None))
+    xs = [cast(x, dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
+    if ufunc is np.square:
+        ufunc, xs = np.multiply, xs * 2
+    return primitives.of_ufunc(_SAME_AS.get(ufunc, ufunc) if result.kind == "b" else ufunc)(*xs)
+
+
+def _on_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
+    if ufunc is np.power and isinstance(numbers[1], Symbol):  # it may turn out negative
+        return fused.call(math.pow, *numbers)
+    return fused.call(_ON_NUMBERS.get(ufunc) or (lambda *xs: ufunc(*xs).item()), *numbers)
+
+
+def where(condition: Any, *sides: Any) -> Any:
+    if not sides:
+        return np.where(np.asarray(condition))
+    dtype = result_type(*sides)
+    return primitives.where(cast(condition, bool), *[cast(x, dtype) for x in sides])
+
+
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for bound, function in ((a_min, np.maximum), (min, np.maximum)):
+        a = a if bound is None else function(a, bound)
+    for bound in (a_max, max):
+        a = a if bound is None else np.minimum(a, bound)
+    return np.copy(a)
+
+
+def _sizes(given: Any) -> Shape:
+    is_several = isinstance(given, tuple | list | range) or np.ndim(given)
+    return tuple(map(operator.index, given if is_several else [given]))
+
+
+def axes_of(x: Any, axis: Any) -> Shape:
+    """The axes that `axis` names, counted from the front; None names all."""
+    axes = range(x.ndim) if axis is None else _sizes(axis)
+    if not all(-x.ndim <= one < x.ndim for one in axes):
+        raise np.exceptions.AxisError(f"axis {axis} is out of bounds for {x.ndim} axes")
+    return tuple(one % x.ndim for one in axes)
+
+
+def _like(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A change of shape, as NumPy's own `function` makes it."""
+    return lambda a, *args, **kwargs: a.reshape(
+        function(np.empty(a.shape, np.dtype([])), *args, **kwargs).shape
+    )
+
+
+def reshaped(x: Any, shape: Any) -> Any:
+    return primitives.reshape(x, shape=np.empty(x.shape, np.dtype([])).reshape(_sizes(shape)).shape)
+
+
+def transposed(x: Any, axes: Any) -> Any:
+    return primitives.transpose(x, axes=axes_of(x, axes)[:: -1 if axes is None else 1])
+
+
+def _reordering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A change in the order of the axes, read off an array whose sizes are its axes' numbers."""
+    return lambda a, *args, **kwargs: a.transpose(
+        function(np.empty(tuple(range(a.ndim))), *args, **kwargs).shape
+    )
+
+
+def broadcast_to(array: Any, shape: Any) -> Any:
+    return primitives.broadcast(array, shape=_sizes(shape))
+
+
+def concatenate(arrays: Any, axis: Any = 0) -> Any:
+    xs = [as_array(x) if axis is not None else np.ravel(x) for x in arrays]
+    dtype = np.result_type(*{x.dtype for x in xs})
+    return primitives.concatenate(*[cast(x, dtype) for x in xs], axis=axes_of(xs[0], axis or 0)[0])
+
+
+def stack(arrays: Any, axis: int = 0) -> Any:
+    xs = [as_array(x) for x in arrays]
+    if len({x.shape for x in xs}) > 1:
+        raise ValueError("all input arrays must have the same shape")
+    shape = np.expand_dims(np.empty(xs[0].shape, np.dtype([])), axis).shape
+    return concatenate([x.reshape(shape) for x in xs], axis)
+
+
+def _splitting(function: Callable[..., Any]) -> Callable[..., Any]:
+    def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+        before = (slice(None),) * axes_of(ary, axis)[0]
+        parts = function(np.arange(ary.shape[axis]), indices_or_sections)
+        return [ary[(*before, slice(*(p[[0, -1]] + (0, 1) if len(p) else (0, 0))))] for p in parts]
+
+    return split
+
+
+def _moving(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that copies entries or puts zeros. On their numbers, it shows where each goes."""
+
+    def move(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if np.any(kwargs.get("constant_values")) or kwargs.get("mode") not in _COPYING_MODES:
+            raise Untraceable(f"np.{function.__name__} with these options")
+        args = tuple(np.asarray(one) if isinstance(one, Symbol) else one for one in args)
+        numbers = function(np.arange(1, x.size + 1).reshape(x.shape), *args, **kwargs)
+        return concatenate([np.zeros(1, x.dtype), x.ravel()])[numbers]
+
+    return move
+
+
+_COPYING_MODES = None, "constant", "edge", "reflect", "symmetric", "wrap"
+
+
+def pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
+    if mode != "constant" or np.ndim(value := options.get("constant_values", 0)):
+        return _moving(np.pad)(array, pad_width, mode=mode, **options)
+    widths = np.broadcast_to(pad_width, (array.ndim, 2))
+    y = full_like(array, value, shape=(widths.sum(1) + array.shape).tolist())
+    y[tuple(slice(low, low + n) for (low, _), n in zip(widths, array.shape, strict=True))] = array
+    return y
+
+
+def flip(m: Any, axis: Any = None) -> Any:
+    return m[tuple(slice(None, None, -1 if i in axes_of(m, axis) else 1) for i in range(m.ndim))]
+
+
+def take(a: Any, indices: Any, axis: int | None = None) -> Any:
+    a, axis = (np.ravel(a), 0) if axis is None else (a, axes_of(a, axis)[0])
+    key, arrays = primitives.split_key((*[slice(None)] * axis, indices))
+    return primitives.index(a, *arrays, key=key)
+
+
+def _along_axis(x: Any, indices: Any, axis: int) -> tuple[Any, ...]:
+    key = list(np.indices(x.shape, sparse=True))
+    key[axis] = indices
+    return tuple(key)
+
+
+def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+    key, arrays = primitives.split_key(_along_axis(arr, indices, axis))
+    return primitives.index(arr, *arrays, key=key)
+
+
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    arr[_along_axis(arr, indices, axis)] = values
+
+
+def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, **_: Any) -> Any:
+    trace = deepest([a, fill_value])
+    assert trace is not None
+    value = cast(fill_value, a.dtype if dtype is None else dtype)
+    shape = a.shape if shape is None else _sizes(shape)
+    return trace.apply(primitives.broadcast, [value], {"shape": shape}).copy()
+
+
+def _filled(value: int) -> Callable[..., Any]:
+    return lambda a, dtype=None, **options: full_like(a, value, dtype, **options)
+
+
+def round(a: Any, decimals: int = 0) -> Any:
+    return np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    np.result_type: result_type,
+    np.copy: lambda a, order="K": a.copy(),
+    np.where: where,
+    np.clip: clip,
+    np.round: round,
+    np.around: round,
+    np.reshape: lambda a, shape: a.reshape(shape),
+    np.ravel: lambda a: a.reshape(-1),
+    np.transpose: lambda a, axes=None: a.transpose(axes),
+    np.broadcast_to: broadcast_to,
+    np.broadcast_arrays: lambda *xs: [
+        np.broadcast_to(x, np.broadcast_shapes(*map(np.shape, xs))) for x in xs
+    ],
+    np.concatenate: concatenate,
+    np.stack: stack,
+    np.vstack: lambda xs: concatenate([np.atleast_2d(x) for x in xs]),
+    np.hstack: lambda xs: concatenate([np.atleast_1d(x) for x in xs], int(np.ndim(xs[0]) > 1)),
+    np.pad: pad,
+    np.flip: flip,
+    np.take: take,
+    np.take_along_axis: take_along_axis,
+    np.put_along_axis: put_along_axis,
+    np.full_like: full_like,
+    np.zeros_like: _filled(0),
+    np.empty_like: _filled(0),
+    np.ones_like: _filled(1),
+    **{f: _like(f) for f in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d)},
+    **{f: _reordering(f) for f in (np.swapaxes, np.moveaxis)},
+    **{f: _splitting(f) for f in (np.split, np.array_split)},
+    **{f: _moving(f) for f in (np.roll, np.tile, np.repeat, np.diag, np.diagonal)},
+    **{f: _moving(f) for f in (np.tril, np.triu, np.delete)},
+    np.argsort: lambda a, axis=-1, **how: fused.call(functools.partial(np.argsort, **how), a, axis),
+    np.sort: lambda a, axis=-1: take_along_axis(a, np.argsort(a, axis), axis),
+}

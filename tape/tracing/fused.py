@@ -1,0 +1,234 @@
+"""What an op calls for speed. On plain arrays each runs a kernel; on traced ones it is a primitive.
+
+A primitive with a `twin` is taken apart where its derivative is needed. One from `launch` or `call`
+cannot be, so an op that uses those needs a composed twin of its own.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tape.kernels import Array, blas, elementary, entrywise, products, rows, workspace
+from tape.kernels.jit import inlined
+from tape.tracing import primitives
+from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
+
+
+class Formula:
+    """An entrywise function of float arrays and numbers, which runs as one loop.
+
+    The first input is an array, and gives the dtype.
+    """
+
+    def __init__(self, name: str, kernel: Any, twin: Callable[..., Any] | None = None) -> None:
+        self.py_func = kernel  # what the cache of kernels watches
+        self._loops: dict[int, Callable[..., None]] = {}
+        self.primitive = Primitive(name, self, _first_dtype, kernel, twin)
+        entrywise.define(self, inlined(kernel) if id(kernel) == id(twin) else kernel)
+
+    def __call__(self, x: Any, *others: Any) -> Array:
+        if type(x) is not np.ndarray:
+            return self._in_general(x, others)
+        shape, dtype = x.shape, x.dtype
+        y = np.empty(shape, dtype)
+        flat: list[Any] = [y.ravel(), x.ravel()]
+        for other in others:
+            if type(other) is float:
+                flat.append(other)
+            elif type(other) is np.ndarray and other.shape == shape and other.dtype == dtype:
+                flat.append(other.ravel())
+            else:
+                return self._in_general(x, others)
+        if (loop := self._loops.get(len(others))) is None:
+            loop = self._loops[len(others)] = entrywise.loop(self.py_func, 1 + len(others))
+        loop(*flat)
+        return y
+
+    def _in_general(self, x: Any, others: tuple[Any, ...]) -> Array:
+        inputs = [
+            one.astype(x.dtype) if isinstance(one, Symbol) else np.asarray(one, x.dtype)  # type: ignore[attr-defined]
+            for one in (x, *others)
+        ]
+        if trace := deepest(inputs):
+            return trace.apply(self.primitive, inputs, {})  # type: ignore[no-any-return]
+        shape = primitives.common_shape(tuple(inputs))
+        return self(*[np.array(np.broadcast_to(one, shape)) for one in inputs])
+
+
+def _first_dtype(*xs: Any) -> Form:
+    return primitives.common_shape(xs), xs[0].dtype
+
+
+def formula(function: Callable[..., Any]) -> Formula:
+    """Fuse a function of up to four inputs into one loop. It is also its own twin.
+
+    It may use operators, other formulas and the NumPy functions of `kernels.entrywise`.
+
+    >>> formula(lambda x, a: np.where(x > 0, x, a * x))(np.float32([-2, 3]), 0.5).tolist()
+    [-1.0, 3.0]
+    """
+    return Formula(function.__name__.strip("_<>"), function, twin=function)
+
+
+exp, tanh = Formula("exp", np.exp), Formula("tanh", np.tanh)
+sigmoid, softplus = Formula("sigmoid", elementary.sigmoid), Formula("softplus", elementary.softplus)
+erf = Formula("erf", elementary.erf)
+normal_cdf = Formula("normal_cdf", elementary.normal_cdf, lambda x: 0.5 + 0.5 * erf(x * 0.5**0.5))
+
+
+def product(a: Any, b: Any, out: Any = None) -> Array:
+    """a @ b for matrices of one dtype, or stacks of them. `out` offers memory for a matrix."""
+    if type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2:
+        return blas.product(a, b, out if type(out) is np.ndarray else None)
+    return primitives.matmul(a, b)  # type: ignore[no-any-return]
+
+
+def matvec(matrix: Any, x: Any) -> Array:
+    """matrix @ x, with the least overhead. The caller has checked the sizes."""
+    if type(matrix) is not np.ndarray or type(x) is not np.ndarray:
+        return x @ matrix.T  # type: ignore[no-any-return]
+    y = np.empty(len(matrix), matrix.dtype)
+    products.matvec(np.ascontiguousarray(matrix), x.ravel(), y)
+    return y
+
+
+def vecmat(x: Any, matrix: Any) -> Array:
+    """x @ matrix, likewise."""
+    if type(matrix) is not np.ndarray or type(x) is not np.ndarray or x.size != len(matrix):
+        return x @ matrix  # type: ignore[no-any-return]
+    y = np.empty(matrix.shape[1], matrix.dtype)
+    products.vecmat(x.ravel(), np.ascontiguousarray(matrix), y)
+    return y
+
+
+plus_product = primitives.updating("plus_product", lambda y, a, b: blas.add_product(a, b, y))
+plus_product.twin = lambda y, a, b: y + product(a, b)
+
+
+def add_product(a: Any, b: Any, out: Any) -> None:
+    """out += a @ b, for matrices."""
+    if isinstance(out, Symbol):
+        out[...] = plus_product(out, a, b)  # type: ignore[index]
+    else:
+        blas.add_product(a, b, out)
+
+
+def take_rows(table: Any, ids: Any) -> Array:
+    """A copy of table[ids]. NumPy would not tell us of traced ids into a plain table."""
+    if type(table) is type(ids) is np.ndarray:
+        return table.take(ids, 0)
+    return primitives.index(table, ids, key=(primitives.ARRAY,))  # type: ignore[no-any-return]
+
+
+def total(x: Any, axes: Shape) -> Array:
+    """The sum in float64, keeping its axes."""
+    kept = x.shape[len(axes) :]
+    if type(x) is np.ndarray and axes[-1:] == (len(axes) - 1,) and math.prod(kept) > 1:
+        sums = np.zeros((1,) * len(axes) + kept)  # as for a bias: whole rows are added up
+        rows.add_up(x.ravel().reshape(-1, sums.size), sums.ravel())
+        return sums
+    return np.add.reduce(x, axes, np.float64, keepdims=True)
+
+
+def _in_range(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
+    if not rows.all_below(ids.ravel(), count):
+        refuse(ids[(ids < 0) | (ids >= count)][0])
+    return ids
+
+
+in_range = Primitive("in_range", _in_range, lambda x, **_: (x.shape, x.dtype), effect=True)
+
+
+def checked_ids(ids: Any, count: int, refuse: Callable[[int], NoReturn]) -> Array:
+    """The ids, if all are in range(count). Otherwise `refuse` gets the first that is not."""
+    return in_range(ids, count=count, refuse=refuse)  # type: ignore[no-any-return]
+
+
+def _run(*arrays: Array, function: Any, form: Form | None) -> Any:
+    return function(*arrays)
+
+
+python = Primitive("python", _run, lambda *_, function, form: form or [], effect=True)
+
+
+def _on_arrays(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
+    """`function` of `args`, as a function of arrays for just the symbols among them."""
+    weak = {i: x.weak for i, x in enumerate(args) if isinstance(x, Symbol)}
+    fixed = [None if i in weak else x for i, x in enumerate(args)]
+
+    @functools.wraps(function, updated=())
+    def run(*arrays: Array) -> Any:
+        given = fixed.copy()
+        for (i, is_number), array in zip(weak.items(), arrays, strict=True):
+            given[i] = array.item() if is_number else array
+        return function(*given)
+
+    return run
+
+
+def call(function: Callable[..., Any], *args: Any, trace: Any = None, example: Any = None) -> Any:
+    """`function(*args)`, which a compiled function calls again at each run.
+
+    It returns one array or number, whose form must not depend on the values. To find that, a trace
+    calls `example` (by default the function itself) on ones.
+    """
+    symbols = [x for x in args if isinstance(x, Symbol)]
+    if (trace := trace or deepest(symbols)) is None:
+        return function(*args)
+    with np.errstate(all="ignore"):
+        y = _on_arrays(example or function, args)(*[np.ones(x.shape, x.dtype) for x in symbols])
+    form = np.shape(y), np.asarray(y).dtype
+    result = trace.apply(python, symbols, {"function": _on_arrays(function, args), "form": form})
+    result.weak = type(y) in (bool, int, float)
+    return result
+
+
+def check(rule: Callable[..., object], *args: Any) -> None:
+    """Call `rule(*args)`, which may raise. A compiled function does so before backward."""
+    if symbols := [x for x in args if isinstance(x, Symbol)]:
+        python(*symbols, function=_on_arrays(rule, args), form=None)
+    else:
+        rule(*args)
+
+
+unset = Primitive("unset", np.empty, lambda shape, dtype: (shape, dtype))
+
+
+def empty(shape: Shape, like: Any, scratch: bool = False) -> Array:
+    """An array for a kernel to fill, of the dtype and trace of `like`. No user sees `scratch`."""
+    if isinstance(like, Symbol):
+        return like.trace.apply(unset, (), {"shape": shape, "dtype": like.dtype})  # type: ignore[no-any-return]
+    return workspace.empty(shape, like.dtype) if scratch else np.empty(shape, like.dtype)
+
+
+def _run_kernel(*arrays: Array, function: Any, arguments: Any, written: Any) -> list[Array]:
+    own = [np.array(x, order="C") for x in arrays]
+    function(*[own[at] if is_array else at for is_array, at in arguments])
+    return [own[at] for at in written]
+
+
+def _written_forms(*xs: Any, written: Any, **_: Any) -> list[Form]:
+    return [(xs[at].shape, xs[at].dtype) for at in written]
+
+
+kernel = Primitive("kernel", _run_kernel, _written_forms)
+
+
+def launch(function: Callable[..., None], *args: Any, writes: tuple[Any, ...]) -> None:
+    """Run a kernel on C-contiguous arrays and whole numbers. It changes only those in `writes`.
+
+    Take those from `empty`, so that they are traced whenever anything is.
+    """
+    if type(writes[0]) is np.ndarray:
+        function(*args)
+        return
+    arrays = {id(x): x for x in args if isinstance(x, np.ndarray | Symbol)}
+    places = {key: at for at, key in enumerate(arrays)}
+    arguments = tuple((id(x) in places, places.get(id(x), x)) for x in args)
+    targets = {places[id(x)]: x for x in writes}
+    results = kernel(*arrays.values(), function=function, arguments=arguments, written=(*targets,))
+    for target, result in zip(targets.values(), results, strict=True):
+        target[...] = result

@@ -1,0 +1,143 @@
+"""The primitives that NumPy's own functions come down to.
+
+Inputs are arrays or symbols; all else is a hashable keyword. Reductions keep their axes. The inputs
+of an entrywise primitive broadcast, and already have the dtypes that it computes in.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tape.kernels import Array, blas, entrywise
+from tape.tracing.trace import Form, Primitive, Shape, Symbol, as_array
+
+Key = tuple[Any, ...]  # an index, with a slice as a triple and ARRAY in place of each array
+ARRAY = "array"
+BOOL, INTEGER = np.dtype(bool), np.dtype(np.intp)
+_NOTHING = np.dtype([])  # entries that take no memory, for finding a result's shape
+
+
+def common_shape(inputs: tuple[Any, ...]) -> Shape:
+    shapes = {x.shape for x in inputs} - {()}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+@functools.cache
+def of_ufunc(ufunc: np.ufunc) -> Primitive:
+    """The entrywise primitive for any ufunc of one result."""
+
+    def infer(*xs: Any) -> Form:
+        return common_shape(xs), ufunc.resolve_dtypes((*[x.dtype for x in xs], None))[-1]
+
+    return Primitive(ufunc.__name__, ufunc, infer, ufunc if ufunc in entrywise.ON_VECTORS else None)
+
+
+where = Primitive("where", np.where, lambda *xs: (common_shape(xs), xs[1].dtype), np.where)
+cast = Primitive("cast", lambda x, dtype: x.astype(dtype), lambda x, dtype: (x.shape, dtype))
+
+
+def _moving(name: str, function: Callable[..., Array]) -> Primitive:
+    """A primitive that only moves entries."""
+
+    def infer(*xs: Any, **params: Any) -> Form:
+        return function(*[np.empty(x.shape, _NOTHING) for x in xs], **params).shape, xs[0].dtype
+
+    return Primitive(name, function, infer)
+
+
+reshape = _moving("reshape", lambda x, shape: x.reshape(shape))
+transpose = _moving("transpose", lambda x, axes: x.transpose(axes))
+broadcast = _moving("broadcast", lambda x, shape: np.broadcast_to(x, shape))
+concatenate = _moving("concatenate", lambda *xs, axis: np.concatenate(xs, axis))
+
+
+def split_key(given: Any) -> tuple[Key, list[Any]]:
+    """An index as a hashable key, and the arrays in it."""
+    key: list[Any] = []
+    arrays = []
+    for part in given if isinstance(given, tuple) else (given,):
+        if isinstance(part, slice):
+            bounds = part.start, part.stop, part.step
+            key.append(tuple(None if one is None else operator.index(one) for one in bounds))
+        elif part is None or part is Ellipsis:
+            key.append(part)
+        elif isinstance(part, int | np.integer) and not isinstance(part, bool):
+            key.append(int(part))
+        else:
+            array = as_array(part)
+            if array.dtype == BOOL:  # the result's shape depends on its values
+                array = np.asarray(array)
+            key.append(ARRAY)
+            arrays.append(array if array.size or array.dtype == BOOL else array.astype(INTEGER))
+    return tuple(key), arrays
+
+
+def joined_key(key: Key, arrays: Any) -> tuple[Any, ...]:
+    """The index that `split_key` took apart."""
+    rest = iter(arrays)
+    return tuple(
+        next(rest) if part is ARRAY else slice(*part) if type(part) is tuple else part
+        for part in key
+    )
+
+
+def _index_form(x: Any, *arrays: Any, key: Key) -> Form:
+    examples = [np.zeros(a.shape, a.dtype) if isinstance(a, Symbol) else a for a in arrays]
+    return np.shape(np.empty(x.shape, _NOTHING)[joined_key(key, examples)]), x.dtype
+
+
+index = Primitive("index", lambda x, *arrays, key: x[joined_key(key, arrays)], _index_form)
+
+
+def updating(name: str, update: Callable[..., None]) -> Primitive:
+    """A primitive that gives its first input with some change, which `update` makes in place."""
+
+    def function(x: Array, *others: Array, **params: Any) -> Array:
+        update(y := np.array(x, order="C"), *others, **params)
+        return y
+
+    return Primitive(name, function, lambda x, *_, **__: (x.shape, x.dtype), update=update)
+
+
+# The values have the shape of x[key].
+put = updating("put", lambda x, y, *arrays, key: operator.setitem(x, joined_key(key, arrays), y))
+add_at = updating("add_at", lambda x, y, *arrays, key: np.add.at(x, joined_key(key, arrays), y))
+
+
+def _reduced(x: Any, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+
+
+sum = Primitive(
+    "sum",
+    lambda x, axes, dtype: np.add.reduce(x, axes, dtype, keepdims=True),
+    lambda x, axes, dtype: (_reduced(x, axes), dtype),
+)
+max = Primitive(
+    "max",
+    lambda x, axes: np.maximum.reduce(x, axes, keepdims=True),
+    lambda x, axes: (_reduced(x, axes), x.dtype),
+)
+argmax = Primitive(
+    "argmax",
+    lambda x, axis: x.argmax(axis, keepdims=True),
+    lambda x, axis: (_reduced(x, (axis,)), INTEGER),
+)
+cumsum = Primitive("cumsum", lambda x, axis: x.cumsum(axis), lambda x, axis: (x.shape, x.dtype))
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    is_ours = a.ndim == b.ndim == 2 and a.dtype.kind == "f"
+    return blas.product(a, b) if is_ours else blas.on_one_thread(a, b)
+
+
+def _matmul_form(a: Any, b: Any) -> Form:
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"matmul: the inner sizes of {a.shape} and {b.shape} differ")
+    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
+
+
+matmul = Primitive("matmul", _matmul, _matmul_form)  # of matrices, or stacks of them

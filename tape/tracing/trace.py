@@ -1,0 +1,103 @@
+"""A trace gives the primitives a meaning, and a symbol is an array that belongs to one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tape.kernels import Array
+
+Shape = tuple[int, ...]
+Form = tuple[Shape, np.dtype[Any]]
+
+
+class Untraceable(BaseException):
+    """Code asked a traced array for what it cannot give. The transform that made it reports this.
+
+    It is no `Exception`, so that a handler in the traced code cannot carry on without the value.
+    """
+
+
+class Trace:
+    """One interpreter of the primitives. Of nested traces, the deepest sees a call first."""
+
+    depth = 0
+    runs_kernels = True  # or else it needs each step as a primitive that it can differentiate
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
+        """The result of a primitive, whose inputs are symbols and plain arrays."""
+        raise NotImplementedError
+
+    def concrete(self, value: Any) -> Any:
+        """The array behind a symbol's value, or None if handing it out would lose something."""
+        raise NotImplementedError
+
+    def note_write(self, undo: Callable[[], None]) -> None:
+        """Hear that an array is being written to, and how to take that back."""
+
+
+class Symbol:
+    """What the primitives need of a traced array. Only its trace knows what `value` is.
+
+    A `weak` symbol stands for a Python number, and so takes the dtype of an array that it meets.
+    """
+
+    __slots__ = ("dtype", "shape", "trace", "weak")
+    trace: Trace
+    shape: Shape
+    dtype: np.dtype[Any]
+    weak: bool
+    value: Any
+
+
+@dataclass(eq=False)
+class Primitive:
+    """One step of array work. It has no derivative: ops alone have those."""
+
+    name: str
+    function: Callable[..., Any]  # on plain arrays
+    infer: Callable[..., Any]  # the result's form; a list of them for several results
+    formula: Any = None  # if it is entrywise and has a kernel, what `kernels.entrywise` compiles
+    twin: Callable[..., Any] | None = None  # the same, composed from other primitives
+    update: Callable[..., Any] | None = None  # the same, in the memory of the first input
+    effect: bool = False  # whether it must run even if its result is unused or known
+
+    def __call__(self, *inputs: Any, **params: Any) -> Any:
+        trace = deepest(inputs)
+        if trace is None:
+            return self.function(*inputs, **params)
+        return trace.apply(self, inputs, params)
+
+
+def deepest(values: Sequence[Any]) -> Trace | None:
+    """The innermost trace that any of the values belongs to."""
+    found = None
+    for x in values:
+        if isinstance(x, Symbol) and (found is None or x.trace.depth > found.depth):
+            found = x.trace
+    return found
+
+
+def is_traced(x: Any) -> bool:
+    """Whether `x` is a traced array."""
+    return isinstance(x, Symbol)
+
+
+def runs_kernels(x: Any) -> bool:
+    """Whether `launch` can take `x`. If not, the op must be composed from others."""
+    return not isinstance(x, Symbol) or x.trace.runs_kernels
+
+
+def as_array(x: Any) -> Array:
+    """`np.asarray(x)`, but that a traced array stays one, and a list that holds any becomes one."""
+    if isinstance(x, Symbol):
+        return np.copy(x) if x.weak else x  # type: ignore[call-overload, return-value]
+    try:
+        return np.asarray(x)
+    except Untraceable:
+        if not isinstance(x, list | tuple):
+            raise
+    return np.stack([as_array(item) for item in x])

@@ -1,0 +1,83 @@
+"""Tensors whose values and gradients are traced arrays, which ops get under a transform."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tape.core import Tape, Tensor, arrays, gradients
+from tape.kernels import Array
+
+
+class StandIn(Tensor):
+    """Its gradient is `total`, plus the shares that wait to be added all at once."""
+
+    total: Any = None
+    products: tuple[()] | list[tuple[Array, Array]] = ()
+    rows: list[tuple[Array, Array]] | None = None  # ids and their rows, if such shares may wait
+
+    @property
+    def has_grad(self) -> bool:
+        return self.total is not None or bool(self.products or self.rows)
+
+    @property
+    def grad(self) -> Array:
+        total = self.start()
+        if self.products:
+            gradients.add_products(total, list(self.products))
+        if self.rows:
+            np.add.at(total, *self.piled_rows())
+        self.products, self.rows = (), self.rows and []
+        return total
+
+    @grad.setter
+    def grad(self, value: ArrayLike | None) -> None:
+        self.grad[...] = 0 if value is None else arrays.fitting(value, self.shape, "grad")
+
+    def start(self) -> Array:
+        """`total`, which is made if this is its first use."""
+        if self.total is None:
+            self.total = np.zeros_like(self.data)
+        return self.total  # type: ignore[no-any-return]
+
+    def accumulate(self, dx: ArrayLike, at: Any = None, *, fresh: bool = False) -> None:
+        if not self.requires_grad:
+            return
+        if at is None:
+            total, dx = self.start(), arrays.fitting(dx, self.shape, "accumulate")
+            total += dx.astype(self.dtype, copy=False)
+            return
+        is_rows = type(at) is int or getattr(at, "dtype", np.dtype(float)).kind in "iu"
+        if self.rows is not None and is_rows:
+            dx = arrays.fitting(dx, np.shape(at) + self.shape[1:], "accumulate")
+            self.rows.append((np.ravel(at), dx.reshape(np.size(at), *self.shape[1:]).copy()))
+        else:
+            total = self.start()
+            np.add.at(total, at, arrays.fitting(dx, np.shape(total.copy()[at]), "accumulate"))
+
+    def accumulate_product(self, left: Array, right: Array) -> None:
+        if self.requires_grad:
+            self.products = self.products or []
+            self.products.append((left.copy(), right.copy()))
+
+    def zero_grad(self) -> None:
+        self.grad = None
+
+    def piled_rows(self) -> tuple[Array, Array]:
+        ids, values = map(np.concatenate, zip(*self.rows or (), strict=True))
+        return ids, values
+
+
+def users_line(error: BaseException) -> tuple[str, str]:
+    """Where the user's code was when this was raised, and the innermost function of a graph."""
+    place = name = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("tape", "numpy", "numba"):
+            place = f"{code.co_filename}, line {line}"
+            if any(isinstance(frame.f_locals.get(x), Tape) for x in code.co_varnames[:2]):
+                name = code.co_name
+    return place, name
