@@ -15,7 +15,7 @@ from benchmarks.processes import BenchmarkError, Process, cpus
 from benchmarks.race import Settings, entrants, race
 from benchmarks.report import Results, markdown
 from benchmarks.studies import STUDIES
-from benchmarks.workloads import RECIPE, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 DEFAULT = [*WORKLOADS, *STUDIES]
 PEERS = [name for name in TITLES if name != "tape"]
@@ -56,7 +56,7 @@ def _run(args: argparse.Namespace, results: Results) -> None:
             elif name in STUDIES:
                 results.findings += STUDIES[name](settings)
             else:
-                results.findings += recipe.run(settings, args.text, args.train, args.recipe_steps)
+                results.findings += recipe.run(settings, args.text, args.train)
         except BenchmarkError as error:
             results.errors[name] = str(error)
             print(f"{name} failed: {error}", file=sys.stderr)
@@ -88,9 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--trees", metavar="FOLDER", help="holds SST's train.txt (default: random trees)")
     add("--text", type=Path, metavar="FILE", help="what recipe trains on, in UTF-8")
     add("--train", metavar="'OPTIONS'", type=shlex.split, default=recipe.OPTIONS,
-        help="for recipe's `tape train`, as --train='...' (default: as PyTorch's)")  # fmt: skip
-    add("--recipe-steps", type=int, default=300, metavar="N",
-        help=f"how many of PyTorch's {RECIPE.steps} steps to run" + usual)  # fmt: skip
+        help="for recipe's `tape train`, as --train='...' (default: the docs' recipe)")  # fmt: skip
     return parser
 
 
@@ -115,8 +113,6 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError(f"--threads must be from 1 to the {len(cpus())} CPUs at hand")
     if args.rounds < 1 or not 0 < args.seconds < math.inf:
         raise ValueError("--rounds and --seconds must be above 0")
-    if not 10 <= args.recipe_steps <= RECIPE.steps:
-        raise ValueError(f"--recipe-steps must be from 10 to {RECIPE.steps}")
     for path in filter(None, (args.json, args.chart)):
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: name a file in a folder that exists")

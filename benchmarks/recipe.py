@@ -1,4 +1,4 @@
-"""A whole run of `tape train` against a whole run of PyTorch, from start to held-out loss."""
+"""A whole run of `tape train`, from start to held-out loss."""
 
 import json
 import subprocess
@@ -7,35 +7,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks.processes import BenchmarkError, Process, python
+from benchmarks.processes import BenchmarkError, python
 from benchmarks.race import Settings, fill_cache
 from benchmarks.studies import MEDIUM, Finding
-from benchmarks.workloads import RECIPE as R
 
-OPTIONS = (
-    f"--layers {R.layers} --hidden {R.H} --embedding {R.E} --batch-size {R.B} --seq-length {R.T} "
-    f"--steps {R.steps} --lr {R.lr} --dropout {R.dropout} --weight-decay {R.weight_decay}"
+OPTIONS = (  # the recipe of docs/char-rnn.md
+    "--hidden 288 --embedding 256 --steps 3100 --lr 0.008 --weight-decay 0.12 --dropout 0.1 "
+    "--val-every 3100"
 )
 
 
-def run(settings: Settings, text: Path, options: list[str], steps: int) -> Iterator[Finding]:
-    """PyTorch runs `steps` of its recipe. Short of all, its time is scaled and it has no loss."""
+def run(settings: Settings, text: Path, options: list[str]) -> Iterator[Finding]:
     fill_cache(MEDIUM)
     command = " ".join(["tape train TEXT", *options])
     for threads in settings.threads:
-        seconds, losses, note = {}, {}, ""
-        seconds["tape"], losses["tape"] = _tape(text.resolve(), options, threads)
-        if "torch" in settings.peers:
-            seconds["torch"], loss = _torch(text.resolve(), steps, threads)
-            if steps == R.steps:
-                losses["torch"] = loss
-            else:
-                note = f"; PyTorch's is scaled up from {steps} of its {R.steps} steps"
-        yield Finding(f"`{command}`, threads: {threads} (s{note})", seconds, 0)
-        yield Finding("Its held-out loss (nats per character)", losses, 3)
+        seconds, loss = _train(text.resolve(), options, threads)
+        yield Finding(f"`{command}`, threads: {threads} (s)", {"tape": seconds}, 0)
+        yield Finding("Its held-out loss (nats per character)", {"tape": loss}, 3)
 
 
-def _tape(text: Path, options: list[str], threads: int) -> tuple[float, float]:
+def _train(text: Path, options: list[str], threads: int) -> tuple[float, float]:
     from tape import load_metadata
 
     with tempfile.TemporaryDirectory() as folder:
@@ -49,12 +40,5 @@ def _tape(text: Path, options: list[str], threads: int) -> tuple[float, float]:
             raise BenchmarkError(f"tape train ended with status {child.returncode}:\n{errors}")
         last = json.loads(load_metadata(model)["progress"])["history"][-1]
     if "val_loss" not in last:
-        raise BenchmarkError("tape train held no text out, so it has no loss to compare")
+        raise BenchmarkError("tape train held no text out, so it has no loss to report")
     return seconds, last["val_loss"]
-
-
-def _torch(text: Path, steps: int, threads: int) -> tuple[float, float]:
-    start = perf_counter()
-    with Process("PyTorch", threads) as process:
-        result = process.ask("recipe", str(text), steps)
-        return perf_counter() - start + result["remaining"], result["loss"]

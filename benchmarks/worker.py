@@ -74,11 +74,6 @@ class Commands:
             best = max(best, 2 * size**3 / (perf_counter() - start) / 1e9)
         return best
 
-    def recipe(self, text: str, steps: int) -> dict[str, float]:
-        from benchmarks.contenders import torch_recipe
-
-        return torch_recipe.train(Path(text), steps)
-
 
 def _megabytes(field: str) -> float:
     status = Path("/proc/self/status").read_text()

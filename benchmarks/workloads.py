@@ -43,25 +43,6 @@ WORKLOADS = {
 }
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """A whole training run of a character LSTM, with AdamW, clipping and a carried state."""
-
-    layers: int = 2
-    H: int = 256
-    E: int = 64
-    B: int = 32
-    T: int = 64
-    steps: int = 4000
-    warm_up: int = 30  # steps; the rate then falls to 0 along a line
-    lr: float = 0.006
-    dropout: float = 0.15
-    weight_decay: float = 0.15
-
-
-RECIPE = Recipe()
-
-
 def flops(w: Workload, words: float, projects_table: bool) -> float:
     """The operations in a step's matrix products, over `words` tokens.
 
