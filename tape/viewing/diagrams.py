@@ -8,7 +8,7 @@ from tape.viewing.labels import gradient, is_number, norm, number
 from tape.viewing.part import MOST_ENTRIES, Box, Part, choose_part
 
 _FILLS = {"op": "#ffffff", "leaf": "#dbeafe", "constant": "#f1f5f9", "earlier": "#fef3c7"}
-_MOST_MERMAID_ARROWS = 500  # Mermaid refuses a diagram with more
+_MOST_MERMAID_ARROWS, _MOST_MERMAID_CHARACTERS = 500, 50_000  # Mermaid refuses more
 # Any character not known to be harmless, and a first one that would start a Markdown list.
 _MERMAID_SYNTAX = re.compile(r"[^\w .,=()+-]|_|^(?: |[-+](?= )|\d(?=\d*[.)] ))")
 
@@ -63,7 +63,10 @@ def to_mermaid(tape: Tape, *, start: int = 0, limit: int = MOST_ENTRIES) -> str:
         lines.append(f"n{source} -->{label} n{target}")
     for kind in sorted({box.kind for box in part.boxes} - {"op"}):
         lines.append(f"classDef {kind} fill:{_FILLS[kind]},color:#0f172a")
-    return "\n  ".join(["flowchart LR", *lines]) + "\n"
+    text = "\n  ".join(["flowchart LR", *lines]) + "\n"
+    size = len(text.encode("utf-16-le")) // 2  # as JavaScript counts
+    fitting = max(1, len(part.entries) * _MOST_MERMAID_CHARACTERS // size)
+    return to_mermaid(tape, start=start, limit=fitting) if fitting < len(part.entries) else text
 
 
 def _text(box: Box, part: Part) -> list[str]:

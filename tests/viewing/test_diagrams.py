@@ -66,6 +66,16 @@ def test_mermaid_gets_no_more_arrows_than_it_accepts():
     assert text.count("-->") == 500 and "Only entries 0 to 49 of 60" in text
 
 
+@pytest.mark.parametrize("character", ["_", "𝑥", "🙂", "\0"])
+@pytest.mark.parametrize("width", [2, 32])
+def test_mermaid_gets_no_more_characters_than_it_accepts(character, width):
+    g = Graph()
+    for _ in range(200):
+        g.stack([Tensor([1.0], name=character * 60) for _ in range(width)])
+    text = g.to_mermaid(limit=200)
+    assert 25_000 < len(text.encode("utf-16-le")) // 2 <= 50_000 and "Only entries 0 to" in text
+
+
 @pytest.mark.parametrize("draw", [Graph.to_dot, Graph.to_mermaid, Graph.to_html])
 class TestParts:
     def test_a_long_tape_is_drawn_in_part_and_says_so(self, draw):
