@@ -1,6 +1,7 @@
 """`with one_thread:` holds BLAS to the calling thread, and then leaves it as it was found.
 
 Some builds of BLAS have one thread count for the process, and others have one for each thread.
+Apple's Accelerate has none that threadpoolctl can reach, and keeps its own threads.
 """
 
 import functools
@@ -31,7 +32,12 @@ def _counts_per_thread(info: dict[str, Any]) -> bool:
 def _hold(per_thread: bool) -> Found:
     found = []
     for library in _libraries(per_thread):
-        if (count := library.get_num_threads()) != 1:
+        if library.internal_api == "mkl":
+            # This gives back the thread's own count, or 0 if it follows the process's. Setting
+            # the count that we can read would cut the thread off from later limits.
+            setter = library.dynlib.MKL_Set_Num_Threads_Local
+            found.append((setter, setter(1)))
+        elif (count := library.get_num_threads()) != 1:
             # From threadpoolctl 3.8 the public setter gives OpenBLAS to the first thread that
             # calls it, and ignores the others: ours, and those of the user's own limits.
             setter = getattr(library, "_real_set_num_threads", library.set_num_threads)

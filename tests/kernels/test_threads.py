@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import threadpoolctl
 
 import tape
 from tape import Graph, Tensor
-from tape.kernels import threads
+from tape.kernels import blas_threads, threads
 from tape.kernels.blas_threads import one_thread
 
 
@@ -189,6 +190,22 @@ def test_any_thread_can_hold_blas_and_can_still_set_a_limit_of_its_own():
             assert held() == pool.submit(held).result() == {1}
         assert held() == {1}
         assert pool.submit(limited).result() == ({1}, {3})
+
+
+def test_a_thread_follows_mkls_count_for_the_process_again_afterwards(monkeypatch):
+    own = [0]  # each count that the thread has had; 0 is "the process's"
+
+    def set_own(count):
+        own.append(count)
+        return own[-2]
+
+    mkl = SimpleNamespace(
+        internal_api="mkl", dynlib=SimpleNamespace(MKL_Set_Num_Threads_Local=set_own)
+    )
+    monkeypatch.setattr(blas_threads, "_libraries", lambda per_thread: [mkl] * per_thread)
+    with one_thread:
+        assert own == [0, 1]
+    assert own == [0, 1, 0]
 
 
 def test_floating_point_settings_are_left_as_found(set_threads):
