@@ -1,8 +1,15 @@
 # Each target sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.12,
 # and pass options on with ARGS, as in `make test ARGS="-k lstm"`.
-PYTHON ?= python3
 VENV := .venv
+ifeq ($(OS),Windows_NT)  # in a POSIX shell, such as Git Bash
+PYTHON ?= python
+BIN := $(VENV)/Scripts
+PIP := $(BIN)/pip.exe
+else
+PYTHON ?= python3
 BIN := $(VENV)/bin
+PIP := $(BIN)/pip
+endif
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint clean
@@ -24,18 +31,18 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info demo.safetensors
 
 # pip comes last in a new environment, so one that was left half made is made again.
-$(BIN)/pip:
+$(PIP):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "tape needs Python 3.10 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+$(VENV)/.installed: pyproject.toml | $(PIP)
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
+$(VENV)/.installed-test: pyproject.toml | $(PIP)
 	$(INSTALL) --editable '.[test]'
 	@touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+$(VENV)/.installed-dev: pyproject.toml | $(PIP)
 	$(INSTALL) --editable '.[test,dev]'
 	@touch $@ $(VENV)/.installed-test $(VENV)/.installed
