@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import os
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from tape.charrnn.settings import Settings
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _COPIES = 10  # of the weights: latest, best, gradient, packed and two moments, and again in a save
 _BYTES_PER_OP = 1000  # of Python objects, while a cell's ops are recorded
+_OVERHEAD = 150e6  # bytes for loading the kernels, and for a validation's window
+_RESERVED = 150e6  # addresses that threads and BLAS take without using memory
 
 
 def training_bytes(settings: Settings, vocabulary: int) -> int:
@@ -23,24 +26,30 @@ def training_bytes(settings: Settings, vocabulary: int) -> int:
 
 
 def available_bytes() -> float:
-    """The least of the machine's memory, its container's, and this process's address space."""
-    limits = [math.inf]
+    """What this process has left of the machine's memory, its container's, and its addresses."""
+    limits, mapped, resident = [math.inf], 0, 0
+    with contextlib.suppress(OSError):  # only Linux says
+        pages = Path("/proc/self/statm").read_text().split()
+        mapped, resident = (int(count) * mmap.PAGESIZE for count in pages[:2])
     with contextlib.suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        limits.append(mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES"))
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # no limit is spelled "max"
             limits.append(int(Path(path).read_text()))
+    left = min(limit for limit in limits if limit > 0) - resident
     with contextlib.suppress(ImportError):
         import resource
 
-        limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-    return min(limit for limit in limits if limit > 0)
+        if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
+            left = min(left, addresses - mapped - _RESERVED)
+    return max(left, 0)
 
 
-def require_memory(settings: Settings, vocabulary: int, text_bytes: int) -> None:
-    needed, available = training_bytes(settings, vocabulary) + text_bytes, available_bytes()
+def require_memory(settings: Settings, vocabulary: int) -> None:
+    needed, available = training_bytes(settings, vocabulary) + _OVERHEAD, available_bytes()
     if needed > available:
         raise MemoryError(
-            f"these settings need about {needed / 1e9:,.1f} GB of memory, and there are "
-            f"{available / 1e9:,.1f} GB; lower --hidden, --layers, --batch-size or --seq-length"
+            f"these settings and {vocabulary:,} kinds of character need about {needed / 1e9:,.2f} "
+            f"GB of memory, and there are {available / 1e9:,.2f} GB left; "
+            "lower --hidden, --layers, --batch-size or --seq-length"
         )

@@ -162,9 +162,9 @@ def load(path: PathLike) -> Model:
 
 def mean_loss(network: Network, ids: Ids, id_of: Ids, start: int, most: int | None = None) -> float:
     """Nats per character, over the windows that `scoring_windows` makes of these arguments."""
-    total, count = 0.0, 0
+    total, count, V = 0.0, 0, network.shape.vocabulary
     state: Tensor | None = None
-    for inputs, targets, counts in windows.scoring_windows(ids, id_of, start, most):
+    for inputs, targets, counts in windows.scoring_windows(ids, id_of, start, most, V):
         g = Graph(record=False)
         first = network.zero_state(inputs.shape[1]) if state is None else state
         with np.errstate(all="ignore"):  # the caller looks at the result

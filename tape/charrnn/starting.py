@@ -32,7 +32,7 @@ class Start(NamedTuple):
 def afresh(text: Text, given: Mapping[str, Any], ranks: int) -> Start:
     settings = options.choose(given, _length(text), ranks)
     header = _header(text, text.vocabulary, settings)
-    return Start(header, {"latest": _new_network(header, text, ranks).state_dict()})
+    return Start(header, {"latest": _new_network(header, ranks).state_dict()})
 
 
 def from_model(
@@ -49,7 +49,7 @@ def from_model(
     if "lr" not in given:
         settings = replace(settings, lr=float(f"{settings.lr * _FINE_TUNING:.2g}"))
     header = _header(text, vocabulary, settings)
-    network = _new_network(header, text, ranks)
+    network = _new_network(header, ranks)
     network.inherit(parent)
     return Start(header, {"latest": network.state_dict()})
 
@@ -72,7 +72,7 @@ def resumed(path: PathLike, text: Text, given: Mapping[str, Any], ranks: int) ->
             f"{path} is already at step {header.progress.step:,}, "
             f"so the run cannot end at step {header.settings.steps:,}"
         )
-    _require_room(header, text, ranks)
+    _require_room(header, ranks)
     return Start(header, arrays)
 
 
@@ -114,18 +114,18 @@ def _header(text: Text, vocabulary: str, settings: Settings) -> Header:
     return Header(vocabulary, start, settings, corpus, Progress())
 
 
-def _new_network(header: Header, text: Text, ranks: int) -> Network:
-    _require_room(header, text, ranks)
+def _new_network(header: Header, ranks: int) -> Network:
+    _require_room(header, ranks)
     shape = header.settings.shape(len(header.vocabulary))
     return Network(shape, np.random.default_rng(header.settings.seed))
 
 
-def _require_room(header: Header, text: Text, ranks: int) -> None:
+def _require_room(header: Header, ranks: int) -> None:
     batch_size = header.settings.batch_size
     if batch_size < ranks:
         raise ValueError(f"--batch-size {batch_size} cannot be shared among {ranks} ranks")
     share = replace(header.settings, batch_size=-(-batch_size // ranks))
-    limits.require_memory(share, len(header.vocabulary), text.ids.nbytes)
+    limits.require_memory(share, len(header.vocabulary))
 
 
 def _require_unchanged(

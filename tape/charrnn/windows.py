@@ -10,7 +10,7 @@ from tape.charrnn.text import Ids
 _MOST_LANES = 32
 _LEAST_LANE = 2048  # characters
 _RUN_UP = 128  # characters that a lane reads unscored, to learn where it is
-_SCORED_AT_ONCE = 50
+_MOST_STEPS, _MOST_LOGITS = 50, 1 << 22  # in a window that is scored
 
 
 def training_window(ids: Ids, step: int, batch_size: int, seq_length: int) -> tuple[Ids, Ids]:
@@ -26,19 +26,21 @@ def training_window(ids: Ids, step: int, batch_size: int, seq_length: int) -> tu
 
 
 def scoring_windows(
-    ids: Ids, id_of: Ids, start: int, most: int | None = None
+    ids: Ids, id_of: Ids, start: int, most: int | None = None, classes: int = 1
 ) -> Iterator[tuple[Ids, Ids, NDArray[np.bool_]]]:
     """Inputs and targets (T, B), translated by `id_of`, and which of the targets count.
 
     Every character counts once, and the first is predicted from `start`. Of a text that is longer
-    than `most`, about that many count, in evenly spaced passages.
+    than `most`, about that many count, in evenly spaced passages. With many `classes` to
+    predict, windows are short, so that their logits stay small.
     """
     lanes = min(max(len(ids) // _LEAST_LANE, 1), _MOST_LANES)
     stride = -(-(len(ids) - _RUN_UP) // lanes)
     length = _RUN_UP + (stride if most is None else min(stride, most // lanes))
     lane = np.arange(lanes, dtype=np.int64)
-    for first in range(0, length, _SCORED_AT_ONCE):
-        along = np.arange(first, min(first + _SCORED_AT_ONCE, length))[:, None]
+    steps = min(max(_MOST_LOGITS // (lanes * classes), 1), _MOST_STEPS)
+    for first in range(0, length, steps):
+        along = np.arange(first, min(first + steps, length))[:, None]
         places = lane * stride + along
         counts = (places < len(ids)) & ((along >= _RUN_UP) | (lane == 0))
         places = np.minimum(places, len(ids) - 1)

@@ -1,7 +1,13 @@
+import sys
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from tape import Graph, nn, optim
+from tape import Graph, charrnn, nn, optim
+from tape.charrnn import limits
 from tape.charrnn.network import CELLS, Network, Shape
 from tape.charrnn.settings import OPTIMIZERS, choose
 
@@ -62,3 +68,24 @@ def test_an_impossible_option_is_named_and_nothing_is_written(refused, folder, o
 @pytest.mark.parametrize("option", ["--hidden", "--embedding", "--batch-size", "--seq-length"])
 def test_settings_that_cannot_fit_in_memory_are_refused_with_the_figure(refused, option):
     assert " GB of memory, and there are " in refused(f"train words.txt --out m {option} {10**12}")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on the address space")
+def test_what_the_process_already_holds_counts_against_a_cap(refused, monkeypatch):
+    import resource
+
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (mapped + 10**7, -1))
+    assert " GB of memory, and there are " in refused("train words.txt --out m")
+
+
+def test_validating_many_kinds_of_character_stays_within_the_estimate(trained):
+    """`trained` has loaded the kernels, which is slow under `tracemalloc`."""
+    text = "".join(map(chr, range(0x30000, 0x30000 + 20_000))) * 2
+    options = {"hidden": 4, "batch_size": 1, "seq_length": 4, "steps": 1, "val_fraction": 0.9}
+    tracemalloc.start()
+    with mock.patch("tape.charrnn.trainer.MOST_VALIDATED", 1):  # the run-up alone
+        model = charrnn.train(text, quiet=True, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < limits.training_bytes(model.settings, 20_000) + 100e6
