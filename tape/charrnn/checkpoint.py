@@ -66,7 +66,7 @@ def read_header(path: PathLike) -> Header:
     if version.isdecimal() and version.lstrip("0") not in ("", str(VERSION)):
         raise ValueError(
             f"{name} has the newer format version {version[:20]}, and this tape reads version "
-            f"{VERSION}: upgrade tape-autodiff"
+            f"{VERSION}: install a newer tape"
         )
     try:
         _require(version == str(VERSION), "format_version")

@@ -42,7 +42,7 @@ def require_plottable(path: PathLike | None) -> None:
     if _kind(path) not in _PICTURES:
         raise ValueError(f"--plot {path}: the name must end in .{', .'.join(_PICTURES)}")
     if find_spec("matplotlib") is None:
-        raise ImportError("--plot needs matplotlib: pip install 'tape-autodiff[plot]'")
+        raise ImportError("--plot needs matplotlib: pip install matplotlib")
 
 
 def draw(path: PathLike, history: Sequence[dict[str, float]]) -> None:

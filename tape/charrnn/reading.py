@@ -22,7 +22,12 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, and so comes fir
     (codecs.BOM_UTF8, "utf-8"),
 )
 _CLUTTER = {"Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"}
-_CURE = "give its encoding with --encoding (cp1252 or utf-16-le, say), or use --bytes"
+_FOREIGN = "give its encoding with --encoding (cp1252 or utf-16-le, say), or use --bytes"
+_DAMAGED = "what comes before it is {}, so no --encoding will do: mend that place, or use --bytes"
+_NUL = (
+    "remove it, or keep it with --encoding utf-8. "
+    "For UTF-16 give --encoding utf-16-le, and for what is not text, --bytes"
+)
 
 
 def find_files(paths: Iterable[PathLike], exclude: Iterable[PathLike] = ()) -> list[str]:
@@ -81,18 +86,25 @@ def _decode(file: BinaryIO, name: str, given: str | None) -> Iterator[str]:
     marked = next((encoding for mark, encoding in _MARKS if block.startswith(mark)), None)
     encoding = marked or given or "utf-8"
     decoder = codecs.getincrementaldecoder(encoding)()
+    lines, plain = 1, True  # `plain` is ASCII so far, which says nothing about the encoding
     while True:
         if not (marked or given) and (zero := block.find(0)) >= 0:
-            raise ValueError(f"{name} is not utf-8 text: byte 0x00 at offset {end + zero}; {_CURE}")
+            line = lines + block.count(b"\n", 0, zero)
+            raise ValueError(
+                f"{name} has a NUL on line {line} (byte 0x00 at offset {end + zero}); {_NUL}"
+            )
         end += len(block)
         try:
-            yield decoder.decode(block, final=not block)
+            yield (text := decoder.decode(block, final=not block))
         except UnicodeDecodeError as error:
             offset = end - len(error.object) + error.start
             where = f"byte {error.object[error.start]:#04x} at offset {offset}"
-            raise ValueError(f"{name} is not {encoding} text: {where}; {_CURE}") from None
+            sure = marked or not (given or (plain and error.object[: error.start].isascii()))
+            cure = _DAMAGED.format(encoding) if sure else _FOREIGN
+            raise ValueError(f"{name} is not {encoding} text: {where}; {cure}") from None
         except UnicodeError as error:
-            raise ValueError(f"{name} is not {encoding} text: {error}; {_CURE}") from None
+            raise ValueError(f"{name} is not {encoding} text: {error}; {_FOREIGN}") from None
+        lines, plain = lines + text.count("\n"), plain and text.isascii()
         if not block:
             return
         block = file.read(PIECE)

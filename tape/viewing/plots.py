@@ -81,7 +81,7 @@ def _new_axes(on_screen: bool) -> Axes:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ImportError("plotting needs matplotlib: pip install 'tape-autodiff[plot]'") from error
+        raise ImportError("plotting needs matplotlib: pip install matplotlib") from error
     if not on_screen:  # pyplot would keep the figure alive, and may want a display
         return Figure(figsize=(7, 4), layout="constrained").subplots()
     from matplotlib import pyplot

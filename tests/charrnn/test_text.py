@@ -59,6 +59,22 @@ def test_another_encoding_names_the_file_the_offset_and_the_cure(refused, data, 
     assert "odd.txt" in line and place in line and "--encoding" in line
 
 
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("año\n".encode() * 20_000 + b"a\0b\n", "NUL on line 20001"),
+        ("año\n".encode() + b"\xff", "mend that place"),
+        ("año\n".encode() + b"a" * 70_000 + b"\xc3", "mend that place"),
+        ("ab".encode("utf-16") + b"c", "mend that place"),
+    ],
+    ids=["NUL", "stray byte", "cut off", "marked"],
+)
+def test_a_flaw_in_unicode_text_is_not_blamed_on_its_encoding(refused, data, cause):
+    Path("odd.txt").write_bytes(data)
+    line = refused("train odd.txt --out m")
+    assert cause in line and "cp1252" not in line
+
+
 def test_an_encoding_can_be_given_and_a_mark_overrules_it(folder):
     Path("a").write_bytes(b"a\x92b\n")
     Path("b").write_bytes("日\n".encode("utf-16"))

@@ -46,5 +46,5 @@ def test_mistakes_are_named():
 
 def test_without_matplotlib_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(ImportError, match=r"tape-autodiff\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         plot_gradient_norms(halving())
