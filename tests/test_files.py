@@ -85,6 +85,25 @@ def test_files_move_both_ways_with_pytorch(path):
         assert torch.equal(load_file(path)[name].float(), tensor.float())
 
 
+def test_tied_numbered_and_bfloat16_weights_move_as_the_docs_say(path):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import load_file, save_model
+
+    theirs = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.ReLU(), torch.nn.Linear(3, 5))
+    theirs = torch.nn.ModuleDict({"layers": theirs}).bfloat16()
+    ours = nn.Module()
+    ours.layers = [nn.Embedding(5, 3), None, nn.Linear(3, 5)]
+    for model in (ours, theirs):
+        model.layers[2].weight = model.layers[0].weight
+    save_model(theirs, str(path))
+    ours.load_state_dict(tape.load(path))
+    ours.layers[0].weight.data *= 2
+    expected = 2 * theirs.layers[0].weight
+    tape.save(path, ours)
+    theirs.load_state_dict(load_file(path))
+    assert torch.equal(theirs.layers[2].weight, expected)
+
+
 @pytest.mark.parametrize(
     ("tensors", "metadata", "message"),
     [
