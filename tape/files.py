@@ -2,10 +2,14 @@
 
 import contextlib
 import errno
+import io
 import json
 import os
+import re
 import stat
-from collections.abc import Iterator, Mapping
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,6 +30,7 @@ _CODES = {
         ("bool", "BOOL"),
     ]
 }
+_STORED_AS = {code: dtype for dtype, code in _CODES.items()} | {"BF16": np.dtype("<u2")}
 _HEADER_LIMIT = 100_000_000  # bytes; the format allows no more
 
 
@@ -53,23 +58,31 @@ def save(path: FilePath, tensors: Any, metadata: Mapping[str, str] | None = None
 
 def load(path: FilePath) -> dict[str, Array]:
     """The arrays of a safetensors file, by name. bfloat16, which NumPy lacks, becomes float32."""
-    with _opened(path) as file:
-        names = file.keys()
-        codes = {name: file.get_slice(name).get_dtype() for name in names}
-        for name, code in codes.items():
-            if code != "BF16" and code not in _CODES.values():
+    arrays = {}
+    with _opened(path) as (file, header):
+        header.pop("__metadata__", None)
+        start = file.tell()
+        for name, entry in sorted(header.items()):
+            if (code := entry["dtype"]) not in _STORED_AS:
                 raise ValueError(
                     f"{os.fspath(path)}: {name!r} has the dtype {code}, which is not supported; "
                     "save it as float32"
                 )
-        widened = _bfloat16_arrays(path) if "BF16" in codes.values() else {}
-        return {name: widened[name] if name in widened else file.get_tensor(name) for name in names}
+            array = np.empty(entry["shape"], _STORED_AS[code])
+            file.seek(start + entry["data_offsets"][0])
+            if file.readinto(array.reshape(-1).data) != array.nbytes:
+                raise ValueError(f"{os.fspath(path)} was truncated while it was being read")
+            if code == "BF16":  # the upper half of a float32
+                array = array.astype(np.uint32)
+                array = np.left_shift(array, 16, out=array).view(np.float32)
+            arrays[name] = array
+    return arrays
 
 
 def load_metadata(path: FilePath) -> dict[str, str]:
     """The metadata of a safetensors file, without reading its arrays."""
-    with _opened(path) as file:
-        return dict(sorted((file.metadata() or {}).items()))
+    with _opened(path) as (_, header):
+        return dict(sorted((header.get("__metadata__") or {}).items()))
 
 
 @contextlib.contextmanager
@@ -77,33 +90,68 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` when the block ends without an error.
 
     Until then `path` is untouched. A file that is replaced keeps its permissions, and a symbolic
-    link keeps pointing to it.
+    link keeps pointing to it. What killed saves of `path` have left behind is removed.
     """
     target = os.path.realpath(path)
     folder, name = os.path.split(target)
-    temporary = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+    prefix = f".{name[:40]}."
+    temporary = os.path.join(folder, f"{prefix}{os.urandom(6).hex()}.tmp")
     mode = _replaceable_mode(path)
     try:
-        with open(temporary, "xb") as file:
-            if mode is not None:
-                with contextlib.suppress(OSError):  # some file systems have no permissions
-                    os.chmod(temporary, mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
+        with _saving_in(folder, litter=re.escape(prefix) + r"[0-9a-f]{12}\.tmp"):
+            with open(temporary, "xb") as file:
+                if mode is not None:
+                    with contextlib.suppress(OSError):  # some file systems have no permissions
+                        os.chmod(temporary, mode)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            _retried(os.replace, temporary, target)  # Windows refuses while `target` is open
     except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         if isinstance(error, OSError) and error.errno and error.filename in (None, temporary):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
-    with contextlib.suppress(OSError):  # make the new name durable too, where folders can be synced
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _saving_in(folder: str, litter: str) -> Iterator[None]:
+    """First remove the files whose names match `litter`, unless a save may be writing them.
+
+    Each save holds a shared lock on its folder, which ends with its process. Windows has no such
+    lock and needs none, as it does not remove a file that is open.
+    """
+    handle = None
+    try:
+        with contextlib.suppress(OSError):  # another save is under way, or there are no locks
+            if sys.platform != "win32":
+                import fcntl
+
+                handle = os.open(folder, os.O_RDONLY)
+            for name in filter(re.compile(litter).fullmatch, os.listdir(folder)):
+                if handle is not None:
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(os.path.join(folder, name))
+        if handle is not None:
+            with contextlib.suppress(OSError):
+                _retried(fcntl.flock, handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield
+        if handle is not None:
+            with contextlib.suppress(OSError):  # make the new name durable too
+                os.fsync(handle)
+    finally:
+        if handle is not None:
+            os.close(handle)
+
+
+def _retried(action: Callable[..., None], *arguments: Any) -> None:
+    """Give another process that is in the way two seconds to finish."""
+    for attempt in range(11):
+        with contextlib.suppress(PermissionError, BlockingIOError):
+            return action(*arguments)
+        time.sleep(0.001 * 2**attempt)
+    action(*arguments)
 
 
 def _replaceable_mode(path: FilePath) -> int | None:
@@ -183,21 +231,24 @@ def _header(arrays: dict[str, Array], metadata: Mapping[str, str] | None) -> byt
 
 
 @contextlib.contextmanager
-def _opened(path: FilePath) -> Iterator[Any]:
-    """The file, once the safetensors package has checked its header against its size."""
+def _opened(path: FilePath) -> Iterator[tuple[io.BufferedReader, dict[str, Any]]]:
+    """The file, at its first array, and its header, which has been checked against its size.
+
+    The safetensors package only checks: when memory runs out, its reader panics or hangs.
+    """
     import safetensors
 
     _require_file(path, os.stat(os.fspath(path)).st_mode)
-    with open(path, "rb") as raw:
-        fault = _fault(raw.read(9), os.fstat(raw.fileno()).st_size)
-    if fault:
-        raise ValueError(f"{os.fspath(path)} {fault}")
-    try:
-        with safetensors.safe_open(os.fspath(path), "np") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        cause = " ".join(str(error).split())[:200]
-        raise ValueError(f"{os.fspath(path)} is truncated or damaged ({cause})") from None
+    with open(path, "rb") as file:
+        if fault := _fault(file.read(9), os.fstat(file.fileno()).st_size):
+            raise ValueError(f"{os.fspath(path)} {fault}")
+        try:
+            with safetensors.safe_open(os.fspath(path), "np"):
+                file.seek(0)
+        except safetensors.SafetensorError as error:
+            cause = " ".join(str(error).split())[:200]
+            raise ValueError(f"{os.fspath(path)} is truncated or damaged ({cause})") from None
+        yield file, json.loads(file.read(int.from_bytes(file.read(8), "little")))
 
 
 def _fault(start: bytes, size: int) -> str | None:
@@ -219,18 +270,3 @@ def _fault(start: bytes, size: int) -> str | None:
     if length > size - 8:
         return f"is truncated or damaged (its header asks for {length:,} bytes of {size:,})"
     return None
-
-
-def _bfloat16_arrays(path: FilePath) -> dict[str, Array]:
-    """A bfloat16 is the upper half of a float32."""
-    import safetensors
-
-    with open(path, "rb") as file:
-        entries = safetensors.deserialize(file.read())  # type: ignore[no-untyped-call]
-    return {
-        name: (np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16)
-        .view(np.float32)
-        .reshape(entry["shape"])
-        for name, entry in entries
-        if entry["dtype"] == "BF16"
-    }

@@ -3,6 +3,10 @@ import json
 import os
 import pickle
 import stat
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -184,6 +188,61 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(path):
         file.write(b"new")
         raise KeyboardInterrupt
     assert (path.read_bytes(), os.listdir(path.parent)) == (b"old", [path.name])
+
+
+def test_the_next_save_removes_what_a_killed_one_left_and_nothing_else(tmp_path, fresh_python):
+    others = {".m[1].notes.tmp", ".other.0123456789ab.tmp"}
+    for name in others:
+        (tmp_path / name).touch()
+    fresh_python("import os, tape.files\nwith tape.files.atomic_write('m[1]'): os._exit(0)")
+    assert len(os.listdir(tmp_path)) == 3
+    tape.save(tmp_path / "m[1]", {})
+    assert set(os.listdir(tmp_path)) == {"m[1]", *others}
+
+
+@posix
+def test_saves_at_the_same_time_leave_one_another_alone(path):
+    with ThreadPoolExecutor(4) as pool, atomic_write(path) as file:
+        list(pool.map(lambda i: tape.save(path, {"w": i}), range(20)))
+        file.write(b"last")
+    assert (path.read_bytes(), os.listdir(path.parent)) == (b"last", [path.name])
+
+
+@pytest.mark.parametrize(("refusals", "content"), [(3, b"new"), (100, b"old")])
+def test_a_save_waits_a_while_for_a_reader_as_on_windows(path, monkeypatch, refusals, content):
+    def busy(source, target):
+        if len(pauses) < refusals:
+            raise PermissionError(errno.EACCES, "Access is denied", source)
+        replace(source, target)
+
+    pauses, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", busy)
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    path.write_bytes(b"old")
+    outcome = nullcontext() if content == b"new" else pytest.raises(PermissionError, match="modèle")
+    with outcome, atomic_write(path) as file:
+        file.write(b"new")
+    assert (path.read_bytes(), os.listdir(path.parent)) == (content, [path.name])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on the address space")
+def test_a_file_too_large_for_memory_is_a_memory_error(tmp_path, fresh_python):
+    size = 200_000_000
+    for name, code, width in (("single", "F32", 4), ("brain", "BF16", 2)):
+        header = with_header(dtype=code, shape=[size // width], data_offsets=[0, size])
+        (tmp_path / name).write_bytes(header)
+        os.truncate(tmp_path / name, len(header) + size)
+    script = f"""
+        import resource, safetensors, tape.files
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        for name, room in ("single", 0.5), ("brain", 1.5), ("single", 1.5):
+            resource.setrlimit(resource.RLIMIT_AS, (used + int(room * {size}), -1))
+            try:
+                print(tape.load(name)["w"].nbytes)
+            except MemoryError:
+                print("MemoryError")
+    """
+    assert fresh_python(script).split() == ["MemoryError", "MemoryError", str(size)]
 
 
 def test_a_full_disk_leaves_the_old_file_and_nothing_else(path, monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -136,8 +137,13 @@ def _run(
             if sample_every and step % sample_every == 0:
                 reporter.show_sample()
             if last or signal or step % s.save_every == 0:
-                trainer.save(out)
-                saved = step
+                try:
+                    trainer.save(out)
+                    saved = step
+                except PermissionError as error:  # as on Windows, while a program has it open
+                    if last or signal:
+                        raise
+                    warnings.warn(f"{error}; the run goes on unsaved for now", stacklevel=3)
     except FloatingPointError as error:
         kept = f"{out} holds the run as of step {saved:,}" if out and saved else "nothing was saved"
         raise FloatingPointError(

@@ -225,3 +225,18 @@ def test_python_callers_are_told_of_likely_slips(folder):
         charrnn.train(Path("words.txt"), hiden=8)
     with pytest.raises(TypeError, match="whole number"):
         charrnn.train(Path("words.txt"), hidden=8.5)
+
+
+def test_a_model_file_that_is_busy_for_a_while_does_not_end_the_run(folder, words, monkeypatch):
+    def busy(path, *arguments):
+        monkeypatch.setattr(tape, "save", save)
+        raise PermissionError(13, "Access is denied", path)
+
+    save = tape.save
+    monkeypatch.setattr(tape, "save", busy)
+    with pytest.warns(UserWarning, match="denied: 'm'; the run goes on"):
+        charrnn.train(words, "m", hidden=8, steps=4, save_every=2, quiet=True)
+    assert charrnn.load("m").info()["step"] == 4
+    monkeypatch.setattr(tape, "save", busy)
+    with pytest.raises(PermissionError):
+        charrnn.train(words, "m", resume=True, steps=5, quiet=True)
