@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 import time
 import traceback
+import warnings
 import zlib
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, SupportsFloat, TypeVar, cast
+from typing import Any, SupportsFloat, TypeVar
 
 import numpy as np
 
@@ -26,11 +28,21 @@ T = TypeVar("T")
 
 def launched() -> bool:
     """Whether this process is one of several that `mpiexec` started. It does not load MPI."""
-    names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"]
-    if "PMIX_RANK" in os.environ:  # Slurm's launcher, which gives the size a name of its own
-        names.append("SLURM_STEP_NUM_TASKS")
-    sizes = [os.environ.get(name, "") for name in names]
-    return any(size.isdecimal() and int(size) > 1 for size in sizes)
+    if any(map(_above_one, ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"])):
+        return True
+    by_srun, joined = _above_one("SLURM_STEP_NUM_TASKS"), "PMIX_RANK" in os.environ
+    if by_srun and not joined:  # no error, since the tasks may be meant as separate runs
+        warnings.warn(
+            "srun started several tasks without MPI: each works alone, and overwrites any file "
+            "that the others write. To train one model, use srun --mpi=pmix or --mpi=pmi2",
+            stacklevel=2,
+        )
+    return by_srun and joined
+
+
+def _above_one(variable: str) -> bool:
+    count = os.environ.get(variable, "")
+    return count.isdecimal() and int(count) > 1
 
 
 class Group:
@@ -90,11 +102,19 @@ class Group:
     def share(self, value: T) -> T:
         """Rank 0's value, which may be anything that pickles, on every rank."""
         self._exchange("share", None)
-        return cast(T, self.comm.bcast(value, root=0))
+        shared: T = self._for_any_size().bcast(value, root=0)
+        return shared if self.rank else copy.deepcopy(shared)  # rank 0 is handed its own arrays
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks, on every rank."""
-        return self._exchange("gather", value)
+        self._exchange("gather", None)
+        return list(self._for_any_size().allgather(value))
+
+    def _for_any_size(self) -> Any:
+        """The communicator, for pickles that may exceed the 2 GiB of one message."""
+        from mpi4py.util import pkl5
+
+        return pkl5.Intracomm(self.comm)
 
     def mean(self, value: SupportsFloat, weight: float = 1.0) -> float:
         """The weighted mean of a number, such as the loss, over the ranks."""
@@ -185,10 +205,9 @@ def _world() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second is mpi4py without an MPI library
         raise ImportError(
-            "training on several ranks needs mpi4py and an MPI library: "
-            "pip install 'tape-autodiff[mpi]' mpich"
+            "training on several ranks needs mpi4py and an MPI library: pip install mpi4py mpich"
         ) from error
-    if launched() and MPI.COMM_WORLD.Get_size() == 1:
+    if MPI.COMM_WORLD.Get_size() == 1 and launched():
         raise RuntimeError(
             "several ranks were started, but each is alone: mpiexec and mpi4py use different "
             "MPI libraries. Run the mpiexec of the library that mpi4py loads"

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -63,10 +64,21 @@ def job_train(group):
     assert len(set(group.gather(together.tobytes()))) == 1
     assert group.share({"rank": group.rank}) == {"rank": 0}
     assert group.gather(group.rank) == list(range(group.size))
+    check_values_larger_than_one_message(group)
     check_a_rank_without_examples(group)
     check_strides_and_mixed_dtypes(group)
     check_refusals(group)
     print("agreed")
+
+
+def check_values_larger_than_one_message(group):
+    """MPI counts up to 2 GiB. Here mpi4py is told that the limit is 1 kB."""
+    mine = np.arange(1001.0) + group.rank
+    with mock.patch("mpi4py.util.pkl5._bigmpi.blocksize", 1024):
+        shared, gathered = group.share(mine), group.gather(mine)
+    for rank, array in [(0, shared), *enumerate(gathered)]:
+        np.testing.assert_array_equal(array, np.arange(1001.0) + rank)
+        assert array.flags.writeable and not np.shares_memory(array, mine)
 
 
 def check_a_rank_without_examples(group):
@@ -160,7 +172,7 @@ def test_a_group_of_one_changes_no_bit():
         ({"PMI_SIZE": "many"}, False),
         ({"PMI_SIZE": "2"}, True),
         ({"OMPI_COMM_WORLD_SIZE": "64"}, True),
-        ({"SLURM_STEP_NUM_TASKS": "4"}, False),
+        ({"SLURM_STEP_NUM_TASKS": "1"}, False),
         ({"SLURM_STEP_NUM_TASKS": "4", "PMIX_RANK": "0"}, True),
     ],
 )
@@ -170,9 +182,15 @@ def test_launched_reads_only_the_environment(monkeypatch, variables, expected):
     assert parallel.launched() is expected
 
 
+def test_tasks_that_srun_did_not_join_are_warned_of(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_STEP_NUM_TASKS": "4"})
+    with pytest.warns(UserWarning, match="each works alone.*--mpi=pmix"):
+        assert not parallel.launched()
+
+
 def test_without_mpi4py_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    with pytest.raises(ImportError, match=r"tape-autodiff\[mpi\]"):
+    with pytest.raises(ImportError, match="pip install mpi4py"):
         parallel.Group()
 
 
