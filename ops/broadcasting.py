@@ -24,4 +24,4 @@ def accumulate(x: Tensor, dy: Array, fresh: bool = False) -> None:
         new = dy.ndim - len(shape)
         stretched = [new + axis for axis, size in enumerate(shape) if size != dy.shape[new + axis]]
         dy = tracing.total(dy, (*range(new), *stretched)).reshape(shape).astype(dy.dtype)
-    x.accumulate(dy, fresh=fresh)
+    x.accumulate(dy, None, fresh)

@@ -48,9 +48,12 @@ class Graph(RandomTape):
 
             self.watcher = Debugger()
 
-    def start_backward(self, output: Tensor | None, grad: ArrayLike | None) -> None:
-        super().start_backward(output, grad)
-        self._gc_pause = None
+    def backward(self, output: Tensor | None = None, grad: ArrayLike | None = None) -> None:
+        try:
+            super().backward(output, grad)
+        finally:
+            if self.finished:
+                self._gc_pause = None
 
     def __enter__(self: G) -> G:
         entered.set((*entered.get(), self))

@@ -61,7 +61,7 @@ class SparseTensor(Tensor):
     def grad(self, value: ArrayLike | None) -> None:
         Tensor.grad.__set__(self, value)  # type: ignore[attr-defined]
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, *, fresh: bool = False) -> None:
+    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it."""
         if not self.requires_grad:
             return

@@ -7,6 +7,7 @@ from typing import Any
 Structure = Any
 Path = tuple[tuple[type, Any], ...]  # the type of each container on the way to a leaf, and the key
 IsLeaf = Callable[[Any], bool] | None
+_CONTAINERS = tuple, list, dict
 
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
@@ -17,13 +18,15 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     ([1, 2, 3], {'h': ('a', 'b'), 'n': 'c'})
     """
     found: list[Any] = []
+    if type(tree) is tuple and is_leaf is None:  # as arguments are, at every compiled call
+        return found, (tuple, None, _walk(tree, found, None))
     return found, _walk((tree,), found, is_leaf)[0]
 
 
 def _walk(items: Any, found: list[Any], is_leaf: IsLeaf) -> tuple[Structure, ...]:
     parts: list[Structure] = []
     for x in items:
-        if not isinstance(x, (tuple, list, dict)) or (is_leaf is not None and is_leaf(x)):
+        if not isinstance(x, _CONTAINERS) or (is_leaf is not None and is_leaf(x)):
             found.append(x)
             parts.append(None)
         elif isinstance(x, dict):

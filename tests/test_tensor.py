@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tape
 from tape import Graph, Tensor
 
 
@@ -249,3 +250,79 @@ def test_operators_use_the_innermost_graph_and_an_error_leaves_it():
             x * 2 + 1 / 0
         x + 2
     assert [[entry.name for entry in g] for g in (outer, inner)] == [["add"], ["mul"]]
+
+
+# Arrays that a user has put in
+
+
+def test_integer_data_is_an_error_or_else_a_float_constant():
+    w = Tensor([0, 0])
+    w.data = np.array([1, 2])
+    with pytest.raises(TypeError, match="int64"):
+        Graph(record=False).mean(w)
+    w.requires_grad = False
+    assert Graph().mean(w).item() == 1.5
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("kind", [np.matrix, np.ma.array])
+def test_an_array_with_arithmetic_of_its_own_is_refused(kind):
+    w = Tensor(np.eye(2))
+    w.data = kind(w.data)
+    with pytest.raises(TypeError, match="plain array"):
+        Graph().mul(w, w)
+
+
+def test_a_gradient_is_summed_in_the_new_dtype_of_its_data():
+    w, g = Tensor([1.0]), Graph()
+    g.backward(g.sum(w))
+    w.zero_grad()
+    w.data, g = w.data.astype(float), Graph()
+    g.backward(g.sum(g.mul(w, 1 + 1e-12)))
+    assert w.grad.tolist() == [1 + 1e-12]
+
+
+def test_data_that_is_replaced_before_backward_is_noticed():
+    w, g = Tensor(np.ones((2, 2)), name="w"), Graph()
+    loss = g.sum(g.matmul(w, Tensor(np.ones(2))))
+    w.data = np.ones((3, 3))
+    with pytest.raises(RuntimeError, match=r"\.data of w .* since matmul"):
+        g.backward(loss)
+    w.data = np.zeros((2, 2))
+    with pytest.warns(UserWarning, match="gradients may be wrong"):
+        g.backward(loss)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_that_is_mapped_read_only_gets_a_copy(compiled, tmp_path):
+    w = Tensor(np.ones((40, 40)))
+    np.save(tmp_path / "grad.npy", np.ones((40, 40)))
+    w._grad = np.load(tmp_path / "grad.npy", mmap_mode="r")
+
+    def loss(g):
+        return g.add(g.sum(g.matmul(w, np.ones(40))), g.sum(g.lookup(w, np.arange(40))))
+
+    if compiled:
+        tape.compile(loss)()
+    else:
+        g = Graph()
+        g.backward(loss(g))
+    assert (w.grad == 3).all()
+
+
+def test_calling_a_module_enters_its_graph():
+    class Mixed(tape.nn.Module):
+        w = Tensor(2.0)
+
+        def forward(self, g, x):
+            return g.add(self.w * self.w, g.mul(self.w, x))
+
+    with Graph(record=False):
+        g = Graph()
+        g.backward(Mixed()(g, 1))
+    assert Mixed.w.grad == 5
+
+
+def test_inputs_without_their_comma_are_named():
+    with pytest.raises(TypeError, match=r"sq: .* must be a tuple"):
+        Graph().record("sq", np.ones(2), (Tensor([1, 2])), None)

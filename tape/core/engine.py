@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, overload
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from tape.core import arrays, gradients, validation
+from tape.core.arrays import FLOAT32, FLOAT64
 from tape.core.operators import Operators
 from tape.core.watching import Watcher
 from tape.kernels import Array
@@ -67,7 +69,7 @@ class Tensor(Operators):
         else:
             gradients.receiving(self)[...] = arrays.gradient_for(value, self.shape, "grad")
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, *, fresh: bool = False) -> None:
+    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it.
 
         `fresh` promises that nobody else holds `dx`, which may then be kept in place of a copy.
@@ -78,13 +80,14 @@ class Tensor(Operators):
             gradients.add_at(self, at, dx)
             return
         data, grad = self.data, self._grad
-        if type(dx) is not np.ndarray or dx.shape != data.shape:
-            dx = arrays.gradient_for(dx, data.shape, "accumulate")
+        if type(dx) is not ndarray or dx.dtype is not data.dtype or dx.shape != data.shape:
+            dx = arrays.gradient_for(dx, data.shape, "accumulate").astype(data.dtype)
         if grad is None:
-            self._grad = dx.astype(data.dtype, "C", copy=not fresh)
-        else:
-            grad = grad if grad.dtype is data.dtype and grad.shape == data.shape else self.grad
+            self._grad = dx if fresh else dx.copy()
+        elif grad.dtype is dx.dtype and grad.shape == dx.shape:
             grad += dx
+        else:  # `.data` may have been replaced since it was made
+            self.grad[...] += dx
         self._reached = True
 
     def accumulate_product(self, left: Array, right: Array) -> None:
@@ -140,9 +143,18 @@ class Tape:
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         """The values as tensors of one dtype. Arrays, lists and numbers become constants."""
-        if validation.are_ready(values, self._pass):
-            return values  # type: ignore[return-value]
-        dtype = validation.common_dtype(values, self._pass)
+        mine, dtype = self._pass, None
+        for x in values:  # mostly they are leaves and our own results, all alike
+            if type(x) is not Tensor or (x._origin is not mine and x._origin is not None):
+                break
+            if dtype is None:
+                dtype = x.data.dtype
+            elif dtype is not x.data.dtype:
+                break
+        else:
+            if dtype is FLOAT32 or dtype is FLOAT64:
+                return values  # type: ignore[return-value]
+        dtype = validation.common_dtype(values, mine)
         return tuple([self._operand(x, dtype) for x in values])
 
     def _operand(self, x: Operand, dtype: np.dtype[Any]) -> Tensor:
@@ -159,7 +171,7 @@ class Tape:
     def wrap(self, array: Array, requires_grad: bool = False) -> Tensor:
         """A result of this tape around an array, without the copy and checks of `Tensor(...)`."""
         y = object.__new__(self.result_type)
-        y.data = array if type(array) is np.ndarray else arrays.result(array)
+        y.data = array if type(array) is ndarray else arrays.result(array)
         y.requires_grad, y._origin = requires_grad, self._pass
         y.name = y._grad = None
         y._reached, y._changed = False, 0
@@ -177,7 +189,9 @@ class Tape:
         """Wrap an op's result (an array, or a tuple of them), and note how to undo the op."""
         wanted = False
         for x in inputs if type(inputs) is tuple else validation.listed(name, inputs):
-            if x.requires_grad if x._origin is self._pass else validation.admit(self, x):
+            if x.requires_grad and (x._origin is self._pass or x in self._leaves):
+                wanted = True
+            elif x._origin is not self._pass and validation.admit(self, x):
                 wanted = self.recording
         if type(value) is tuple:
             result: Any = tuple([self.wrap(array, wanted) for array in value])
@@ -200,7 +214,10 @@ class Tape:
         """
         self.start_backward(output, grad)
         for _, _, outputs, backward in reversed(self._entries):
-            replay(outputs, backward)
+            if len(outputs) == 1 and outputs[0]._reached:  # as `replay` would, without the call
+                backward(outputs[0]._grad)
+            else:
+                replay(outputs, backward)
 
     def start_backward(self, output: Tensor | None, grad: ArrayLike | None) -> None:
         """Start the backward pass by giving `output` its gradient, unless it would go wrong."""
@@ -213,7 +230,5 @@ class Tape:
 
 def replay(outputs: tuple[Tensor, ...], backward: Callable[..., None]) -> None:
     """Run one entry's closure, unless no gradient came its way."""
-    if len(outputs) == 1 and outputs[0]._reached:
-        backward(outputs[0]._grad)
-    elif any([y.has_grad for y in outputs]):
+    if any([y.has_grad for y in outputs]):
         backward(*[y.grad for y in outputs])

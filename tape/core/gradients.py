@@ -64,9 +64,9 @@ def current(x: Tensor) -> Array:
         return x._grad  # type: ignore[no-any-return]
 
 
-def receiving(x: Tensor) -> Array:
-    """The gradient, for whoever is about to add to it."""
-    grad: Array = x.grad
+def receiving(x: Tensor, known: Array | None = None) -> Array:
+    """The gradient, for whoever is about to add to it. What it was last time needs no checks."""
+    grad: Array = known if known is not None and x._grad is known else x.grad
     x._reached = True
     return grad
 
@@ -110,12 +110,16 @@ def add_at(x: Tensor, key: Any, dx: ArrayLike) -> None:
 
 def add_product(x: Tensor, left: Array, right: Array) -> None:
     """Add leftᵀ @ right, later if that pays. A result's own closure will soon need its gradient."""
-    if (left.shape[-1], right.shape[-1]) != x.data.shape or left.shape[:-1] != right.shape[:-1]:
+    if left.ndim == 1 == right.ndim:
+        shape, is_small = (left.size, right.size), True
+    else:
+        (count, m), (other_count, n) = left.shape, right.shape
+        shape, is_small = (m, n if count == other_count else -1), count <= ONE_STEP
+    if shape != x.data.shape:
         raise ValueError(
             f"accumulate_product: factors of shapes {left.shape} and {right.shape} do not fit a "
             f"matrix of shape {x.shape}; they must be (rows, m) and (rows, n) for (m, n)"
         )
-    is_small = left.ndim == 1 or len(left) <= ONE_STEP
     if is_small and x._origin is None and lock._is_owned():  # type: ignore[attr-defined]
         x._reached = True
         (pending.get(x) or pending.setdefault(x, [])).append((left, right))

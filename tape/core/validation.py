@@ -60,6 +60,8 @@ def admit(tape: Tape, x: Tensor) -> bool:
     if x._origin is not None:
         return not is_foreign(x, tape._pass)
     if tape.recording and not (x.requires_grad and x in tape._leaves):
+        if type(x.data) is not np.ndarray:
+            _require_array(x)
         data, changes, _ = tape._leaves.get(x) or (x.data, x._changed, None)
         tape._leaves[x] = data, changes, x.requires_grad
     return x.requires_grad  # type: ignore[no-any-return]
@@ -73,18 +75,6 @@ def listed(op: str, inputs: Any) -> list[Tensor]:
             f"{type(inputs).__name__}. For one input, write `(x,)` with its comma"
         )
     return list(inputs)
-
-
-def are_ready(values: tuple[Any, ...], mine: Pass) -> bool:
-    """Whether these are leaves and results of this pass, of one dtype, as operands mostly are."""
-    dtype = None
-    for x in values:
-        if not isinstance(x, Operators) or (x._origin is not mine and x._origin is not None):  # type: ignore[attr-defined]
-            return False
-        if type(data := x.data) is not np.ndarray or not (dtype is None or data.dtype is dtype):
-            return False
-        dtype = data.dtype
-    return dtype is FLOAT32 or dtype is FLOAT64
 
 
 def common_dtype(values: tuple[Any, ...], mine: Pass) -> np.dtype[Any]:

@@ -40,9 +40,12 @@ def op(function: F) -> F:
 
     @functools.wraps(function)
     def marked(g: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(g, "watcher", None) is not None:
+        if g.watcher is not None:
             return g.watcher.call(function, g, args, kwargs)
-        return function(g, *args, **kwargs) if kwargs else function(g, *args)
+        if kwargs or not 0 < len(args) < 3:
+            return function(g, *args, **kwargs)
+        # Python makes these two calls much more quickly than the general one.
+        return function(g, args[0], args[1]) if len(args) == 2 else function(g, args[0])
 
     marked.is_op = True  # type: ignore[attr-defined]
     return cast(F, marked)

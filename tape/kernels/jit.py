@@ -9,6 +9,7 @@ every failure as a miss. It lives in the user's cache folder, so that uninstalli
 import contextlib
 import functools
 import hashlib
+import inspect
 import logging
 import os
 import pickle
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
+import llvmlite.binding
 import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
@@ -38,6 +40,7 @@ _FLAGS = {
 _FOUNDATIONS = "jit", "vector", "elementary", "entrywise"
 _TEXTS = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in _FOUNDATIONS]
 _BASE = hashlib.sha256(b"".join(_TEXTS)).hexdigest(), sys.version, numba.__version__
+_KNOWN = "tape.kernels.vector", "tape.kernels.elementary"
 _LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -73,8 +76,15 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         name = hashlib.sha256(key.encode()).hexdigest()[:24]
         self._file = Path(folder, f"{self._function.__name__}.{name}.nbc")
         try:
-            context.refresh()
-            return compiler.CompileResult._rebuild(context, *pickle.loads(self._file.read_bytes()))
+            _prepare(context)
+            saved = pickle.loads(self._file.read_bytes())
+            compiled = compiler.CompileResult._rebuild(context, *saved)
+            # Its bitcode is needed only to compile another kernel that calls it, and is large
+            # once parsed.
+            bitcode, library = saved[0][2][1], compiled.library
+            library._shared_module = None
+            library._get_module_for_linking = lambda: llvmlite.binding.parse_bitcode(bitcode)
+            return compiled
         except Exception:
             if str(self._function.__module__).endswith(".recurrent"):  # the slow ones
                 _announce()
@@ -87,6 +97,11 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
                 unfinished = self._file.with_suffix(f".{uuid.uuid4().hex}")
                 unfinished.write_bytes(serialize.dumps(compiled._reduce()))
                 os.replace(unfinished, self._file)
+
+
+@functools.cache
+def _prepare(context: Any) -> None:
+    context.refresh()
 
 
 def _name_after(function: Any, digest: str) -> None:
@@ -107,14 +122,16 @@ def _digest(function: Any) -> str:
         if isinstance(thing, np.ndarray):
             return repr((thing.dtype, thing.shape, thing.tobytes()))
         is_module = isinstance(thing, types.ModuleType)
-        if not is_module and not isinstance(thing, types.FunctionType):
+        if not is_module and not inspect.isroutine(thing):
             return repr(thing)
-        home = str(thing.__name__ if is_module else thing.__module__)
-        if home.partition(".")[0] in _LIBRARIES or home.endswith("kernels.vector"):
+        home = str(thing.__name__ if is_module else getattr(thing, "__module__", None))
+        if home.partition(".")[0] in _LIBRARIES or home in _KNOWN:
             return f"{home}.{thing.__name__}"
         if is_module:
             others = tuple(name for name in names if name not in vars(thing))
             return text(tuple(vars(thing)[name] for name in names if name not in others), others)
+        if not isinstance(thing, types.FunctionType):
+            return repr(thing)
         if id(thing) not in seen:
             seen[id(thing)] = thing.__name__  # in case it calls itself
             names = _names_in(thing.__code__)

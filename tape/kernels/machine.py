@@ -11,13 +11,12 @@ returns False stops the run.
 """
 
 import functools
+import itertools
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.np.arrayobj import populate_array
 
 from tape.kernels import Array
@@ -26,12 +25,21 @@ from tape.kernels.vector import intrinsic
 
 REGION_SHIFT = 40
 _WORD = ir.IntType(64)
-_WORDS = _WORD.as_pointer()
-_ADAPTER = ir.FunctionType(_WORD, [_WORDS, _WORDS, _WORD])  # row, bases, arena → succeeded
+_PLACES = (types.int64,) * 3  # what an adapter takes: the addresses of a row, the bases, the arena
 
 
-def _word(builder: Any, words: Any, position: int) -> Any:
-    return builder.load(builder.gep(words, [_WORD(position)]))
+def _word(builder: Any, address: Any, position: Any) -> Any:
+    index = _WORD(position) if isinstance(position, int) else position
+    return builder.load(builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [index]))
+
+
+def _call(context: Any, builder: Any, address: Any, result: Any, kinds: Any, args: Any) -> Any:
+    """Call the compiled function at an address. Return whether it neither raised nor gave False."""
+    callee = builder.inttoptr(
+        address, context.call_conv.get_function_type(result, kinds).as_pointer()
+    )
+    status, value = context.call_conv.call_function(builder, callee, result, kinds, args)
+    return builder.and_(status.is_ok, value) if result == types.boolean else status.is_ok
 
 
 @intrinsic
@@ -39,13 +47,12 @@ def _step(_: Any, row: Any, bases: Any, arena: Any) -> Any:
     """Run the row at this address. Return its length, or 0 if it failed."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words = builder.inttoptr(args[0], _WORDS)
-        descriptor = builder.inttoptr(builder.load(words), _WORDS)
-        adapter = builder.inttoptr(builder.load(descriptor), _ADAPTER.as_pointer())
-        succeeded = builder.call(adapter, [words, builder.inttoptr(args[1], _WORDS), args[2]])
-        return builder.mul(succeeded, _word(builder, descriptor, 1))
+        descriptor = _word(builder, args[0], 0)
+        adapter = _word(builder, descriptor, 0)
+        succeeded = _call(context, builder, adapter, types.boolean, _PLACES, args)
+        return builder.select(succeeded, _word(builder, descriptor, 1), _WORD(0))
 
-    return types.int64(types.int64, types.int64, types.int64), emit
+    return types.int64(*_PLACES), emit
 
 
 @kernel
@@ -62,48 +69,46 @@ def run(table: Array, bases: Array, arena: Array, first: int, last: int) -> int:
 @functools.cache
 def addresses(function: Any, signature: tuple[Any, ...]) -> tuple[int, int]:
     """Of the adapter and of the kernel, which is compiled for these types."""
+    address, result = _compiled(function, signature)
+    return _compiled(_adapter(signature, result), _PLACES)[0], address
+
+
+def _compiled(function: Any, signature: tuple[Any, ...]) -> tuple[int, Any]:
     function.compile(signature)
-    compiled = function.overloads[signature]
-    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return _adapter(signature, compiled.signature.return_type)[0], address
+    found = function.overloads[signature]
+    address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)
+    return address, found.signature.return_type
 
 
 @functools.cache
-@global_compiler_lock  # type: ignore[untyped-decorator]
-def _adapter(signature: tuple[Any, ...], result: Any) -> tuple[int, Any]:
-    """The address of code that calls a kernel on a row's arguments, and what keeps it alive."""
-    context = cpu_target.target_context.subtarget(enable_nrt=False)
-    library = context.codegen().create_library("adapter")
-    module = library.create_ir_module("adapter")
-    function = ir.Function(module, _ADAPTER, f"tape_adapter_{id(library)}")
-    builder = ir.IRBuilder(function.append_basic_block())
-    row, bases, arena = function.args
-    descriptor = builder.inttoptr(builder.load(row), _WORDS)
-    places = (_word(builder, row, i) for i in range(1, len(signature) + 1))
-    facts = (_word(builder, descriptor, i) for i in range(2, 1 << 16))
-    kind = context.call_conv.get_function_type(result, signature)
-    callee = builder.inttoptr(next(facts), kind.as_pointer())
+def _adapter(kinds: tuple[Any, ...], result: Any) -> Any:
+    """The kernel that calls any of this signature on a row's arguments."""
 
-    def argument(kind: Any) -> Any:
-        if not isinstance(kind, types.Array):
-            return builder.trunc(next(facts), context.get_value_type(kind))
-        place = next(places)
-        region = builder.lshr(place, _WORD(REGION_SHIFT))
-        base = builder.load(builder.gep(bases, [region]))
-        base = builder.select(cgutils.is_null(builder, region), arena, base)
-        address = builder.add(base, builder.and_(place, _WORD((1 << REGION_SHIFT) - 1)))
-        array = context.make_array(kind)(context, builder)
-        shape, strides = ([next(facts) for _ in range(kind.ndim)] for _ in range(2))
-        size = _WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
-        populate_array(
-            array, builder.inttoptr(address, array.data.type), shape, strides, size, None
-        )
-        return array._getvalue()
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        row, bases, arena = args
+        descriptor = _word(builder, row, 0)
+        places = (_word(builder, row, i) for i in itertools.count(1))
+        facts = (_word(builder, descriptor, i) for i in itertools.count(2))
 
-    arguments = list(map(argument, signature))
-    status, value = context.call_conv.call_function(builder, callee, result, signature, arguments)
-    succeeded = builder.and_(status.is_ok, value) if result == types.boolean else status.is_ok
-    builder.ret(builder.zext(succeeded, _WORD))
-    library.add_ir_module(module)
-    library.finalize()
-    return library.get_pointer_to_function(function.name), library
+        def argument(kind: Any) -> Any:
+            if not isinstance(kind, types.Array):
+                return builder.trunc(next(facts), context.get_value_type(kind))
+            region = builder.lshr(place := next(places), _WORD(REGION_SHIFT))
+            is_arena = cgutils.is_null(builder, region)
+            base = builder.select(is_arena, arena, _word(builder, bases, region))
+            address = builder.add(base, builder.and_(place, _WORD((1 << REGION_SHIFT) - 1)))
+            array = context.make_array(kind)(context, builder)
+            shape, strides = ([next(facts) for _ in range(kind.ndim)] for _ in range(2))
+            size = _WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+            data = builder.inttoptr(address, array.data.type)
+            populate_array(array, data, shape, strides, size, meminfo=None)
+            return array._getvalue()
+
+        return _call(context, builder, next(facts), result, kinds, list(map(argument, kinds)))
+
+    call = intrinsic(lambda _, row, bases, arena: (types.boolean(*_PLACES), emit))
+
+    def adapter(row: int, bases: int, arena: int) -> Any:
+        return call(row, bases, arena)
+
+    return kernel(adapter)

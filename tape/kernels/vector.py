@@ -221,9 +221,15 @@ def _from_llvm(name: str, arity: int = 1) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, f"llvm.{name}.{{}}", signature.return_type, args[0].type, *args)
 
-    if arity == 1:
-        return intrinsic(lambda _, x: (x(x), emit))
-    return intrinsic(lambda _, x, y: (x(x, x), emit))
+    def unary(_: Any, x: Any) -> Any:
+        return x(x), emit
+
+    def binary(_: Any, x: Any, y: Any) -> Any:
+        return x(x, x), emit
+
+    function = unary if arity == 1 else binary
+    function.__name__ = name  # by which the cache tells them apart
+    return intrinsic(function)
 
 
 sqrt = _from_llvm("sqrt")

@@ -89,6 +89,8 @@ class Plan:
         self._names = [stage.name for stage in stages]
         self._lay_out(lowering, repeatable)
         self._encode()
+        self._description = self._described()
+        del self._calls
 
     def _lay_out(self, lowering: Lowering, repeatable: bool) -> None:
         stages = [
@@ -163,6 +165,9 @@ class Plan:
                 raise RuntimeError("a kernel of a compiled function failed")
 
     def __str__(self) -> str:
+        return self._description
+
+    def _described(self) -> str:
         lines = [f"an arena of {self.size / 1000:,.1f} kB"]
         for name, calls in zip(self._names, self._calls, strict=True):
             names = [call.name if call.layout else f"{call.name} in Python" for call in calls]

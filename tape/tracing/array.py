@@ -23,8 +23,8 @@ from tape.tracing import functions, primitives, reductions
 from tape.tracing.trace import Shape, Symbol, Trace, Untraceable, as_array
 
 _FUNCTIONS = functions.FUNCTIONS | reductions.REDUCTIONS
-_METHODS = "all any argmax argmin argsort clip cumsum diagonal dot max mean min prod ravel repeat"
-_METHODS += " round squeeze std sum swapaxes take var"
+_NAMES = "all any argmax argmin argsort clip cumsum diagonal dot max mean min prod ravel repeat"
+_METHODS = {*_NAMES.split(), "round", "squeeze", "std", "sum", "swapaxes", "take", "var"}
 _REDUCING: dict[Any, Any] = {np.add: np.sum, np.maximum: np.max, np.minimum: np.min}
 _REDUCING |= {np.multiply: np.prod, np.logical_or: np.any, np.logical_and: np.all}
 _REFLECTED = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv"}
@@ -153,7 +153,7 @@ class Traced(Symbol, NDArrayOperatorsMixin):
         return y
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METHODS.split():
+        if name in _METHODS:
             return functools.partial(getattr(np, name), self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy import ndarray
 
 from tape.kernels import Array, blas, elementary, entrywise, products, rows, workspace
 from tape.kernels.jit import inlined
@@ -17,52 +18,51 @@ from tape.tracing import primitives
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
 
 
-class Formula:
-    """An entrywise function of float arrays and numbers, which runs as one loop.
+def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]:
+    """A function of float arrays and numbers that runs as one loop. The first gives the dtype."""
+    loops: dict[int, Callable[..., None]] = {}
 
-    The first input is an array, and gives the dtype.
-    """
+    def function(x: Any, other: Any = None, *rest: Any) -> Array:
+        if type(x) is ndarray:
+            y = np.empty(x.shape, x.dtype)
+            if other is None:
+                (loops.get(1) or loop(1))(y.ravel(), x.ravel())
+                return y
+            is_alike = type(other) is ndarray and other.shape == y.shape
+            if is_alike and other.dtype is y.dtype and not rest:
+                (loops.get(2) or loop(2))(y.ravel(), x.ravel(), other.ravel())
+                return y
+        return in_general(x, *(() if other is None else (other,)), *rest)
 
-    def __init__(self, name: str, kernel: Any, twin: Callable[..., Any] | None = None) -> None:
-        self.py_func = kernel  # what the cache of kernels watches
-        self._loops: dict[int, Callable[..., None]] = {}
-        self.primitive = Primitive(name, self, _first_dtype, kernel, twin)
-        entrywise.define(self, inlined(kernel) if id(kernel) == id(twin) else kernel)
+    def loop(arity: int) -> Callable[..., None]:
+        return loops.setdefault(arity, entrywise.loop(kernel, arity))
 
-    def __call__(self, x: Any, *others: Any) -> Array:
-        if type(x) is not np.ndarray:
-            return self._in_general(x, others)
-        shape, dtype = x.shape, x.dtype
-        y = np.empty(shape, dtype)
-        flat: list[Any] = [y.ravel(), x.ravel()]
-        for other in others:
-            if type(other) is float:
-                flat.append(other)
-            elif type(other) is np.ndarray and other.shape == shape and other.dtype == dtype:
-                flat.append(other.ravel())
-            else:
-                return self._in_general(x, others)
-        if (loop := self._loops.get(len(others))) is None:
-            loop = self._loops[len(others)] = entrywise.loop(self.py_func, 1 + len(others))
-        loop(*flat)
+    def in_general(*given: Any) -> Array:
+        dtype, trace = given[0].dtype, deepest(given)
+        xs = [x.astype(dtype) if isinstance(x, Symbol) else np.asarray(x, dtype) for x in given]  # type: ignore[attr-defined]
+        if trace is not None:
+            return trace.apply(primitive, xs, {})  # type: ignore[no-any-return]
+        y = np.empty(primitives.common_shape(tuple(xs)), dtype)
+        flat = [
+            one
+            if type(one) is float
+            else (x if x.shape == y.shape else np.full(y.shape, x)).ravel()
+            for one, x in zip(given, xs, strict=True)
+        ]
+        loop(len(xs))(y.ravel(), *flat)
         return y
 
-    def _in_general(self, x: Any, others: tuple[Any, ...]) -> Array:
-        inputs = [
-            one.astype(x.dtype) if isinstance(one, Symbol) else np.asarray(one, x.dtype)  # type: ignore[attr-defined]
-            for one in (x, *others)
-        ]
-        if trace := deepest(inputs):
-            return trace.apply(self.primitive, inputs, {})  # type: ignore[no-any-return]
-        shape = primitives.common_shape(tuple(inputs))
-        return self(*[np.array(np.broadcast_to(one, shape)) for one in inputs])
+    primitive = Primitive(name, in_general, _first_dtype, kernel, twin)
+    function.py_func = kernel  # type: ignore[attr-defined]  # what the cache of kernels watches
+    entrywise.define(function, inlined(kernel) if twin is kernel else kernel)
+    return function
 
 
 def _first_dtype(*xs: Any) -> Form:
     return primitives.common_shape(xs), xs[0].dtype
 
 
-def formula(function: Callable[..., Any]) -> Formula:
+def formula(function: Callable[..., Any]) -> Callable[..., Array]:
     """Fuse a function of up to four inputs into one loop. It is also its own twin.
 
     It may use operators, other formulas and the NumPy functions of `kernels.entrywise`.
@@ -70,25 +70,30 @@ def formula(function: Callable[..., Any]) -> Formula:
     >>> formula(lambda x, a: np.where(x > 0, x, a * x))(np.float32([-2, 3]), 0.5).tolist()
     [-1.0, 3.0]
     """
-    return Formula(function.__name__.strip("_<>"), function, twin=function)
+    return _entrywise(function.__name__.strip("_<>"), function, twin=function)
 
 
-exp, tanh = Formula("exp", np.exp), Formula("tanh", np.tanh)
-sigmoid, softplus = Formula("sigmoid", elementary.sigmoid), Formula("softplus", elementary.softplus)
-erf = Formula("erf", elementary.erf)
-normal_cdf = Formula("normal_cdf", elementary.normal_cdf, lambda x: 0.5 + 0.5 * erf(x * 0.5**0.5))
+exp, tanh = _entrywise("exp", np.exp), _entrywise("tanh", np.tanh)
+sigmoid, softplus = (
+    _entrywise("sigmoid", elementary.sigmoid),
+    _entrywise("softplus", elementary.softplus),
+)
+erf = _entrywise("erf", elementary.erf)
+normal_cdf = _entrywise(
+    "normal_cdf", elementary.normal_cdf, lambda x: 0.5 + 0.5 * erf(x * 0.5**0.5)
+)
 
 
 def product(a: Any, b: Any, out: Any = None) -> Array:
     """a @ b for matrices of one dtype, or stacks of them. `out` offers memory for a matrix."""
-    if type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2:
-        return blas.product(a, b, out if type(out) is np.ndarray else None)
+    if type(a) is type(b) is ndarray and a.ndim == b.ndim == 2:
+        return blas.product(a, b, out if type(out) is ndarray else None)
     return primitives.matmul(a, b)  # type: ignore[no-any-return]
 
 
 def matvec(matrix: Any, x: Any) -> Array:
     """matrix @ x, with the least overhead. The caller has checked the sizes."""
-    if type(matrix) is not np.ndarray or type(x) is not np.ndarray:
+    if type(matrix) is not ndarray or type(x) is not ndarray:
         return x @ matrix.T  # type: ignore[no-any-return]
     y = np.empty(len(matrix), matrix.dtype)
     products.matvec(np.ascontiguousarray(matrix), x.ravel(), y)
@@ -97,7 +102,7 @@ def matvec(matrix: Any, x: Any) -> Array:
 
 def vecmat(x: Any, matrix: Any) -> Array:
     """x @ matrix, likewise."""
-    if type(matrix) is not np.ndarray or type(x) is not np.ndarray or x.size != len(matrix):
+    if type(matrix) is not ndarray or type(x) is not ndarray or x.size != len(matrix):
         return x @ matrix  # type: ignore[no-any-return]
     y = np.empty(matrix.shape[1], matrix.dtype)
     products.vecmat(x.ravel(), np.ascontiguousarray(matrix), y)
@@ -118,7 +123,7 @@ def add_product(a: Any, b: Any, out: Any) -> None:
 
 def take_rows(table: Any, ids: Any) -> Array:
     """A copy of table[ids]. NumPy would not tell us of traced ids into a plain table."""
-    if type(table) is type(ids) is np.ndarray:
+    if type(table) is type(ids) is ndarray:
         return table.take(ids, 0)
     return primitives.index(table, ids, key=(primitives.ARRAY,))  # type: ignore[no-any-return]
 
@@ -126,7 +131,7 @@ def take_rows(table: Any, ids: Any) -> Array:
 def total(x: Any, axes: Shape) -> Array:
     """The sum in float64, keeping its axes."""
     kept = x.shape[len(axes) :]
-    if type(x) is np.ndarray and axes[-1:] == (len(axes) - 1,) and math.prod(kept) > 1:
+    if type(x) is ndarray and axes[-1:] == (len(axes) - 1,) and math.prod(kept) > 1:
         sums = np.zeros((1,) * len(axes) + kept)  # as for a bias: whole rows are added up
         rows.add_up(x.ravel().reshape(-1, sums.size), sums.ravel())
         return sums
@@ -199,7 +204,7 @@ unset = Primitive("unset", np.empty, lambda shape, dtype: (shape, dtype))
 
 def empty(shape: Shape, like: Any, scratch: bool = False) -> Array:
     """An array for a kernel to fill, of the dtype and trace of `like`. No user sees `scratch`."""
-    if isinstance(like, Symbol):
+    if type(like) is not ndarray:
         return like.trace.apply(unset, (), {"shape": shape, "dtype": like.dtype})  # type: ignore[no-any-return]
     return workspace.empty(shape, like.dtype) if scratch else np.empty(shape, like.dtype)
 
@@ -222,7 +227,7 @@ def launch(function: Callable[..., None], *args: Any, writes: tuple[Any, ...]) -
 
     Take those from `empty`, so that they are traced whenever anything is.
     """
-    if type(writes[0]) is np.ndarray:
+    if type(writes[0]) is ndarray:
         function(*args)
         return
     arrays = {id(x): x for x in args if isinstance(x, np.ndarray | Symbol)}

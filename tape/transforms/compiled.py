@@ -147,7 +147,7 @@ class Recording:
     ) -> list[tuple[Any, Callable[..., None], list[Node]]]:
         """The gradients that Python hands on: to whom, how, and their nodes."""
         shares: list[Any] = [
-            (i, _add, [x.grad]) for i, x in fed.items() if isinstance(x, Tensor) and x.has_grad
+            (i, None, [x.grad]) for i, x in fed.items() if isinstance(x, Tensor) and x.has_grad
         ]
         for source, x in leaves.items():
             if x.rows:
@@ -168,9 +168,11 @@ class Recording:
         for source, region, shape, dtype, requires_grad in self._bindings:
             tensor: Any = args[source] if type(source) is int else source
             data = tensor.data
-            if data.shape != shape or data.dtype != dtype or tensor.requires_grad != requires_grad:
+            if tensor.requires_grad != requires_grad:
                 return False
             if data is not regions.arrays[region]:  # a copy made here is made again at each call
+                if data.shape != shape or data.dtype != dtype:
+                    return False
                 if regions is self._regions:  # which an earlier call's closure may need as it is
                     regions = regions.copy()
                 regions.point(region, np.asarray(data, order="C"))
@@ -201,9 +203,8 @@ class Recording:
             ys = [FINISHED.wrap(value) for value in values[:count]]
             if self._has_backward:
                 _exclusively(self, args, arena, regions)
-        arrays = iter(values[count:])
         for position, x in self._others:
-            ys.insert(position, x(next(arrays)) if callable(x) else copy.copy(x))
+            ys.insert(position, x(values.pop(count)) if callable(x) else copy.copy(x))
         return trees.rebuild(self._structure, iter(ys))
 
     def _record(
@@ -225,8 +226,9 @@ class Recording:
 
     def _run_backward(self, args: list[Any], arena: Array, regions: Regions) -> None:
         for source, region, shape, dtype in self._receivers:
-            grad = gradients.receiving(args[source] if type(source) is int else source)
-            if grad is not regions.arrays[region]:
+            known = regions.arrays[region]
+            grad = gradients.receiving(args[source] if type(source) is int else source, known)
+            if grad is not known:
                 if grad.shape != shape or grad.dtype != dtype:
                     raise RuntimeError(
                         "backward: a tensor changed shape or dtype after it was used"
@@ -234,7 +236,11 @@ class Recording:
                 regions.point(region, grad)
         self._plan.run(BACKWARD, arena, regions)
         for source, add, views in self._passed_on:
-            add(args[source] if type(source) is int else source, *[view(arena) for view in views])
+            x = args[source] if type(source) is int else source
+            if len(views) == 1:
+                x.accumulate(views[0](arena))
+            else:
+                add(x, views[0](arena), views[1](arena))
 
     def __str__(self) -> str:
         return f"{len(self._bindings)} tensors, {self._plan}"
@@ -256,10 +262,6 @@ def _stand_in(g: Recorder, x: Any, caller: Tape) -> Any:
 
 def _tensor(source: Any, args: list[Any]) -> Tensor:
     return args[source] if type(source) is int else source  # type: ignore[no-any-return]
-
-
-def _add(x: Tensor, dx: Array) -> None:
-    x.accumulate(dx)
 
 
 def _add_rows(x: Tensor, ids: Array, rows: Array) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
 import numpy as np
+from numpy import ndarray
 
 from tape import trees
 from tape.core import Tape, Tensor, validation
@@ -251,15 +252,16 @@ def _described(leaves: list[Any], structure: Any, user: Tape) -> tuple[list[Any]
     It depends on the very value of a switch or a name, so that a function may branch on those. A
     list of booleans is data.
     """
-    inputs, kinds, paths = [], list[Any](), None
+    inputs, paths = [], None
+    kinds: list[Any] = []
     for x in leaves:
         kind = type(x)
-        if issubclass(kind, Tensor):
-            data, wanted = x.data, validation.wants_gradient(user, x)
+        if kind is Tensor or issubclass(kind, Tensor):
+            data, wanted = x.data, x.requires_grad and validation.wants_gradient(user, x)
             kinds.append((Tensor, data.shape, data.dtype, wanted, wanted and x.is_leaf))
         elif kind is int or kind is float:
             kinds.append(kind)
-        elif kind is np.ndarray or issubclass(kind, (np.generic, np.memmap)):
+        elif kind is ndarray or issubclass(kind, (np.generic, np.memmap)):
             kinds.append((kind, x.shape, x.dtype))
         elif kind is bool and (paths := paths or trees.paths(structure))[len(kinds)][-1][0] is list:
             kinds.append(kind)

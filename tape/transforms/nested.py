@@ -94,7 +94,7 @@ class _Inner(StandIn):
         self._require_listed()
         return super().start()
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, *, fresh: bool = False) -> None:
+    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
         if self.requires_grad:
             self._require_listed()
         if self.trace.is_recording:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from typing import Any
 
@@ -10,6 +11,8 @@ from numpy.typing import ArrayLike
 
 from tape.core import Tape, Tensor, arrays, gradients
 from tape.kernels import Array
+
+_LIBRARIES = {"tape", "numpy", "numba", *sys.stdlib_module_names} - {"__main__"}
 
 
 class StandIn(Tensor):
@@ -43,7 +46,7 @@ class StandIn(Tensor):
             self.total = np.zeros_like(self.data)
         return self.total  # type: ignore[no-any-return]
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, *, fresh: bool = False) -> None:
+    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
         if not self.requires_grad:
             return
         if at is None:
@@ -76,7 +79,7 @@ def users_line(error: BaseException) -> tuple[str, str]:
     place = name = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("tape", "numpy", "numba"):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             place = f"{code.co_filename}, line {line}"
             if any(isinstance(frame.f_locals.get(x), Tape) for x in code.co_varnames[:2]):
                 name = code.co_name

@@ -1,9 +1,13 @@
 """What changes between calls is either seen, or refused with the line and the cure."""
 
 import copy
+import gc
+import pickle
 import subprocess
 import sys
 import threading
+import tracemalloc
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -313,3 +317,193 @@ def test_a_module_keeps_its_compiled_parts_and_each_copy_has_its_own():
     third.step(X)
     assert first.parameters()[1].grad.tolist() == [1]
     assert third.parameters()[1].grad.tolist() == [2]
+
+
+class Leaky(nn.Module):
+    def __init__(self):
+        self.w, self.leak, self.scales, self.mask = Tensor(2.0), 1.0, [1.0], np.ones(())
+
+    def forward(self, g):
+        return self.w * self.leak * self.scales[0] * self.mask
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "w", Tensor(1.0)),
+        lambda m: setattr(m, "leak", 0.5),
+        lambda m: m.scales.insert(0, 0.5),
+        lambda m: m.mask.fill(0.5),
+    ],
+)
+def test_a_change_to_a_module_that_was_called_is_seen(change):
+    module, runs = Leaky(), []
+    step = tape.compile(lambda g: (runs.append(1), module(g))[1])
+    module.leak = float("1.0")
+    assert [step().item(), step().item()] == [2, 2]
+    module.leak = float("1.0")  # another object, but the same number
+    step()
+    assert len(runs) == 1
+    change(module)
+    assert step().item() == 1
+
+
+def test_a_module_that_changes_at_every_call_is_pointed_out():
+    module = Leaky()
+    step = tape.compile(module)
+    with pytest.warns(UserWarning, match="recorded again at every call"):
+        for module.leak in range(1, 13):
+            assert step().item() == 2 * module.leak
+
+
+def test_a_copy_of_a_module_compiles_its_own_lambda():
+    class Squaring(nn.Module):
+        def __init__(self):
+            self.w = Tensor(2.0)
+            self.f = tape.compile(lambda g: self.w * self.w)
+
+    first = Squaring()
+    first.f()
+    second = copy.deepcopy(first)
+    second.w.data[...] = 5
+    assert (first.f().item(), second.f().item()) == (4, 25)
+
+
+def test_a_subclass_may_override_a_compiled_method():
+    class Base(nn.Module):
+        @tape.compile(backward=False)
+        def f(self, g):
+            return g.add(1, 2)
+
+    class Derived(Base):
+        def f(self):
+            return 10 * super().f().item()
+
+    derived = Derived()
+    assert [derived.f() for _ in range(3)] == [30, 30, 30]
+
+
+def test_a_shallow_copy_has_methods_of_its_own():
+    first = Model(0)
+    first.step(X)
+    second = copy.copy(first)
+    second.layer = nn.Linear(2, 1, rng=1)
+    assert second.step(X).item() == Model(1).step(X).item()
+
+
+@tape.compile(backward=False)
+def doubled(g, x):
+    return g.mul(x, 2)
+
+
+def test_a_function_at_the_top_of_a_module_pickles():
+    assert pickle.loads(pickle.dumps(doubled))(X).data.tolist() == [2, 4]
+
+
+def test_a_call_leaves_the_collector_as_it_was(w):
+    before, step = gc.get_threshold(), tape.compile(lambda g: g.sum(w))
+    step()
+    assert gc.get_threshold() == before
+
+
+def test_tensors_may_be_compared_and_ops_called_as_functions(w):
+    step = tape.compile(lambda g: g.sum(g.where(w > 3.5, tape.ops.tanh(g, w), 0)))
+    assert step().item() == pytest.approx(np.tanh(4))
+    w.data[...] = 5, 0
+    assert step().item() == pytest.approx(np.tanh(5))
+
+
+def test_a_kept_result_holds_the_first_calls_values(w):
+    kept = []
+    tape.compile(lambda g: (kept.append(w * 2), g.sum(w))[1])()
+    assert kept[0].data.tolist() == [6, 8]
+
+
+def test_a_marked_op_compiles(w):
+    step = tape.compile(lambda g, scale: g.sum(tape.op(cube)(g, w, scale * X)))
+    assert [step(scale).item() for scale in (1.0, 2.0)] == [155, 310]
+    assert w.grad.tolist() == [81, 288]
+
+
+def test_a_marked_op_may_draw_from_the_graphs_generator(w):
+    @tape.op
+    def shaken(g, x):
+        (x,) = g.operands(x)
+        noise = g.rng.random(x.shape, np.float32)
+        return g.record("shaken", x.data * noise, (x,), lambda dy: x.accumulate(noise * dy))
+
+    step = tape.compile(lambda g: g.sum(shaken(g, w)), rng=np.random.default_rng(0))
+    step(), step()
+    assert w.grad == pytest.approx(np.random.default_rng(0).random((2, 2), np.float32).sum(0))
+
+
+def test_a_marked_op_that_cannot_be_traced_is_named(w):
+    @tape.op
+    def opaque(g, x):
+        (x,) = g.operands(x)
+        return g.record("opaque", np.asarray(x.data) * 1, (x,), x.accumulate)
+
+    with pytest.raises(tape.CompileError, match=r"'opaque'.*np\.asarray"):
+        tape.compile(lambda g: g.sum(opaque(g, w)))()
+
+
+@pytest.mark.parametrize("mark", [tape.op, lambda op: op])
+def test_an_op_that_skips_operands_runs_on_the_plain_tape(mark, w):
+    @mark
+    def triple(g, x):
+        return g.record("triple", 3 * x.data, (x,), lambda dy: x.accumulate(3 * dy))
+
+    with pytest.warns(UserWarning, match="plain tape.*'triple'"):
+        tape.compile(lambda g: g.sum(triple(g, w)))()
+    assert w.grad.tolist() == [3, 3]
+
+
+def test_a_stopped_recording_leaves_no_stand_in_in_a_module(w):
+    class Stateful(nn.Module):
+        h = 1.0
+
+        def forward(self, g):
+            self.h = w * self.h
+            return g.sum(cube(g, self.h, X))
+
+    with pytest.warns(UserWarning, match="plain tape"):
+        assert tape.compile(Stateful())().item() == 155
+
+
+def test_long_chains_on_arguments_record_without_blowing_up(w):
+    def fn(g, s, ids):
+        alive = ids[0] != 0
+        for t in range(300):
+            s, alive = s * s * 0 + s, alive & (ids[t] != 0)
+        return g.sum(w * s * alive)
+
+    ids = np.ones((300, 2), int)
+    ids[200, 0] = 0
+    assert tape.compile(fn)(2.0, ids).item() == 8
+
+
+@pytest.mark.parametrize("kind", [Tensor, np.asarray])
+def test_indexing_a_table_at_each_step_costs_the_rows_used(kind, w):
+    table = kind(np.ones((20_000, 64), np.float32))
+    step = tape.compile(lambda g, ids: sum(g.sum(g.index(table, i)) for i in ids) * w[0])
+    tracemalloc.start()
+    try:
+        assert step(np.arange(30)).item() == 30 * 64 * 3
+        assert tracemalloc.get_traced_memory()[1] < 6 * 20_000 * 64 * 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_dropped_plan_is_freed_at_once(w):
+    step = tape.compile(lambda g, x: g.sum(g.dropout(x, 0.5)) * g.sum(w))
+    step(np.ones(100, np.float32))
+    (plan,) = step._plans.values()
+    arena = weakref.ref(plan.recording._arena)
+    del plan
+    gc.disable()
+    try:
+        for size in range(1, MOST_PLANS + 1):
+            step(np.ones(size, np.float32))
+        assert arena() is None
+    finally:
+        gc.enable()

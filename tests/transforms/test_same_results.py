@@ -1,5 +1,7 @@
 """A compiled function gives what the plain tape gives, call after call."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -245,3 +247,16 @@ def test_a_slope_that_alone_would_overflow_makes_no_nan(fn):
     tape.compile(fn)(z)
     assert np.isfinite(z.grad).all()
     Twins(fn, tolerance=1e-6)(Tensor(z.data))
+
+
+def test_long_sums_and_huge_values_keep_the_plain_tapes_numbers():
+    total = tape.compile(lambda g, x: g.sum(x, axis=0), backward=False)
+    assert total(np.full((200_000, 2), 0.1, np.float32)).data.tolist() == [20_000] * 2
+    normalised = tape.compile(lambda g, x: g.instance_norm(x), backward=False)
+    assert normalised(np.float32([1e20, 3e20])).data.tolist() == [-1, 1]
+
+
+def test_the_compiler_holds_no_ops_name():
+    folders = Path(tape.__file__).parent / "machine", Path(tape.__file__).parent / "transforms"
+    text = "".join(path.read_text("utf-8") for one in folders for path in one.glob("*.py"))
+    assert [op for op in ("lstm", "softmax", "sigmoid", "relu", "conv1d") if op in text] == []
