@@ -16,10 +16,12 @@ from tape.nn.metering import Meter
 from tape.nn.module import Module, members
 from tape.ops import checks
 from tape.sparse import SparseTensor
+from tape.viewing.columns import Table
+from tape.viewing.labels import escaped
 
 __all__ = ["MemoryReport", "Usage", "memory_report"]
 
-_INPUT, _PASSING, _TOTAL = "(input)", "(temporaries)", "(total)"
+_INPUT, _TEMPORARIES, _TOTAL = "(input)", "(temporaries)", "(total)"
 _ENOUGH = 1 << 24  # bytes of activations, beside which fixed costs no longer blur the growth
 
 
@@ -171,7 +173,7 @@ def _measure(meter: Meter, inputs: list[Any], training: bool) -> dict[str, Usage
         total = total._replace(activations=given + results, working=peak - results)
         return rows | {_TOTAL: total}
     held = total.activations - given + total.activation_gradients + total.working
-    rows[_PASSING] = Usage(working=max(peak - held, 0))
+    rows[_TEMPORARIES] = Usage(working=max(peak - held, 0))
     return rows | {_TOTAL: _sum(rows.values())}
 
 
@@ -208,12 +210,9 @@ def _table(heading: str, rows: dict[str, Usage], total: Usage, columns: Iterable
     shown = list(columns)
     lines = [[heading, *[titles[column] for column in shown], "total"]]
     for name, usage in [*rows.items(), ("total", total)]:
-        label = name if name.isprintable() else ascii(name)
-        lines.append([label, *[_size(usage[column]) for column in shown], _size(usage.total)])
-    first, *others = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in lines
-    )
+        sizes = [usage[column] for column in shown] + [usage.total]
+        lines.append([escaped(name), *map(_size, sizes)])
+    return Table("", lines, "<>" + ">" * len(shown)).text()
 
 
 def _size(count: int) -> str:

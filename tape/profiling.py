@@ -12,9 +12,9 @@ import numpy as np
 
 from tape.core import Entry, Operand, Tensor, Watcher, gradients, replay
 from tape.graph import Graph
-from tape.viewing.checkpoint import borrowed
 from tape.viewing.columns import Table
 from tape.viewing.labels import printable
+from tape.viewing.snapshot import restoring
 
 __all__ = ["Cost", "Profile", "profile"]
 
@@ -138,8 +138,8 @@ class _TimedGraph(Graph):
 
     def time_backward(self, loss: Tensor) -> None:
         costs, self.watcher = self.stopwatch.costs, None
-        deferring: dict[Tensor, str] = {}  # the op that put off each weight's gradient
-        with borrowed(self):
+        pending: dict[Tensor, str] = {}  # the op whose product waits in each weight's gradient
+        with restoring(self):
             self.start_backward(loss, None)
             for entry in reversed(list(self)):
                 start = perf_counter()
@@ -147,8 +147,8 @@ class _TimedGraph(Graph):
                 costs[entry.name].backward += perf_counter() - start
                 for x in entry.inputs:
                     if x in gradients.pending:
-                        deferring.setdefault(x, entry.name)
-            for weight, name in deferring.items():
+                        pending.setdefault(x, entry.name)
+            for weight, name in pending.items():
                 start = perf_counter()
                 gradients.current(weight)
                 costs[name].backward += perf_counter() - start

@@ -61,7 +61,7 @@ def test_a_composed_op_is_not_charged_for_its_parts(spend, monkeypatch):
     assert (costs["attention"].calls, costs["attention"].forward, costs["sum"].forward) == (1, 0, 5)
 
 
-def test_a_deferred_gradient_is_charged_to_its_op(spend, monkeypatch):
+def test_a_pending_gradient_is_charged_to_its_op(spend, monkeypatch):
     monkeypatch.setattr(blas, "add_product", lambda *_: spend(7))
     W = Tensor([[1.0]])
     costs = tape.profile(lambda g: g.sum(W @ (W @ [1.0])))

@@ -1,4 +1,4 @@
-"""Which op's backward is wrong: screen them all together, then try each suspect by itself."""
+"""Which op's backward is wrong: screen them all together, then check each suspect by itself."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import math
 import numpy as np
 
 from tape.checking import differences, kinks, mistakes
-from tape.checking.differences import Judgement, Ladder, Tolerance, Verdict
-from tape.checking.isolation import Isolated, Lens, Rerun, Values
+from tape.checking.differences import FiniteDifferences, Judgement, Tolerance, Verdict
+from tape.checking.isolation import Isolated, Perturbation, Rerun, Values
+from tape.checking.log import Call, RunLog
 from tape.checking.report import Finding
-from tape.checking.surface import Claim
-from tape.checking.trace import Call, Trace
+from tape.checking.scalar import Claim
 from tape.checking.whole import Backward
 from tape.kernels import Array
 
@@ -24,7 +24,7 @@ _ATTEMPTS = (
 )  # fmt: skip
 
 
-class Audit:
+class OpCheck:
     """The verdicts on the ops between the checked tensors and the outputs."""
 
     def __init__(self, run: Backward, tolerance: Tolerance, rng: np.random.Generator) -> None:
@@ -52,37 +52,37 @@ class Audit:
         step = differences.STEPS[differences.FIRST]
         try:
             up, down = (
-                Trace(run.problem, run.moved(number, run.point[number] + sign * shift)).values
+                RunLog(run.problem, run.moved(number, run.point[number] + sign * shift)).values
                 for sign in (1, -1)
             )
-            used = {i for call in run.calls for i in call.cues}
+            used = {i for call in run.calls for i in call.varying}
             direction = {i: differences.finite(up[i] - down[i]) / (2 * step) for i in used}
         except Exception:  # the nudge left the domain, or led down another branch
             return
         if run.calls and miss > 0:
             dys = {call.index: [run.gradients[i] for i in call.outputs] for call in run.calls}
-            lens = Lens({i: run.trace.values[i] for i in used}, direction, dys)
+            nudge = Perturbation({i: run.log.values[i] for i in used}, direction, dys)
             self._run = run
             share = miss / step / (2 * len(run.calls))
-            for call, found in self._screen(run.calls, lens, share=share).items():
+            for call, found in self._screen(run.calls, nudge, share=share).items():
                 if found.verdict is Verdict.WRONG:  # it matters, even if it is within tolerance
-                    self._try(call, lens, Tolerance(1e-3 * self._tolerance.relative, 0))
+                    self._recheck(call, nudge, Tolerance(1e-3 * self._tolerance.relative, 0))
 
     def _attempt(self, calls: list[Call], where: str, scaling: str, thorough: bool) -> None:
-        lens, decided = self._lens(calls, where, scaling), set()
-        for call, found in self._screen(calls, lens, thorough=thorough).items():
+        nudge, decided = self._perturbation(calls, where, scaling), set()
+        for call, found in self._screen(calls, nudge, thorough=thorough).items():
             verdict = found.verdict
             if verdict is Verdict.WRONG:
-                verdict = self._try(call, lens, self._tolerance)
+                verdict = self._recheck(call, nudge, self._tolerance)
             if verdict in (Verdict.RIGHT, Verdict.WRONG):
                 decided.add(call)
             elif verdict is Verdict.KINK and where == "here":
                 self.kinked.append(call)
         self.undecided = [call for call in self.undecided if call not in decided]
 
-    def _lens(self, calls: list[Call], where: str, scaling: str) -> Lens:
-        values, rng = self._run.trace.values, self._rng
-        point = {i: values[i] for call in calls for i in call.cues}
+    def _perturbation(self, calls: list[Call], where: str, scaling: str) -> Perturbation:
+        values, rng = self._run.log.values, self._rng
+        point = {i: values[i] for call in calls for i in call.varying}
         if where != "here":
             point = {i: differences.nearby(rng, x, where == "above") for i, x in point.items()}
         direction = {
@@ -93,69 +93,73 @@ class Audit:
             call.index: differences.weights_for(rng, [values[i] for i in call.outputs])
             for call in calls
         }
-        return Lens(point, direction, dys)
+        return Perturbation(point, direction, dys)
 
     def _screen(
-        self, calls: list[Call], lens: Lens, *, thorough: bool = False, share: float | None = None
-    ) -> dict[Call, Judgement]:
-        """Judge the ops along the lens's line. `share` is the least error that is of interest."""
-        rerun = functools.partial(Rerun, self._run.problem, self._run.trace, calls)
-        start = rerun(lens.point, complete=True)
-        twins = rerun(lens.point, complete=True).ops if thorough else {}
-        rise = lens.rises(rerun, start, calls)
-        lines: list[tuple[Call, Claim, Ladder, Finding | None]] = []
+        self, calls: list[Call], nudge: Perturbation, *, thorough: bool = False,
+        share: float | None = None,
+    ) -> dict[Call, Judgement]:  # fmt: skip
+        """Judge the ops along one line. `share` is the least error that is of interest."""
+        rerun = functools.partial(Rerun, self._run.problem, self._run.log, calls)
+        start = rerun(nudge.point, complete=True)
+        twins = rerun(nudge.point, complete=True).ops if thorough else {}
+        rise = nudge.rises(rerun, start, calls)
+        lines: list[tuple[Call, Claim, FiniteDifferences, Finding | None]] = []
         for call in calls:  # every closure first, before another run can disturb what they saved
             if op := start.ops.get(call.index):
-                gradients = self._backward(call, lens, op, twins.get(call.index))
-                ladder = Ladder(functools.partial(rise, call), lens.noise(call, op, gradients))
-                flaw = mistakes.not_finite(call, lens.point, gradients) if op.is_finite() else None
-                lines.append((call, lens.claim(gradients), ladder, flaw))
+                gradients = self._backward(call, nudge, op, twins.get(call.index))
+                noise = nudge.noise(call, op, gradients)
+                numeric = FiniteDifferences(functools.partial(rise, call), noise)
+                flaw = mistakes.not_finite(call, nudge.point, gradients) if op.is_finite() else None
+                lines.append((call, nudge.claim(gradients), numeric, flaw))
         judgements = {}
-        for call, claim, ladder, flaw in lines:
+        for call, claim, numeric, flaw in lines:
             if not math.isfinite(claim.slope):
-                self._add(call, flaw if flaw and ladder.has_slope(claim.unit) else None)
+                self._add(call, flaw if flaw and numeric.has_slope(claim.unit) else None)
             elif share is None:
-                judgements[call] = ladder.judge(*claim, self._tolerance)
+                judgements[call] = numeric.judge(*claim, self._tolerance)
             else:
-                judgements[call] = ladder.judge(claim.slope, share, claim.unit, Tolerance(1, 0))
+                judgements[call] = numeric.judge(claim.slope, share, claim.unit, Tolerance(1, 0))
         return judgements
 
-    def _backward(self, call: Call, lens: Lens, op: Isolated, twin: Isolated | None) -> Values:
+    def _backward(
+        self, call: Call, nudge: Perturbation, op: Isolated, twin: Isolated | None
+    ) -> Values:
         """The op's gradients. A twin, as a closure may be good for one call only, does the same
         on gradients that are not clear: some mistakes spoil nothing until a value is used twice."""
-        effect = op.backward(lens.dys[call.index])
+        effect = op.backward(nudge.dys[call.index])
         if twin is not None:
             start = {
                 i: differences.signs(self._rng, dx.shape) * (differences.norm([dx]) or 1.0)
                 for i, dx in effect.gradients.items()
             }
-            after = twin.backward(lens.dys[call.index], start).gradients
-            self._add(call, mistakes.in_manners(call, effect, start, after))
+            after = twin.backward(nudge.dys[call.index], start).gradients
+            self._add(call, mistakes.side_effects(call, effect, start, after))
         return effect.gradients
 
-    def _try(self, call: Call, lens: Lens, tolerance: Tolerance) -> Verdict:
+    def _recheck(self, call: Call, nudge: Perturbation, tolerance: Tolerance) -> Verdict:
         if (earlier := self._found.get(self._key(call))) and len(earlier.repeats) >= 2:
-            self._add(call, earlier)  # in a long loop, three trials of one line are enough
+            self._add(call, earlier)  # in a long loop, three rechecks of one line are enough
             return Verdict.WRONG
-        trial = mistakes.Trial(self._run, call, lens, tolerance, self._rng)
-        self._add(call, trial.finding)
-        return trial.verdict
+        recheck = mistakes.Recheck(self._run, call, nudge, tolerance, self._rng)
+        self._add(call, recheck.finding)
+        return recheck.verdict
 
     def _check_tiny_inputs(self) -> None:
         """Steps in proportion to a tiny input may vanish beside the op's other terms."""
-        values, cleared = self._run.trace.values, set(self._run.calls) - set(self.undecided)
+        values, cleared = self._run.log.values, set(self._run.calls) - set(self.undecided)
         calls = [
             call
             for call in self._run.calls
             if call in cleared
             and self._key(call) not in self._found
-            and any(differences.typical(values[i]) < 1e-3 for i in call.cues)
+            and any(differences.typical(values[i]) < 1e-3 for i in call.varying)
         ]
         if calls:
-            lens = self._lens(calls, "here", "unit")
-            for call, found in self._screen(calls, lens).items():
+            nudge = self._perturbation(calls, "here", "unit")
+            for call, found in self._screen(calls, nudge).items():
                 if found.verdict is Verdict.WRONG:
-                    self._try(call, lens, self._tolerance)
+                    self._recheck(call, nudge, self._tolerance)
 
     def _check_kinks(self) -> None:
         """An op that is right near a kink is free in its choice of slope there, within limits."""
@@ -166,11 +170,11 @@ class Audit:
         ]
         if not calls:
             return
-        lens = self._lens(calls, "here", "own")
-        for call, finding in kinks.outside_their_sides(self._run, calls, lens, self._rng):
+        nudge = self._perturbation(calls, "here", "own")
+        for call, finding in kinks.outside_their_sides(self._run, calls, nudge, self._rng):
             self._add(call, finding)
-        lens.direction = {i: kinks.keeping_ties(x) for i, x in lens.point.items()}
-        for call, found in self._screen(calls, lens).items():
+        nudge.direction = {i: kinks.keeping_ties(x) for i, x in nudge.point.items()}
+        for call, found in self._screen(calls, nudge).items():
             if found.verdict is Verdict.WRONG:
                 self._add(call, kinks.unshared_tie(call, found))
 

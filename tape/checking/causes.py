@@ -6,15 +6,15 @@ import numpy as np
 
 from tape.checking import differences, mistakes
 from tape.checking.isolation import Rerun
+from tape.checking.log import Call, RunLog, same
 from tape.checking.report import Finding, subscript
-from tape.checking.trace import Call, Trace, same
 from tape.checking.whole import Backward
 from tape.kernels import Array
 
 _MOST_CUTS = 3
 
 
-def unrepeatable(first: Trace, second: Trace) -> Finding | None:
+def unrepeatable(first: RunLog, second: RunLog) -> Finding | None:
     """Two runs at one point must agree, but for rounding, or differences mean nothing."""
 
     def alike(a: Array, b: Array) -> bool:
@@ -36,25 +36,25 @@ def unrepeatable(first: Trace, second: Trace) -> Finding | None:
     return Finding("not deterministic", message.format(""))
 
 
-def unusable_output(trace: Trace) -> Finding | None:
+def unusable_output(log: RunLog) -> Finding | None:
     """An infinite entry, such as a banned class, is left out. A NaN is never passed over."""
-    for position, y in enumerate(trace.results):
+    for position, y in enumerate(log.results):
         if np.isnan(y).any():
-            which = "The output" if len(trace.results) == 1 else f"Output {position}"
+            which = "The output" if len(log.results) == 1 else f"Output {position}"
             where = f" at {subscript(np.argwhere(np.isnan(y))[0].tolist())}" if y.ndim else ""
             message = f"{which} is NaN{where}, so there is no gradient to check."
-            if (call := _source_of_nan(trace, trace.number(trace.outputs[position]))) is None:
+            if (call := _source_of_nan(log, log.number(log.outputs[position]))) is None:
                 return Finding("NaN", message)
             return call.finding("NaN", f"{message} This is the first op on its way to give a NaN.")
-    if not any(np.isfinite(y).any() for y in trace.results):
+    if not any(np.isfinite(y).any() for y in log.results):
         return Finding("nothing checked", "The output has no finite entry, so nothing was checked.")
     return None
 
 
-def _source_of_nan(trace: Trace, number: int | None) -> Call | None:
+def _source_of_nan(log: RunLog, number: int | None) -> Call | None:
     source, wanted = None, {number}
-    for call in reversed(trace.calls):
-        if any(i in wanted and np.isnan(trace.values[i]).any() for i in call.outputs):
+    for call in reversed(log.calls):
+        if any(i in wanted and np.isnan(log.values[i]).any() for i in call.outputs):
             source, wanted = call, set(call.inputs)
     return source
 
@@ -64,11 +64,11 @@ def not_finite(run: Backward, number: int) -> list[Finding]:
     calls, gradients, spoiled = run.calls, run.gradients, {number}
     if not calls:
         return []
-    values = {i: x.copy() for i, x in enumerate(run.trace.values)}
-    rerun = Rerun(run.problem, run.trace, calls, values, complete=True)
+    values = {i: x.copy() for i, x in enumerate(run.log.values)}
+    rerun = Rerun(run.problem, run.log, calls, values, complete=True)
     findings = {}
     for call in reversed(calls):  # in the order of the forward pass
-        if spoiled.isdisjoint(call.cues) or call.index not in rerun.ops:
+        if spoiled.isdisjoint(call.varying) or call.index not in rerun.ops:
             continue
         if arriving := [i for i in call.outputs if not np.isfinite(gradients[i]).all()]:
             spoiled.update(arriving)
@@ -82,16 +82,16 @@ def not_finite(run: Backward, number: int) -> list[Finding]:
 
 def cuts(run: Backward, number: int, shift: Array) -> list[Finding]:
     """The places where something that the tape takes for a constant moves with a checked tensor."""
-    trace, name = run.trace, run.problem.names[number]
+    log, name = run.log, run.problem.names[number]
     try:
-        other = Trace(run.problem, run.moved(number, run.point[number] + shift))
+        other = RunLog(run.problem, run.moved(number, run.point[number] + shift))
     except Exception:  # the nudge left the domain
         return []
-    moved = {i for i, pair in enumerate(zip(trace.values, other.values, strict=False))
+    moved = {i for i, pair in enumerate(zip(log.values, other.values, strict=False))
              if not same(*pair)}  # fmt: skip
-    needed = {trace.number(y) for y in trace.outputs}
+    needed = {log.number(y) for y in log.outputs}
     findings = {}
-    for call, twin in reversed(list(zip(trace.calls, other.calls, strict=False))):
+    for call, twin in reversed(list(zip(log.calls, other.calls, strict=False))):
         if needed.isdisjoint(call.outputs):
             continue
         needed.update(call.inputs)

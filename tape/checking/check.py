@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from tape.checking import causes, differences, kinks
-from tape.checking.blame import Audit
+from tape.checking.blame import OpCheck
 from tape.checking.differences import Tolerance
-from tape.checking.loans import Loans
-from tape.checking.problem import Probe, Problem
+from tape.checking.log import RunLog
+from tape.checking.problem import Float64Graph, Problem
+from tape.checking.promotion import Promotion
 from tape.checking.report import Finding, GradientError, Report
-from tape.checking.trace import Trace
 from tape.checking.whole import Backward, Comparison
 from tape.ops import checks
+from tape.viewing.labels import counted
 
 _REPEATS = 8  # more runs at the same point, since two flips of a coin often agree
 
@@ -49,8 +50,12 @@ def gradcheck(
     )
     max_entries = checks.whole_number("gradcheck", "max_entries", max_entries, least=0)
     seed = checks.whole_number("gradcheck", "seed", seed, least=0)
-    with Loans() as loans, np.errstate(all="ignore"):
-        report = _check(Problem(fn, inputs, params, seed, loans), tolerance, max_entries)
+    promotion = Promotion()
+    try:
+        with np.errstate(all="ignore"):
+            report = _check(Problem(fn, inputs, params, seed, promotion), tolerance, max_entries)
+    finally:
+        promotion.undo()
     if not report.passed:
         raise GradientError(report)
     return report
@@ -58,27 +63,28 @@ def gradcheck(
 
 def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
     # This first run meets the tensors that fn closes over; only later ones are all in float64.
-    problem.run(Probe(problem, check_domains=True), problem.point)
-    earlier, trace = Trace(problem, problem.point), Trace(problem, problem.point)
-    obstacle = causes.unrepeatable(earlier, trace) or trace.overwritten
-    if obstacle := obstacle or causes.unusable_output(trace):
+    problem.run(Float64Graph(problem, check_domains=True), problem.point)
+    earlier, log = RunLog(problem, problem.point), RunLog(problem, problem.point)
+    obstacle = causes.unrepeatable(earlier, log) or log.overwritten
+    if obstacle := obstacle or causes.unusable_output(log):
         return Report(findings=(obstacle,))
 
     rng = np.random.default_rng([problem.seed, 1])  # unrelated to the function's own noise
-    run = Backward(problem, trace, differences.weights_for(rng, trace.results))
+    run = Backward(problem, log, differences.weights_for(rng, log.results))
     by_entry = sum(x.size for x in problem.point) <= max_entries
     comparisons = [Comparison(run, i, tolerance, by_entry, rng) for i in range(len(problem.point))]
-    audit = Audit(run, tolerance, rng)
+    per_op = OpCheck(run, tolerance, rng)
     wrong = [one for one in comparisons if one.is_wrong]
-    findings = _explain(wrong, audit) if wrong else audit.findings or _unchecked(comparisons, audit)
+    findings = _explain(wrong, per_op) if wrong else per_op.findings
+    findings = findings or _unchecked(comparisons, per_op)
     for _ in range(_REPEATS if findings or by_entry else 1):
-        if obstacle := causes.unrepeatable(earlier, Trace(problem, problem.point)):
+        if obstacle := causes.unrepeatable(earlier, RunLog(problem, problem.point)):
             return Report(findings=(obstacle,))
     rows = tuple(one.row for one in comparisons)
-    return Report(rows, tuple(findings), tuple(_notes(run, comparisons, audit)))
+    return Report(rows, tuple(findings), tuple(_notes(run, comparisons, per_op)))
 
 
-def _explain(wrong: list[Comparison], audit: Audit) -> list[Finding]:
+def _explain(wrong: list[Comparison], per_op: OpCheck) -> list[Finding]:
     """The reasons for wrong gradients. There is always at least one."""
     findings = []
     for one in wrong:
@@ -86,20 +92,20 @@ def _explain(wrong: list[Comparison], audit: Audit) -> list[Finding]:
             findings += causes.not_finite(one.run, one.number)
     finite = [one for one in wrong if one.is_finite]
     for one in finite:
-        if not audit.findings:
-            audit.follow(one.run, one.number, *one.line())
-    findings += audit.findings
+        if not per_op.findings:
+            per_op.follow(one.run, one.number, *one.line())
+    findings += per_op.findings
     if not findings:
         for one in finite:
             findings += causes.cuts(one.run, one.number, one.line()[0])
     if not findings and finite and finite[0].is_right_nearby():
-        findings = kinks.hidden(audit.kinked)
+        findings = kinks.hidden(per_op.kinked)
     distinct = {(finding.op, finding.places): finding for finding in reversed(findings)}
     ordered = sorted(distinct.values(), key=lambda finding: -(finding.position or 0))
     return ordered or [causes.unexplained(wrong[0].row.name)]
 
 
-def _unchecked(comparisons: list[Comparison], audit: Audit) -> list[Finding]:
+def _unchecked(comparisons: list[Comparison], per_op: OpCheck) -> list[Finding]:
     """Nothing was found wrong, which is only a pass if something was found right."""
     if all(one.row.status == "unused" for one in comparisons):
         message = (
@@ -108,44 +114,40 @@ def _unchecked(comparisons: list[Comparison], audit: Audit) -> list[Finding]:
         )
         return [Finding("nothing checked", message)]
     hidden = [one.row.name for one in comparisons if not one.is_resolved and one.is_used]
-    if hidden and audit.undecided:
+    if hidden and per_op.undecided:
         message = (
             f"Nothing could be checked for {', '.join(hidden)}: rounding or the edge of a domain "
             "hides this op's slope at every step. Check at values of a more moderate size."
         )
-        return [audit.undecided[0].finding("nothing checked", message)]
+        return [per_op.undecided[0].finding("nothing checked", message)]
     return []
 
 
-def _notes(run: Backward, comparisons: list[Comparison], audit: Audit) -> list[str]:
+def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> list[str]:
     rows = [one.row for one in comparisons]
     by_entry, ops = rows[0].method == "entries", len(run.calls)
-    entries = _counted(sum(row.entries for row in rows), "entry", "entries")
-    alone = _counted(ops, "op", "ops")
-    if audit.undecided:
-        alone = f"{ops - len(audit.undecided)} of {alone}"
+    entries = counted(sum(row.entries for row in rows), "entry", "entries")
+    alone = counted(ops, "op", "ops")
+    if per_op.undecided:
+        alone = f"{ops - len(per_op.undecided)} of {alone}"
     how = "one by one" if by_entry else "along random directions"
     notes = [f"Checked {entries} {how}, and {alone} in isolation."]
     if sum(dy.size for dy in run.weights) > 1:
         notes.append("The gradients shown are those of a randomly weighted sum of the outputs.")
-    if infinite := sum(int(np.isinf(y).sum()) for y in run.trace.results):
-        notes.append(f"Left out {_counted(infinite, 'infinite output', 'infinite outputs')}.")
+    if infinite := sum(int(np.isinf(y).sum()) for y in run.log.results):
+        notes.append(f"Left out {counted(infinite, 'infinite output', 'infinite outputs')}.")
     for row in rows:
         if row.kinks:
-            which = _counted(row.kinks, "entry", "entries") if by_entry else "some entries"
+            which = counted(row.kinks, "entry", "entries") if by_entry else "some entries"
             notes.append(f"{row.name} has {which} at a kink, checked a little way off instead.")
         if row.unresolved:
-            which = _counted(row.unresolved, "entry", "entries") if by_entry else "entries"
+            which = counted(row.unresolved, "entry", "entries") if by_entry else "entries"
             notes.append(f"{row.name} has {which} whose slope finite differences cannot resolve.")
-    if audit.kinked and any(row.kinks for row in rows):
-        kinked = [f"{call.name} (entry {call.position})" for call in audit.kinked[::-1]]
+    if per_op.kinked and any(row.kinks for row in rows):
+        kinked = [f"{call.name} (entry {call.position})" for call in per_op.kinked[::-1]]
         notes.append(f"At a kink: {', '.join(kinked[:5])}{', ...' * (len(kinked) > 5)}.")
-    if audit.findings and not any(one.is_wrong for one in comparisons):
+    if per_op.findings and not any(one.is_wrong for one in comparisons):
         notes.append(
             "This function's gradients are right despite the mistake; another's may not be."
         )
     return notes
-
-
-def _counted(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"

@@ -1,8 +1,8 @@
 """Judging a claimed slope by finite differences, whatever the scale, and telling kinks from bugs.
 
 No one step suits every function: a large one feels curvature and crosses kinks, and a small one
-drowns in rounding. So there is a ladder of steps. A claim is right as soon as one precise rung
-confirms it, which is usually the first. It is wrong only where three rungs agree on another value.
+drowns in rounding. So there is a series of steps. A claim is right as soon as one precise step
+confirms it, which is usually the first. It is wrong only where three steps agree on another value.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tape.kernels import Array
+from tape.viewing import labels
 
-_RATIO = 7.3  # no power of two, or rounding errors would repeat from rung to rung
-STEPS = tuple(0.07 / _RATIO**rung for rung in range(14))  # relative to the size of an entry
+_RATIO = 7.3  # no power of two, or rounding errors would repeat from step to step
+STEPS = tuple(0.07 / _RATIO**k for k in range(14))  # relative to the size of an entry
 FIRST = 5  # 3.4e-6, near the cube root of EPSILON, where curvature and rounding balance
 EPSILON = float(np.finfo(np.float64).eps)
 _ROUNDING = 4  # a margin on the estimated rounding error
@@ -45,38 +46,38 @@ class Judgement(NamedTuple):
     allowance: float  # how far from it the claim may lie
 
     @property
-    def strain(self) -> float:
+    def error_ratio(self) -> float:
         """The error as a share of what is allowed."""
         miss = abs(self.claim - self.estimate)
         return miss / self.allowance if self.allowance > 0 else float(miss > 0)
 
 
-class _Rung(NamedTuple):
+class _Difference(NamedTuple):
     slope: float  # the central difference
     gap: float  # the slope on the right less that on the left
     floor: float  # how much of either may be rounding
 
 
-class Ladder:
+class FiniteDifferences:
     """The differences along one line. `rise(t)` is f(x + t·v) − f(x), rounded by about `noise`."""
 
     def __init__(self, rise: Callable[[float], float], noise: float) -> None:
         self._rise, self._noise = functools.cache(rise), _ROUNDING * noise
 
-    def rung(self, k: int) -> _Rung:
+    def difference(self, k: int) -> _Difference:
         step = STEPS[k]
         up, down = self._rise(step), self._rise(-step)
-        return _Rung((up - down) / (2 * step), (up + down) / step, self._noise / step)
+        return _Difference((up - down) / (2 * step), (up + down) / step, self._noise / step)
 
     def judge(self, claim: float, size: float, unit: float, tolerance: Tolerance) -> Judgement:
         """Errors are relative to `size`. A step of 1 moves the entries by about `unit`."""
         allowed = tolerance.relative * size + tolerance.absolute * unit
         negligible = _NEGLIGIBLE * min(unit, 1)
-        first = self.rung(FIRST)
+        first = self.difference(FIRST)
         up, down = range(FIRST - 1, -1, -1), range(FIRST + 1, len(STEPS))
         is_noisy = abs(first.slope - claim) <= first.floor and first.floor > allowed
         for k in (FIRST, *up, *down) if is_noisy else (FIRST, *down, *up):
-            slope, gap, floor = self.rung(k)
+            slope, gap, floor = self.difference(k)
             if abs(slope - claim) <= allowed + floor and floor <= max(allowed, negligible):
                 # Curvature opens a gap too, but that one closes with the step.
                 is_small = abs(gap) <= 1e-3 * size + 4 * floor
@@ -93,42 +94,42 @@ class Ladder:
         found = self.judge(0.0, 0.0, unit, Tolerance(0, 0))
         return found.verdict in (Verdict.RIGHT, Verdict.WRONG)
 
-    def _next(self, k: int) -> _Rung:
-        return self.rung(min(k + 1, len(STEPS) - 1))
+    def _next(self, k: int) -> _Difference:
+        return self.difference(min(k + 1, len(STEPS) - 1))
 
     def _is_kink(self, k: int) -> bool:
-        """Whether three rungs show one gap between the slopes, or one jump in the value."""
-        rungs = [self.rung(k + i) for i in range(3)]
-        gaps = [rung.gap for rung in rungs]
+        """Whether three steps show one gap between the slopes, or one jump in the value."""
+        three = [self.difference(k + i) for i in range(3)]
+        gaps = [one.gap for one in three]
         jumps = [gap * STEPS[k + i] for i, gap in enumerate(gaps)]
-        if abs(gaps[2]) > 10 * rungs[2].floor and _alike(gaps, 0.2):
+        if abs(gaps[2]) > 10 * three[2].floor and _alike(gaps, 0.2):
             return True
-        return abs(gaps[2]) > 1e3 * rungs[2].floor and _alike(jumps, 1e-3)
+        return abs(gaps[2]) > 1e3 * three[2].floor and _alike(jumps, 1e-3)
 
     def _is_plainly_wrong(self, claim: float, allowed: float) -> bool:
-        """The usual bug, for which a few rungs do: one far down rules out fine detail."""
+        """The usual bug, for which a few steps do: one far down rules out fine detail."""
         slope, error = self._estimate(FIRST)
         miss = abs(slope - claim)
         if not (miss > 1e3 * error + allowed and abs(slope) > 1e3 * error):
             return False
         sharp = [k for k in range(FIRST + 2, len(STEPS)) if self._noise / STEPS[k] < miss / 10]
-        return abs(self.rung(max(sharp, default=FIRST)).slope - slope) < miss / 3
+        return abs(self.difference(max(sharp, default=FIRST)).slope - slope) < miss / 3
 
     def _estimate(self, k: int) -> tuple[float, float]:
-        """The slope from three rungs, and a bound on its error from all the ways they differ."""
-        a, b, c = (self.rung(k + i) for i in range(3))
+        """The slope from three steps, and a bound on its error from all the ways they differ."""
+        a, b, c = (self.difference(k + i) for i in range(3))
         scatter = abs(a.slope - b.slope) + abs(b.slope - c.slope)
         return b.slope, scatter + abs(b.gap - a.gap / _RATIO) + b.floor
 
     def _is_settled(self, k: int) -> bool:
-        """Whether three rungs tend to a limit. Over too steep or chaotic a function, they grow."""
-        rungs = [self.rung(k + i) for i in range(3)]
-        a, b, c = (abs(rung.slope) + abs(rung.gap) for rung in rungs)
+        """Whether three steps tend to a limit. Over too steep or chaotic a function, they grow."""
+        three = [self.difference(k + i) for i in range(3)]
+        a, b, c = (abs(one.slope) + abs(one.gap) for one in three)
         is_rounding = c * STEPS[k + 2] <= min(6 * self._noise, 1e-6)
-        return is_rounding or a >= 3 * b >= 9 * c or _alike([rung.slope for rung in rungs], 0.1)
+        return is_rounding or a >= 3 * b >= 9 * c or _alike([one.slope for one in three], 0.1)
 
     def _weigh(self, claim: float, allowed: float, resolution: float) -> Judgement:
-        """No single rung was decisive, so set the evidence for the claim against the rest."""
+        """No single step was decisive, so set the evidence for the claim against the rest."""
         rises = [abs(self._rise(sign * step)) for step in STEPS for sign in (1, -1)]
         grain = min((rise for rise in rises if 0 < rise < math.inf), default=_ROUNDING * EPSILON)
         confirming, refuting = [], []
@@ -162,11 +163,7 @@ def finite(x: Array) -> Array:
 
 def norm(arrays: Iterable[Array]) -> float:
     """The Euclidean norm of all their finite entries together, without overflow or underflow."""
-    parts = []
-    for x in map(finite, arrays):
-        if top := float(np.abs(x).max(initial=0)):
-            parts.append(top * math.sqrt(np.square(x / top).sum()))
-    return math.hypot(*parts)
+    return math.hypot(*[labels.norm(finite(x)) for x in arrays])
 
 
 def inner(weights: Array, x: Array) -> float:

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape.checking import differences
-from tape.checking.problem import Probe, Problem, as_tuple
-from tape.checking.surface import Claim, claim_along
-from tape.checking.trace import Call, Trace, same
+from tape.checking.log import Call, RunLog, same
+from tape.checking.problem import Float64Graph, Problem, as_tuple
+from tape.checking.scalar import Claim, claim_along
 from tape.core import Operand, Tensor, gradients
 from tape.kernels import Array
 
-Values = dict[int, Array]  # by the numbers of a trace
+Values = dict[int, Array]  # by the numbers of a log
 
 
 class _Finished(BaseException):
@@ -59,7 +59,7 @@ class Isolated:
     def backward(self, dys: list[Array], start: Values | None = None) -> Effect:
         """Run the closure, once, on gradients that are clear or that hold `start`."""
         pairs = zip(self._call.inputs, self._inputs, strict=True)
-        live = {number: x for number, x in pairs if number in self._call.cues}
+        live = {number: x for number, x in pairs if number in self._call.varying}
         with gradients.lock:
             for x, values in self._seen:
                 x.data = values
@@ -79,7 +79,7 @@ class Isolated:
         return effect
 
 
-class Rerun(Probe):
+class Rerun(Float64Graph):
     """A run in which the ops of `calls` read `values` in place of their inputs.
 
     It stops after the last of them, unless it is to be `complete`. It must be if closures are to
@@ -87,19 +87,19 @@ class Rerun(Probe):
     """
 
     def __init__(
-        self, problem: Problem, trace: Trace, calls: list[Call], values: Values,
+        self, problem: Problem, log: RunLog, calls: list[Call], values: Values,
         complete: bool = False,
     ) -> None:  # fmt: skip
         super().__init__(problem)
         self.ops: dict[int, Isolated] = {}  # by call index; one that could not run is missing
-        self._trace, self._values = trace, values
+        self._log, self._values = log, values
         self._wanted = {call.index for call in calls}
-        self._last = len(trace.calls) - 1 if complete else max(self._wanted)
+        self._last = len(log.calls) - 1 if complete else max(self._wanted)
         self._tensors = list(problem.tensors)
         self._index, self._asks = 0, 0  # the next call, and its `operands` calls so far
         self._swapped: list[tuple[Tensor, Array]] = []
         with contextlib.suppress(_Finished, Exception):  # a nudge may leave an op's domain
-            problem.run(self, self._start(trace.values[: len(self._tensors)]))
+            problem.run(self, self._start(log.values[: len(self._tensors)]))
 
     def _start(self, point: list[Array]) -> list[Array]:
         return point
@@ -116,8 +116,8 @@ class Rerun(Probe):
 
     def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
         result = super().record(name, value, inputs, backward)
-        call, outputs = self._trace.calls[self._index], as_tuple(result)
-        shapes = [self._trace.values[number].shape for number in call.outputs]
+        call, outputs = self._log.calls[self._index], as_tuple(result)
+        shapes = [self._log.values[number].shape for number in call.outputs]
         if name != call.name or shapes != [y.shape for y in outputs]:
             raise _Finished  # the function has taken another branch
         if self._index in self._wanted and _unchanged(call, inputs):
@@ -135,11 +135,11 @@ class Rerun(Probe):
         return result
 
     def _handed_on(self, number: int, computed: Array) -> Array:
-        return self._trace.values[number].copy()
+        return self._log.values[number].copy()
 
     def _nudge(self) -> None:
         if self._index in self._wanted:
-            for number, cue in self._trace.calls[self._index].cues.items():
+            for number, cue in self._log.calls[self._index].varying.items():
                 if cue == self._asks:
                     x = self._tensors[number]
                     self._swapped.append((x, x.data))
@@ -164,18 +164,18 @@ class EarlyRerun(Rerun):
 
 
 def _unchanged(call: Call, inputs: tuple[Tensor, ...]) -> bool:
-    """Whether the op's constants are as traced. If not, the op is not to answer for the rise."""
+    """Whether the op's constants are as logged. If not, the op is not to answer for the rise."""
     return all(same(inputs[slot].data, values) for slot, values in call.constants.items())
 
 
-class Lens:
-    """A way to look at ops: the `point` that they read, the dy of each, and a line of nudges."""
+class Perturbation:
+    """The `point` that ops read, the `direction` in which it is nudged, and the dy of each op."""
 
     def __init__(self, point: Values, direction: Values, dys: dict[int, list[Array]]) -> None:
         self.point, self.direction, self.dys = point, direction, dys
 
     def inputs(self, call: Call) -> Values:
-        return {number: self.point[number] for number in call.cues}
+        return {number: self.point[number] for number in call.varying}
 
     def claim(self, gradients: Values) -> Claim:
         return claim_along(list(gradients.values()), [self.direction[i] for i in gradients])
@@ -183,7 +183,7 @@ class Lens:
     def noise(self, call: Call, op: Isolated, gradients: Values) -> float:
         """The rounding error of the op's weighted sum, from its results and from its inputs."""
         felt = [dy * y for dy, y in zip(self.dys[call.index], op.results, strict=True)]
-        felt += [gradients[number] * self.point[number] for number in call.cues]
+        felt += [gradients[number] * self.point[number] for number in call.varying]
         return call.epsilon * differences.norm(felt)
 
     def rises(

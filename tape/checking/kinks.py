@@ -9,9 +9,9 @@ import numpy as np
 
 from tape.checking import differences
 from tape.checking.differences import Judgement
-from tape.checking.isolation import Lens, Rerun
+from tape.checking.isolation import Perturbation, Rerun
+from tape.checking.log import Call
 from tape.checking.report import Finding
-from tape.checking.trace import Call
 from tape.checking.whole import Backward
 from tape.kernels import Array
 
@@ -33,19 +33,19 @@ def unshared_tie(call: Call, found: Judgement) -> Finding:
 
 
 def outside_their_sides(
-    run: Backward, calls: list[Call], lens: Lens, rng: np.random.Generator
+    run: Backward, calls: list[Call], nudge: Perturbation, rng: np.random.Generator
 ) -> Iterator[tuple[Call, Finding]]:
     """An op that works entry by entry must choose a slope between those on the two sides."""
-    rerun = functools.partial(Rerun, run.problem, run.trace, calls)
+    rerun = functools.partial(Rerun, run.problem, run.log, calls)
     shifts = [
-        {i: size * np.abs(v * differences.signs(rng, v.shape)) for i, v in lens.direction.items()}
+        {i: size * np.abs(v * differences.signs(rng, v.shape)) for i, v in nudge.direction.items()}
         for size in _SIDES
     ]
-    sides = [rerun({i: x + shift[i] for i, x in lens.point.items()}).ops for shift in shifts]
-    start = rerun(lens.point, complete=True).ops
+    sides = [rerun({i: x + shift[i] for i, x in nudge.point.items()}).ops for shift in shifts]
+    start = rerun(nudge.point, complete=True).ops
     for call in calls:
-        (i, *others), dys = call.cues, lens.dys[call.index]
-        could_be_entrywise = not others and [dy.shape for dy in dys] == [lens.point[i].shape]
+        (i, *others), dys = call.varying, nudge.dys[call.index]
+        could_be_entrywise = not others and [dy.shape for dy in dys] == [nudge.point[i].shape]
         if not could_be_entrywise or not all(call.index in ops for ops in (start, *sides)):
             continue
         op = start[call.index]
@@ -59,7 +59,7 @@ def outside_their_sides(
         if is_outside.any() and scatter.max() < 1e-5 * gaps.max():
             k = is_outside.argmax()
             message = (
-                f"At the kink at {lens.point[i].flat[k]:.6g} it gives the slope {claims[k]:.6g}, "
+                f"At the kink at {nudge.point[i].flat[k]:.6g} it gives the slope {claims[k]:.6g}, "
                 f"which is not between that on the left, {left[k] + 0.0:.6g}, and that on the "
                 f"right, {right[k] + 0.0:.6g}."
             )

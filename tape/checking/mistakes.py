@@ -1,4 +1,4 @@
-"""The trial of one suspect op, and the names of the usual mistakes."""
+"""A closer check of one suspect op, and the names of the usual mistakes."""
 
 from __future__ import annotations
 
@@ -8,49 +8,49 @@ import numpy as np
 
 from tape.checking import differences
 from tape.checking.differences import Judgement, Tolerance, Verdict
-from tape.checking.isolation import EarlyRerun, Effect, Isolated, Lens, Rerun, Values
+from tape.checking.isolation import EarlyRerun, Effect, Isolated, Perturbation, Rerun, Values
+from tape.checking.log import Call, same
 from tape.checking.report import Finding, subscript
-from tape.checking.surface import Surface
-from tape.checking.trace import Call, same
+from tape.checking.scalar import ScalarFunction
 from tape.checking.whole import Backward
 from tape.kernels import Array
 
 
-class Trial:
-    """Gives a `verdict` on an op, and a `finding` if it is guilty. It gets two chances."""
+class Recheck:
+    """Gives a `verdict` on an op, and a `finding` if it is wrong. It is run in two ways."""
 
     def __init__(
-        self, run: Backward, call: Call, lens: Lens, tolerance: Tolerance, rng: np.random.Generator
-    ) -> None:
-        self._run, self._call, self._lens = run, call, lens
+        self, run: Backward, call: Call, nudge: Perturbation, tolerance: Tolerance,
+        rng: np.random.Generator,
+    ) -> None:  # fmt: skip
+        self._run, self._call, self._nudge = run, call, nudge
         self._tolerance, self._rng = tolerance, rng
-        self._dys = lens.dys[call.index]
-        self.verdict, self.finding = self._hear(EarlyRerun)
+        self._dys = nudge.dys[call.index]
+        self.verdict, self.finding = self._judge(EarlyRerun)
         if self.verdict is not Verdict.RIGHT:
             # Nudged early, an op also feels whatever its caller computed from the same `.data`.
-            verdict, finding = self._hear(Rerun)
+            verdict, finding = self._judge(Rerun)
             if verdict is Verdict.RIGHT or (self.finding is None and self._has_moved):
                 self.verdict, self.finding = verdict, finding
 
-    def _hear(self, rerun: type[Rerun]) -> tuple[Verdict, Finding | None]:
+    def _judge(self, rerun: type[Rerun]) -> tuple[Verdict, Finding | None]:
         self._rerun, self._has_moved = rerun, False
-        inputs, verdict = self._lens.inputs(self._call), Verdict.RIGHT
+        inputs, verdict = self._nudge.inputs(self._call), Verdict.RIGHT
         for number in inputs:
-            surface = self._surface(inputs, number, self._dys)
-            if surface is None:
+            if (f := self._function(inputs, number, self._dys)) is None:
                 return Verdict.UNRESOLVED, None
-            found, flat = surface.search_along(self._lens.direction[number])
+            found, flat = f.search_along(self._nudge.direction[number])
             if found.verdict is Verdict.WRONG:
-                return found.verdict, self._explain(number, surface, found, flat)
+                return found.verdict, self._explain(number, f, found, flat)
             if found.verdict is not Verdict.RIGHT:
                 verdict = found.verdict
         return verdict, None
 
     def _op(self, inputs: Values, complete: bool = False) -> Isolated | None:
         run, call = self._run, self._call
-        return self._rerun(run.problem, run.trace, [call], inputs, complete).ops.get(call.index)
+        return self._rerun(run.problem, run.log, [call], inputs, complete).ops.get(call.index)
 
-    def _surface(self, inputs: Values, number: int, dys: list[Array]) -> Surface | None:
+    def _function(self, inputs: Values, number: int, dys: list[Array]) -> ScalarFunction | None:
         """The op's weighted sum, as a function of one input."""
         if (start := self._op(inputs, complete=True)) is None:
             return None
@@ -62,24 +62,22 @@ class Trial:
             self._has_moved |= abs(found) > 0
             return found
 
-        noise = self._lens.noise(self._call, start, gradients)
-        return Surface(rise, inputs[number], gradients[number], noise, self._tolerance)
+        noise = self._nudge.noise(self._call, start, gradients)
+        return ScalarFunction(rise, inputs[number], gradients[number], noise, self._tolerance)
 
     def _explain(
-        self, number: int, surface: Surface, found: Judgement, flat: int | None
+        self, number: int, f: ScalarFunction, found: Judgement, flat: int | None
     ) -> Finding:
         call, slot = self._call, self._call.slot(number)
-        where = (
-            "along a random direction" if flat is None else f"at {subscript(surface.index(flat))}"
-        )
-        where = f", {where}" if surface.point.ndim else ""
+        where = "along a random direction" if flat is None else f"at {subscript(f.index(flat))}"
+        where = f", {where}" if f.point.ndim else ""
         evidence = (
             f"For {slot}{where}, it gives {found.claim + 0.0:.6g} where finite differences give "
             f"{found.estimate + 0.0:.6g}."
         )
-        if not surface.gradient.any():
+        if not f.gradient.any():
             kind, cause = "missing", f"It passes no gradient to {slot}: is an `accumulate` missing?"
-        elif self._ignores_dy(number, surface.gradient):
+        elif self._ignores_dy(number, f.gradient):
             kind, cause = "ignores dy", "It ignores dy: the chain rule multiplies each slope by dy."
         elif (factor := self._factor(number, found)) is None:
             kind, cause = "wrong", "Its formula does not match its forward pass."
@@ -90,7 +88,7 @@ class Trial:
         return call.finding(kind, f"{cause} {evidence}")
 
     def _ignores_dy(self, number: int, gradient: Array) -> bool:
-        if (op := self._op(self._lens.inputs(self._call), complete=True)) is None:
+        if (op := self._op(self._nudge.inputs(self._call), complete=True)) is None:
             return False
         others = [3 * dy * differences.signs(self._rng, dy.shape) for dy in self._dys]
         return same(op.backward(others).gradients[number], gradient)
@@ -107,17 +105,17 @@ class Trial:
 
     def _ratio(self, number: int, scaling: str) -> float:
         """Claim over truth at a random point nearby, or NaN."""
-        rng, values = self._rng, self._run.trace.values
-        inputs = {i: differences.nearby(rng, x) for i, x in self._lens.inputs(self._call).items()}
+        rng, values = self._rng, self._run.log.values
+        inputs = {i: differences.nearby(rng, x) for i, x in self._nudge.inputs(self._call).items()}
         dys = differences.weights_for(rng, [values[i] for i in self._call.outputs])
-        if (surface := self._surface(inputs, number, dys)) is None:
+        if (f := self._function(inputs, number, dys)) is None:
             return math.nan
-        found = surface.along(differences.signs(rng, surface.point.shape) * surface.units(scaling))
+        found = f.along(differences.signs(rng, f.point.shape) * f.units(scaling))
         is_usable = found.verdict is Verdict.WRONG and found.claim and found.estimate
         return found.claim / found.estimate if is_usable else math.nan
 
 
-def in_manners(call: Call, effect: Effect, start: Values, after: Values) -> Finding | None:
+def side_effects(call: Call, effect: Effect, start: Values, after: Values) -> Finding | None:
     """Compare what a closure does to clear gradients, and to ones that hold `start`."""
     for number in effect.overwritten:
         return call.finding(

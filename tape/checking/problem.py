@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from tape.checking.loans import Loans
+from tape import trees
+from tape.checking.promotion import Promotion
 from tape.core import Operand, Tensor, gradients
 from tape.graph import Graph
 from tape.kernels import Array
 
+_NUMBERS = int, float, complex, np.number
 
-class Probe(Graph):
+
+class Float64Graph(Graph):
     """A graph that works in float64, and draws the same noise as every other of its problem."""
 
     def __init__(self, problem: Problem, *, check_domains: bool = False) -> None:
         super().__init__(rng=np.random.default_rng(problem.seed))
-        self._loans, self._check_domains = problem.loans, check_domains
+        self._promotion, self._check_domains = problem.promotion, check_domains
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         for x in values:
-            self._loans.borrow(x)
+            self._promotion.add(x)
         return super().operands(*values)
 
     def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
         for x in inputs:
-            self._loans.borrow(x)
+            self._promotion.add(x)
         result = super().record(name, value, inputs, backward)
         for y in as_tuple(result):
             if y.requires_grad and y.data.dtype != np.float64:
@@ -45,12 +48,13 @@ class Problem:
     """`fn(g, *inputs)` as a function of the `tensors` to check, which start at `point`."""
 
     def __init__(
-        self, fn: Callable[..., Any], inputs: tuple[Any, ...], params: Any, seed: int, loans: Loans
-    ) -> None:
+        self, fn: Callable[..., Any], inputs: tuple[Any, ...], params: Any, seed: int,
+        promotion: Promotion,
+    ) -> None:  # fmt: skip
         if not callable(fn):
             raise TypeError(f"gradcheck: fn must be a function of (g, *inputs), not {fn!r}")
-        self.fn, self.seed, self.loans = fn, seed, loans
-        self.arguments = [_argument(x) for x in inputs]
+        self.fn, self.seed, self.promotion = fn, seed, promotion
+        self.arguments = [trees.mapped(_argument, x, _is_one_array) for x in inputs]
         found = [
             pair
             for name, x in zip(_argument_names(fn, len(inputs)), self.arguments, strict=True)
@@ -59,7 +63,7 @@ class Problem:
         found += _parameters(params)
         names: dict[Tensor, str] = {}
         for name, x in found:
-            loans.borrow(x)
+            promotion.add(x)
             if x.requires_grad and np.isfinite(x.data).any():
                 # A path such as `head.weight` says more than the tensor's own `weight`.
                 names.setdefault(x, name if name.endswith(f".{x.name}") else x.name or name)
@@ -71,7 +75,7 @@ class Problem:
         self.tensors, self.names = list(names), list(names.values())
         self.point = [x.data for x in self.tensors]
 
-    def run(self, g: Probe, point: list[Array]) -> list[Tensor]:
+    def run(self, g: Float64Graph, point: list[Array]) -> list[Tensor]:
         """The tensors that the function returns at `point`, recorded on `g`."""
         for x, values in zip(self.tensors, point, strict=True):
             x.data = np.array(values)
@@ -93,27 +97,21 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def _argument(x: Any) -> Any:
-    """Floats become a new leaf, also inside a state such as (h, c). All else stays as it is."""
+    """Floats become a new leaf. All else stays as it is."""
     if isinstance(x, Tensor):
         return x if x.is_leaf else Tensor(x.data, dtype=float, name=x.name)
-    if isinstance(x, dict):
-        return {key: _argument(one) for key, one in x.items()}
-    if isinstance(x, list | tuple) and not _is_numbers(x):
-        parts = [_argument(one) for one in x]
-        return type(x)(*parts) if hasattr(x, "_fields") else type(x)(parts)
     is_data = isinstance(x, float | complex | list | tuple | np.ndarray | np.generic)
-    return Tensor(x, dtype=float) if is_data and np.size(x) and _is_inexact(x) else x
+    is_inexact = is_data and np.size(x) and np.asarray(x).dtype.kind in "fc"
+    return Tensor(x, dtype=float) if is_inexact else x
 
 
-def _is_inexact(x: Any) -> bool:
-    return np.asarray(x).dtype.kind in "fc"
-
-
-def _is_numbers(x: Any) -> bool:
-    """Whether `x` spells one array: a number, or nested lists of them that are not ragged."""
-    if not isinstance(x, list | tuple):
-        return isinstance(x, int | float | complex | np.number)
-    return all(map(_is_numbers, x)) and len({np.shape(one) for one in x}) <= 1
+def _is_one_array(x: Any) -> bool:
+    """Whether a container spells one array, as `[1.0, 2.0]` does and a state (h, c) does not."""
+    leaves, _ = trees.flatten(x, lambda part: isinstance(part, dict))
+    try:
+        return all(isinstance(one, _NUMBERS) for one in leaves) and np.ndim(x) > 0
+    except ValueError:  # it is ragged
+        return False
 
 
 def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
@@ -125,29 +123,29 @@ def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     return named + [f"inputs[{i}]" for i in range(len(named), count)]
 
 
-def _named_tensors(x: Any, name: str, strict: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """The tensors inside modules, mappings, lists and tuples."""
-    if isinstance(x, Tensor):
-        yield name, x
-    elif hasattr(x, "named_parameters"):
-        yield from _named_tensors(dict(x.named_parameters()), name, strict)
-    elif hasattr(x, "parameters"):
-        yield from _named_tensors(list(x.parameters()), name, strict)
-    elif isinstance(x, Mapping):
-        for key, one in x.items():
-            yield from _named_tensors(one, f"{name}.{key}" if name else str(key), strict)
-    elif isinstance(x, list | tuple) or (strict and _is_collection(x)):
-        for i, one in enumerate(x):
-            yield from _named_tensors(one, f"{name or 'params'}[{i}]", strict)
-    elif strict:
-        raise TypeError(
-            "gradcheck: params takes a module, or a list or mapping of tensors and modules, "
-            f"not {type(x).__name__}. Pass plain arrays as inputs"
-        )
-
-
-def _is_collection(x: Any) -> bool:
-    return hasattr(x, "__iter__") and not isinstance(x, str | bytes | np.ndarray)
+def _named_tensors(tree: Any, root: str, strict: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """The tensors inside modules and containers. If `strict`, there must be nothing else."""
+    leaves, structure = trees.flatten(tree, lambda x: hasattr(x, "parameters"))
+    for x, path in zip(leaves, trees.paths(structure), strict=True):
+        name = root
+        for kind, key in path:
+            dot = "." if name else ""
+            name = f"{name}{dot}{key}" if kind is dict else f"{name or 'params'}[{key}]"
+        if isinstance(x, Tensor):
+            yield name, x
+        elif hasattr(x, "named_parameters"):
+            yield from _named_tensors(dict(x.named_parameters()), name, strict)
+        elif hasattr(x, "parameters"):
+            yield from _named_tensors(list(x.parameters()), name, strict)
+        elif isinstance(x, Mapping):
+            yield from _named_tensors(dict(x), name, strict)
+        elif strict and isinstance(x, Iterable) and not isinstance(x, str | bytes | np.ndarray):
+            yield from _named_tensors(list(x), name, strict)
+        elif strict:
+            raise TypeError(
+                "gradcheck: params takes a module, or a list or mapping of tensors and modules, "
+                f"not {type(x).__name__}. Pass plain arrays as inputs"
+            )
 
 
 def _parameters(params: Any) -> list[tuple[str, Tensor]]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import linecache
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from tape.viewing.columns import Table
+from tape.viewing.frames import Place, as_traceback
+from tape.viewing.labels import escaped
 
 # The kinds of finding in which the op itself is at fault.
 _MISTAKES = frozenset({
@@ -15,11 +17,6 @@ _MISTAKES = frozenset({
 })  # fmt: skip
 _HEADINGS = {"cut": "The gradient is cut at", "not finite": "The gradient stops being finite in"}
 _MOST_LISTED = 5
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
 
 
 @dataclass(frozen=True)
@@ -47,16 +44,12 @@ class Finding:
             usual = "Wrong backward in" if self.kind in _MISTAKES else "At"
             where = "" if self.position is None else f", entry {self.position} of the tape"
             where += f" (and {_some(self.repeats)})" if self.repeats else ""
-            lines.append(f"{_HEADINGS.get(self.kind, usual)} {_printable(self.op)}{where}:")
+            lines.append(f"{_HEADINGS.get(self.kind, usual)} {escaped(self.op)}{where}:")
         indent = "  " if lines else ""
         lines += textwrap.wrap(
-            _printable(self.message), 96, initial_indent=indent, subsequent_indent=indent
+            escaped(self.message), 96, initial_indent=indent, subsequent_indent=indent
         )
-        for file, line in reversed(self.places):  # as in a traceback, which editors can follow
-            lines.append(f'  File "{file}", line {line}')
-            if source := linecache.getline(file, line).strip():
-                lines.append(f"    {source}")
-        return "\n".join(lines)
+        return "\n".join(lines) + as_traceback(self.places)
 
 
 @dataclass(frozen=True)
@@ -85,7 +78,7 @@ class Row:
 
     def _cells(self) -> list[str]:
         return [
-            _printable(self.name), str(self.shape),
+            escaped(self.name), str(self.shape),
             "many" if self.index is None else subscript(self.index),
             f"{self.analytic:.7g}", f"{self.numeric:.7g}",
             f"{self.absolute_error:.1e}", f"{self.relative_error:.1e}", self.status,
@@ -120,16 +113,12 @@ class Report:
         if self.rows:
             parts.append(self._table())
         if self.notes:
-            parts.append("\n".join(textwrap.fill(_printable(note), 96) for note in self.notes))
+            parts.append("\n".join(textwrap.fill(escaped(note), 96) for note in self.notes))
         return "\n\n".join(parts)
 
     def _table(self) -> str:
         heads = ["input", "shape", "worst", "analytic", "numeric", "abs error", "rel error", ""]
-        table = [heads, *[row._cells() for row in self.rows]]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            "  ".join(map("{:{}{}}".format, cells, "<<<>>>><", widths)).rstrip() for cells in table
-        )
+        return Table("", [heads, *[row._cells() for row in self.rows]], "<<<>>>><").text()
 
 
 class GradientError(AssertionError):
@@ -148,8 +137,3 @@ def _some(positions: tuple[int, ...]) -> str:
     listed = ", ".join(map(str, positions[:_MOST_LISTED]))
     more = len(positions) - _MOST_LISTED
     return f"{listed} and {more} more" if more > 0 else listed
-
-
-def _printable(text: object) -> str:
-    """A name must not break a line, or steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

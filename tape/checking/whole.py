@@ -9,61 +9,62 @@ import numpy as np
 
 from tape.checking import differences
 from tape.checking.differences import Judgement, Tolerance, Verdict
-from tape.checking.problem import Probe, Problem
+from tape.checking.log import Call, RunLog
+from tape.checking.problem import Float64Graph, Problem
 from tape.checking.report import Row
-from tape.checking.surface import Surface
-from tape.checking.trace import Call, Trace
+from tape.checking.scalar import ScalarFunction
 from tape.kernels import Array
 
 
 class Backward:
-    """A traced run, and its backward pass from a randomly weighted sum of the outputs."""
+    """A logged run, and its backward pass from a randomly weighted sum of the outputs."""
 
-    def __init__(self, problem: Problem, trace: Trace, weights: list[Array]) -> None:
-        self.problem, self.trace, self.weights = problem, trace, weights
-        self.point = trace.values[: len(problem.tensors)]
-        outputs = [Probe.operands(trace, y)[0] for y in trace.outputs]
+    def __init__(self, problem: Problem, log: RunLog, weights: list[Array]) -> None:
+        self.problem, self.log, self.weights = problem, log, weights
+        self.point = log.values[: len(problem.tensors)]
+        outputs = [Float64Graph.operands(log, y)[0] for y in log.outputs]
 
         def seed(_: Array) -> None:
             for y, dy in zip(outputs, weights, strict=True):
                 y.accumulate(dy)
 
-        total = Probe.record(trace, "gradcheck", np.zeros(()), tuple(outputs), seed)
+        total = Float64Graph.record(log, "gradcheck", np.zeros(()), tuple(outputs), seed)
         if total.requires_grad:
-            trace.backward(total)
-        self.gradients = [x.grad.copy() for x in trace.tensors]
+            log.backward(total)
+        self.gradients = [x.grad.copy() for x in log.tensors]
 
         # Each value is rounded, and its gradient says how much the sum feels that.
-        felt = [dy * y for dy, y in zip(weights, trace.results, strict=True)]
-        felt += [self.gradients[i] * trace.values[i] for i in trace.live]
-        epsilons = [call.epsilon for call in trace.calls if call.cues]
+        felt = [dy * y for dy, y in zip(weights, log.results, strict=True)]
+        felt += [self.gradients[i] * log.values[i] for i in log.live]
+        epsilons = [call.epsilon for call in log.calls if call.varying]
         self._noise = max(epsilons, default=differences.EPSILON) * differences.norm(felt)
 
         # The ops that lead from a checked tensor to an output, whatever their closures did.
-        needed = {trace.number(y) for y in trace.outputs}
+        needed = {log.number(y) for y in log.outputs}
         self.calls: list[Call] = []
-        for call in reversed(trace.calls):
-            if call.cues and not needed.isdisjoint(call.outputs):
+        for call in reversed(log.calls):
+            if call.varying and not needed.isdisjoint(call.outputs):
                 self.calls.append(call)
-                needed.update(call.cues)
+                needed.update(call.varying)
         self.connected = needed
 
     def moved(self, number: int, values: Array) -> list[Array]:
         """The point, with new values for one of its tensors."""
         return [values if i == number else x for i, x in enumerate(self.point)]
 
-    def surface(self, number: int, tolerance: Tolerance) -> Surface:
+    def function(self, number: int, tolerance: Tolerance) -> ScalarFunction:
         """The weighted sum as a function of one checked tensor."""
 
         def rise(values: Array) -> float:
             try:
-                ys = self.problem.run(Probe(self.problem), self.moved(number, values))
-                triples = zip(self.weights, ys, self.trace.results, strict=True)
+                ys = self.problem.run(Float64Graph(self.problem), self.moved(number, values))
+                triples = zip(self.weights, ys, self.log.results, strict=True)
                 return sum(differences.inner(dy, y.data - before) for dy, y, before in triples)
             except Exception:  # a nudge may leave the function's domain
                 return math.nan
 
-        return Surface(rise, self.point[number], self.gradients[number], self._noise, tolerance)
+        point, gradient = self.point[number], self.gradients[number]
+        return ScalarFunction(rise, point, gradient, self._noise, tolerance)
 
 
 class Comparison:
@@ -75,17 +76,17 @@ class Comparison:
     ) -> None:  # fmt: skip
         self.run, self.number, self._tolerance, self._rng = run, number, tolerance, rng
         self._by_entry = by_entry
-        self._surface = run.surface(number, tolerance)
-        movable = np.isfinite(self._surface.point)
-        broken = np.flatnonzero(movable & ~np.isfinite(self._surface.gradient))
+        self._f = run.function(number, tolerance)
+        movable = np.isfinite(self._f.point)
+        broken = np.flatnonzero(movable & ~np.isfinite(self._f.gradient))
         self.is_finite = not len(broken)
         self.is_used = number in run.connected
         if self.is_finite:
             self._here = self._judge(np.flatnonzero(movable).tolist() if by_entry else [None])
         else:
             flat = int(broken[0])
-            claim = float(self._surface.gradient.flat[flat])
-            self._here = {flat: Judgement(Verdict.WRONG, claim, self._surface.glance(flat), 0, 0)}
+            claim = float(self._f.gradient.flat[flat])
+            self._here = {flat: Judgement(Verdict.WRONG, claim, self._f.slope(flat), 0, 0)}
         self._found = dict(self._here)  # and what is found nearby, in place of any non-verdict
         self._look_nearby()
         self.row = self._row(int(movable.sum()))
@@ -102,9 +103,9 @@ class Comparison:
         """A small shift of the tensor that shows the error, and the error in the sum's rise."""
         flat, found = self._worst()
         if flat is None:
-            flat = self._surface.steepest()
-            found = self._surface.entry(flat)
-        shift = np.zeros(self._surface.point.shape)
+            flat = self._f.steepest()
+            found = self._f.entry(flat)
+        shift = np.zeros(self._f.point.shape)
         shift.flat[flat] = found.step
         return shift, abs(found.claim - found.estimate) * found.step
 
@@ -113,7 +114,7 @@ class Comparison:
         run = next(self._nearby_runs(), None)
         if run is None:
             return False
-        found, _ = run.surface(self.number, self._tolerance).search(self._rng)
+        found, _ = run.function(self.number, self._tolerance).search(self._rng)
         return found.verdict is Verdict.RIGHT
 
     def _has(self, verdict: Verdict) -> bool:
@@ -125,19 +126,19 @@ class Comparison:
 
     def _judge(self, entries: Sequence[int | None]) -> dict[int | None, Judgement]:
         """By entry, up to the first that is wrong. The key None stands for a random direction."""
-        surface, found = self._surface, dict[int | None, Judgement]()
+        f, found = self._f, dict[int | None, Judgement]()
         if self._by_entry:
-            claims = surface.gradient.ravel().tolist()
-            misses = {i: abs(surface.glance(i) - claims[i]) for i in entries if i is not None}
+            claims = f.gradient.ravel().tolist()
+            misses = {i: abs(f.slope(i) - claims[i]) for i in entries if i is not None}
             for flat in sorted(misses, key=lambda i: -misses[i] if misses[i] > 0 else 0):
-                found[flat] = surface.entry(flat)
+                found[flat] = f.entry(flat)
                 if found[flat].verdict is Verdict.WRONG:
                     break
             return found
-        steepest = surface.steepest()
-        found[steepest] = surface.entry(steepest)
+        steepest = f.steepest()
+        found[steepest] = f.entry(steepest)
         if found[steepest].verdict is not Verdict.WRONG:
-            judgement, where = surface.search(self._rng)
+            judgement, where = f.search(self._rng)
             found[where] = judgement
         return found
 
@@ -146,13 +147,13 @@ class Comparison:
         self._is_nearby = False
         runs = self._nearby_runs()
         while self._open() and not self.is_wrong and (run := next(runs, None)):
-            first = self._surface
-            self._surface = run.surface(self.number, self._tolerance)
+            first = self._f
+            self._f = run.function(self.number, self._tolerance)
             there = self._judge(self._open())
             if any(found.verdict is Verdict.WRONG for found in there.values()):
                 self.run, self._found, self._is_nearby = run, there, True
                 return
-            self._surface = first
+            self._f = first
             for flat in self._open():
                 if flat in there and there[flat].verdict is Verdict.RIGHT:
                     self._found[flat] = there[flat]
@@ -164,7 +165,7 @@ class Comparison:
         for upwards in (False, True, True):  # upwards, for a domain that starts at 0
             point = [differences.nearby(self._rng, x, upwards) for x in self.run.point]
             try:
-                run = Backward(problem, Trace(problem, point), self.run.weights)
+                run = Backward(problem, RunLog(problem, point), self.run.weights)
             except Exception:  # outside the domain
                 continue
             if np.isfinite(run.gradients[self.number][np.isfinite(point[self.number])]).all():
@@ -176,7 +177,7 @@ class Comparison:
         def rank(item: tuple[int | None, Judgement]) -> tuple[bool, bool, bool, float]:
             flat, found = item
             is_wrong, is_right = found.verdict is Verdict.WRONG, found.verdict is Verdict.RIGHT
-            return is_wrong, flat is not None, is_right, found.strain
+            return is_wrong, flat is not None, is_right, found.error_ratio
 
         return max((self._found if self.is_wrong else self._here).items(), key=rank)
 
@@ -197,10 +198,10 @@ class Comparison:
         scale = 1 / weights[0].item() if is_scalar else 1.0  # then show the gradient itself
         return Row(
             name=self.run.problem.names[self.number],
-            shape=self._surface.point.shape,
+            shape=self._f.point.shape,
             method="entries" if self._by_entry else "directions",
             entries=count,
-            index=None if flat is None else self._surface.index(flat),
+            index=None if flat is None else self._f.index(flat),
             analytic=worst.claim * scale + 0.0,
             numeric=worst.estimate * scale + 0.0,
             status=status,

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tape import trees
 from tape.core import Tensor
 from tape.graph import Graph
 from tape.kernels import workspace
@@ -37,9 +38,9 @@ class Meter:
         for path, layer in self.layers.items():
             if hasattr(layer, "forward"):
                 layer.forward = functools.partial(self._call, path, layer.forward)
-        self._reset()
 
-    def _reset(self) -> None:
+    def _reset(self, g: Graph) -> None:
+        self._graph = g  # a layer may be given another, inside `tape.grad`
         self.kept: Counter[str] = Counter()  # still allocated when the layer has returned
         self.rise: Counter[str] = Counter()  # the most that was in use above its starting level
         self.returned: Counter[str] = Counter()  # its largest result
@@ -61,9 +62,9 @@ class Meter:
             return max(self._peak, tracemalloc.get_traced_memory()[1]) - start
 
     def _run(self, inputs: list[Any], training: bool) -> None:
-        self._reset()
+        self._reset(g := Graph(record=training, rng=np.random.default_rng(0)))
         tracemalloc.reset_peak()
-        with np.errstate(all="ignore"), Graph(record=training, rng=np.random.default_rng(0)) as g:
+        with np.errstate(all="ignore"), g:
             outputs = [y for y in _tensors(self.module(g, *inputs)) if y.requires_grad]
             if outputs:
                 _backward(g, outputs, set(self.module.parameters()))
@@ -72,25 +73,26 @@ class Meter:
             self.gradients[path] += sum(y.data.nbytes for y in entry.outputs if y.has_grad)
         if training and self.optimizer is not None:
             self.optimizer.step()
+        del self._graph  # so that the next run starts without its results
 
     def _call(self, path: str, forward: Any, g: Graph, /, *args: Any, **kwargs: Any) -> Any:
-        self._settle(g)
+        self._charge()
         self._calls.append((path, self._level))
         result = forward(g, *args, **kwargs)
-        self._settle(g)
+        self._charge()
         self._calls.pop()
-        size = sum(y.data.nbytes for y in set(_tensors(result)))
+        size = sum(y.size * y.dtype.itemsize for y in set(_tensors(result)))  # y may be traced
         self.returned[path] = max(self.returned[path], size)
         return result
 
-    def _settle(self, g: Graph) -> None:
+    def _charge(self) -> None:
         """Put what has happened since the last time down to the layer that is running."""
         (path, start), (level, peak) = self._calls[-1], tracemalloc.get_traced_memory()
         tracemalloc.reset_peak()
         self.kept[path] += level - self._level
         self.rise[path] = max(self.rise[path], peak - start)
         self._level, self._peak = level, max(self._peak, peak)
-        self._owners += [path] * (len(g) - len(self._owners))
+        self._owners += [path] * (len(self._graph) - len(self._owners))
 
 
 def _backward(g: Graph, outputs: list[Tensor], own: set[Tensor]) -> None:
@@ -107,10 +109,7 @@ def _backward(g: Graph, outputs: list[Tensor], own: set[Tensor]) -> None:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in _tensors(part)]
-    return [value] if isinstance(value, Tensor) else []
+    return [x for x in trees.flatten(value)[0] if isinstance(x, Tensor)]
 
 
 def _copies(module: Module, optimizer: Any) -> tuple[Module, Any]:

@@ -16,7 +16,7 @@ class Table(NamedTuple):
     def text(self) -> str:
         full = [row for row in self.rows if len(row) > 1]
         widths = [max(map(_width, column)) for column in zip(*full, strict=True)]
-        lines = [self.caption]
+        lines = [self.caption] if self.caption else []
         for row in self.rows:
             cells = map(_padded, row, widths, self.alignment) if len(row) > 1 else row
             lines.append("  ".join(cells).rstrip())

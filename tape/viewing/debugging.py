@@ -8,22 +8,20 @@ followed likewise, until one that is not finite reaches a leaf.
 
 from __future__ import annotations
 
-import linecache
-import sys
 import weakref
 import zlib
 from collections.abc import Callable
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tape.core import Entry, Tape, Tensor, Watcher, gradients
 from tape.kernels import Array
+from tape.viewing.frames import Place, as_traceback, callers
 from tape.viewing.labels import printable
 
 _SAFE_PRODUCT = 1e19  # no tape is long enough for a sum of these to overflow in float32
-_Print = tuple[tuple[int, ...], str, int]
+_Fingerprint = tuple[tuple[int, ...], str, int]
 
 
 class Call(NamedTuple):
@@ -31,18 +29,14 @@ class Call(NamedTuple):
 
     name: str
     position: int | None  # on the tape; None if it was not recorded
-    lines: tuple[tuple[str, int], ...]  # the user's files and line numbers, innermost first
+    lines: tuple[Place, ...]  # the user's, innermost first
 
     def __str__(self) -> str:
         entry = "" if self.position is None else f" (entry {self.position})"
         return printable(self.name) + entry
 
     def source(self) -> str:
-        """The calling lines, laid out as in a traceback so that editors link to them."""
-        return "".join(
-            f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'.rstrip()
-            for file, line in reversed(self.lines)
-        )
+        return as_traceback(self.lines)
 
 
 class Fault(NamedTuple):
@@ -63,7 +57,7 @@ class CheckedClosure:
     def __init__(self, entry: Entry, call: Call, faults: dict[Tensor, Fault]) -> None:
         self.closure: Callable[..., None] = entry.backward
         self._entry, self._call, self._faults = entry, call, faults
-        self._prints = [(x, x.data, _fingerprint(x.data)) for x in (*entry.inputs, *entry.outputs)]
+        self._seen = [(x, x.data, _fingerprint(x.data)) for x in (*entry.inputs, *entry.outputs)]
 
     def __call__(self, *dys: Array) -> None:
         self.require_unwritten({})  # again, for a write between two steps
@@ -79,9 +73,9 @@ class CheckedClosure:
                 raise fault.error(f", which reached the leaf {_describe(x)}" if inherited else "")
             faults[x] = fault
 
-    def require_unwritten(self, known: dict[int, _Print]) -> None:
+    def require_unwritten(self, known: dict[int, _Fingerprint]) -> None:
         """`known` keeps fingerprints by the array's id, for a weight that many entries read."""
-        for slot, (x, recorded, before) in enumerate(self._prints):
+        for slot, (x, recorded, before) in enumerate(self._seen):
             for array in (x.data, recorded):  # a closure may read either, if `.data` was rebound
                 if id(array) not in known:
                     known[id(array)] = _fingerprint(array)
@@ -94,7 +88,7 @@ class CheckedClosure:
 
     def _role(self, slot: int) -> str:
         role = f"its input {slot}" if slot < len(self._entry.inputs) else "its result"
-        return f"{role} ({_describe(self._prints[slot][0])})"
+        return f"{role} ({_describe(self._seen[slot][0])})"
 
 
 class Debugger(Watcher):
@@ -110,14 +104,14 @@ class Debugger(Watcher):
         call = Call(entry.name, self._recorded if recorded else None, _calling_lines())
         for y in entry.outputs:
             if not np.isfinite(y.data).all():
-                self._value_faults[id(y)] = self._trace(call, entry.inputs, y.data)
+                self._value_faults[id(y)] = self._source(call, entry.inputs, y.data)
                 weakref.finalize(y, self._value_faults.pop, id(y), None).atexit = False
         if not recorded:
             return entry
         self._recorded += 1
         return entry._replace(backward=CheckedClosure(entry, call, self._gradient_faults))
 
-    def _trace(self, call: Call, inputs: tuple[Tensor, ...], y: Array) -> Fault:
+    def _source(self, call: Call, inputs: tuple[Tensor, ...], y: Array) -> Fault:
         """Where the flaw in the result `y` came from. Raises if it is an error already."""
         nan = bool(np.isnan(y).any())
         flawed = np.isnan if nan else np.isinf
@@ -140,7 +134,7 @@ class Debugger(Watcher):
 
     def before_backward(self, tape: Tape, output: Tensor, dy: Array) -> None:
         """Raise for all that can be known before any gradient changes."""
-        known: dict[int, _Print] = {}
+        known: dict[int, _Fingerprint] = {}
         for entry in tape:
             if isinstance(entry.backward, CheckedClosure):
                 entry.backward.require_unwritten(known)
@@ -162,29 +156,20 @@ def bare_closure(entry: Entry) -> Callable[..., None]:
     return entry.backward.closure if isinstance(entry.backward, CheckedClosure) else entry.backward
 
 
-def is_ours(module: Any) -> bool:
-    """Whether the module of this name is part of the package."""
-    return str(module).startswith("tape.")
-
-
-def _calling_lines() -> tuple[tuple[str, int], ...]:
+def _calling_lines() -> tuple[Place, ...]:
     """The user's line that called the op. A user's own op gives its `record` line too."""
-    lines: list[tuple[str, int]] = []
-    frame: FrameType | None = sys._getframe(1)
-    from_record = False
-    while frame is not None:
-        ours = is_ours(frame.f_globals.get("__name__"))
-        if not ours:
-            lines.append((frame.f_code.co_filename, frame.f_lineno))
+    lines, from_record = [], False
+    for code, place in callers():
+        if place:
+            lines.append(place)
             if not from_record:
                 break
-        from_record = ours and frame.f_code.co_name == "record"
-        frame = frame.f_back
+        from_record = not place and code.co_name == "record"
     return tuple(lines)
 
 
 def _has_finite_gradient(x: Tensor) -> bool:
-    # Reading `.grad` would add up deferred products in another order, and so change the rounding:
+    # Reading `.grad` would add up pending products in another order, and so change the rounding:
     # a run must repeat exactly when debugging is switched on. Look at the newest factors instead.
     if factors := gradients.pending.get(x):
         left, right = (float(np.abs(side).max(initial=0)) for side in factors[-1])
@@ -195,7 +180,7 @@ def _has_finite_gradient(x: Tensor) -> bool:
     return bool(np.isfinite(x.grad).all())
 
 
-def _fingerprint(array: Array) -> _Print:
+def _fingerprint(array: Array) -> _Fingerprint:
     values = np.ascontiguousarray(array)
     return np.shape(array), values.dtype.str, zlib.crc32(values.reshape(-1).view(np.uint8).data)
 

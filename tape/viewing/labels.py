@@ -12,10 +12,14 @@ _LONGEST_NAME = 60
 
 
 def printable(name: object) -> str:
-    """A user's name on one line, with what cannot be printed spelled out as an escape."""
+    """A user's name on one line, and not too long."""
     text = str(name)
-    text = text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return escaped(text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "...")
+
+
+def escaped(text: object) -> str:
+    """Text that can neither break a line nor steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def label_tensors(tape: Tape) -> dict[Tensor, str]:

@@ -14,10 +14,11 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from tape.core import Entry, Tape, Tensor
-from tape.viewing.debugging import bare_closure, is_ours
+from tape.viewing.debugging import bare_closure
+from tape.viewing.dry_run import DryRun, dry_run, preview
+from tape.viewing.frames import is_ours
 from tape.viewing.labels import is_number
 from tape.viewing.part import MOST_ENTRIES, Part, choose_part
-from tape.viewing.rehearsal import Rehearsal, preview, rehearse
 
 
 def to_html(
@@ -42,7 +43,7 @@ def to_html(
     """
     file = None if path is None else Path(path)
     part = choose_part(tape, start, limit)
-    facts = _facts(tape, part, rehearse(tape, part, output, grad))
+    facts = _facts(tape, part, dry_run(tape, part, output, grad))
     # With no "<" in the data, no name can end the script element that holds it.
     data = json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c")
     page = Template(_read("page.html")).substitute(
@@ -57,7 +58,7 @@ def _read(name: str) -> str:
     return resources.files("tape.viewing").joinpath(name).read_text("utf-8")
 
 
-def _facts(tape: Tape, part: Part, rehearsal: Rehearsal) -> dict[str, Any]:
+def _facts(tape: Tape, part: Part, run: DryRun) -> dict[str, Any]:
     """All that the page shows. Tensors, boxes and rules are referred to by their index."""
     ids = {x: index for index, x in enumerate(x for box in part.boxes for x in box.outputs)}
     homes = {box.position: index for index, box in enumerate(part.boxes) if box.kind == "op"}
@@ -67,8 +68,8 @@ def _facts(tape: Tape, part: Part, rehearsal: Rehearsal) -> dict[str, Any]:
         for position, entry in part.entries.items()
     }
     return {
-        "notes": [*part.notes, *rehearsal.notes],
-        "output": None if rehearsal.output is None else part.labels[rehearsal.output],
+        "notes": [*part.notes, *run.notes],
+        "output": None if run.output is None else part.labels[run.output],
         "whole": len(tape) - 1 in part.entries,
         "tensors": [
             {
@@ -101,14 +102,14 @@ def _facts(tape: Tape, part: Part, rehearsal: Rehearsal) -> dict[str, Any]:
                     for x, total, added in step.changes
                 ],
             }
-            for step in rehearsal.steps
+            for step in run.steps
         ],
     }
 
 
 def _rule(tape: Tape, entry: Entry) -> tuple[str, str]:
     """An op's rule in words, and the source of its closure. Either may be empty."""
-    closure: Any = bare_closure(entry)
+    closure: Any = inspect.unwrap(bare_closure(entry))
     while isinstance(closure, functools.partial):
         closure = closure.func
     described = closure

@@ -117,7 +117,7 @@ def test_a_finished_result_is_a_constant_unless_it_is_an_input():
     assert (h.dtype, h._grad) == (np.float32, None)
 
 
-def test_deferred_weight_gradients_are_checked():
+def test_pending_weight_gradients_are_checked():
     def steps(g, weight, h):
         return weight @ g.tanh(weight @ h) @ weight
 

@@ -49,7 +49,7 @@ def chain(length):
 
 
 def recurrence(**options):
-    """A matrix times a vector, many times over, so that the matrix's gradient is deferred."""
+    """A matrix times a vector, many times over, so that the matrix's gradient is put off."""
     rng = np.random.default_rng(0)
     W = Tensor(rng.normal(size=(8, 8)) / 2, dtype=np.float32, name="W")
     with Graph(**options) as g:

@@ -65,7 +65,7 @@ def test_backward_names_the_first_op_and_not_those_that_pass_it_on(run):
 
 
 @pytest.mark.parametrize(("size", "uses"), [(1e20, 1), (1.5e19, 2)])
-def test_overflow_in_a_deferred_gradient_is_caught(size, uses):
+def test_overflow_in_a_pending_gradient_is_caught(size, uses):
     g, W = Graph(debug=True), Tensor([[1e-30]], name="W")
     y = g.concat([g.matmul(W, [size]) for _ in range(uses)])
     with pytest.raises(FloatingPointError, match=r"^matmul.*'W'"):
@@ -175,7 +175,7 @@ def test_a_write_between_steps_is_caught():
             x.data += 1
 
 
-def test_debugging_changes_no_bit_of_a_deferred_gradient():
+def test_debugging_changes_no_bit_of_a_pending_gradient():
     results = []
     for debug in (False, True):
         g, W, loss = recurrence(debug=debug)

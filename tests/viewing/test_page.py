@@ -33,7 +33,7 @@ def test_the_page_is_the_same_before_during_and_after_backward():
     assert x.grad == 7
 
 
-def test_deferred_gradients_are_shown_as_stepping_finds_them():
+def test_pending_gradients_are_shown_as_stepping_finds_them():
     g, W, loss = recurrence()
     shown = history(facts(g), "W")
     stepped = [W.grad[0, 0] for entry in g.backward_steps(loss) if entry.name == "matmul"]

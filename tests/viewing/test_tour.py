@@ -14,13 +14,13 @@ EXCERPTS = [
 ]
 
 
-def test_the_tour_quotes_the_core_an_op_and_a_kernel():
+def test_the_tour_quotes_the_core_an_op_and_the_graph():
     folders = {Path(file).parent.name for file, _ in EXCERPTS}
-    assert folders == {"tape", "ops", "kernels"}
+    assert folders == {"core", "ops", "tape"}
 
 
 @pytest.mark.parametrize(("file", "excerpt"), EXCERPTS, ids=[file for file, _ in EXCERPTS])
 def test_an_excerpt_is_the_real_source(file, excerpt):
-    source = (DOCS / file).read_text(encoding="utf-8")
+    source = re.sub(r"  # type: ignore.*", "", (DOCS / file).read_text(encoding="utf-8"))
     indented = ["\n" + textwrap.indent(excerpt, "    " * depth) for depth in range(5)]
     assert any(text in source for text in indented), f"{file} has changed: update docs/tour.md"

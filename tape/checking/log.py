@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from tape.checking.problem import Probe, Problem, as_tuple
-from tape.checking.report import Finding, Place
+from tape.checking.problem import Float64Graph, Problem, as_tuple
+from tape.checking.report import Finding
 from tape.core import Operand, Tensor
 from tape.kernels import Array
+from tape.viewing.frames import Place, callers
 
 _MOST_CALLERS = 3
 
@@ -27,7 +26,7 @@ class Call:
     places: tuple[Place, ...]  # the user's lines, innermost first
     inputs: list[int | None]  # None for a leaf that is not checked, or for plain data
     constants: dict[int, Array]  # by slot, the inputs that the tape does not trace to a checked one
-    cues: dict[int, int]  # for each other input, the `operands` calls made by the time it is read
+    varying: dict[int, int]  # for each other input, the `operands` calls made until it is read
     outputs: list[int]
     epsilon: float  # of the dtype in which the op gave its result
 
@@ -41,11 +40,11 @@ class Call:
         return f"its input {self.inputs.index(number)}"
 
 
-class Trace(Probe):
+class RunLog(Float64Graph):
     """Runs the function at `point`, and keeps its `calls` and a copy of all their `values`."""
 
-    def __init__(self, problem: Problem, point: list[Array], check_domains: bool = False) -> None:
-        super().__init__(problem, check_domains=check_domains)
+    def __init__(self, problem: Problem, point: list[Array]) -> None:
+        super().__init__(problem)
         self.calls: list[Call] = []
         self.tensors, self.values = list(problem.tensors), list(point)
         self.live = set(range(len(point)))  # what the tape traces to a checked tensor
@@ -70,17 +69,17 @@ class Trace(Probe):
         result = super().record(name, value, inputs, backward)
         outputs, first = as_tuple(result), len(self.tensors)
         numbers = [self.number(x) for x in inputs]
-        cues, constants = {}, {}
+        varying, constants = {}, {}
         for slot, (number, x) in enumerate(zip(numbers, inputs, strict=True)):
             if number in self.live:
                 asks = [i + 1 for i, ask in enumerate(self._asked) if any(x is one for one in ask)]
-                cues[number] = max(asks, default=0)
+                varying[number] = max(asks, default=0)
             else:
                 constants[slot] = x.data
         coarse = any(getattr(y, "dtype", None) == np.float32 for y in as_tuple(value))
         call = Call(
             name, len(self.calls), position if len(self) > position else None, _user_lines(),
-            numbers, constants, cues, list(range(first, first + len(outputs))),
+            numbers, constants, varying, list(range(first, first + len(outputs))),
             float(np.finfo(np.float32 if coarse else np.float64).eps),
         )  # fmt: skip
         self._notice_write(tuple(inputs), call)
@@ -88,7 +87,7 @@ class Trace(Probe):
         self.tensors += outputs
         self.values += [y.data.copy() for y in outputs]
         self._numbers.update(zip(outputs, call.outputs, strict=True))
-        self.live.update(call.outputs if cues else ())
+        self.live.update(call.outputs if varying else ())
         self._asked = []
         return result
 
@@ -99,7 +98,7 @@ class Trace(Probe):
             if self.overwritten or number not in self.live or same(x.data, self.values[number]):
                 continue
             cure = "Earlier closures still need the old values: write to a copy."
-            if call is not None and call.cues[number]:
+            if call is not None and call.varying[number]:
                 message = f"Its forward pass overwrites {call.slot(number)}. {cure}"
                 self.overwritten = call.finding("overwrites", message)
             else:
@@ -113,14 +112,13 @@ def same(a: Array, b: Array) -> bool:
 
 
 def _user_lines() -> tuple[Place, ...]:
-    """The frames outside the package, by module name: tape/ops may be a link to another folder."""
+    """The innermost lines of the function under test, or else the one that called `gradcheck`."""
     places: list[Place] = []
-    frame: FrameType | None = sys._getframe()
-    inside = True  # the function under test
-    while frame is not None and len(places) < (_MOST_CALLERS if inside else 1):
-        if frame.f_code is Problem.run.__code__:
-            inside = False
-        elif str(frame.f_globals.get("__name__")).partition(".")[0] != "tape":
-            places.append(Place(frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
+    most = _MOST_CALLERS
+    for code, place in callers():
+        most = 1 if code is Problem.run.__code__ else most
+        if len(places) >= most:
+            break
+        if place:
+            places.append(place)
     return tuple(places)

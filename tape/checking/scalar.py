@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tape.checking import differences
-from tape.checking.differences import FIRST, SCALINGS, Judgement, Ladder, Tolerance, Verdict
+from tape.checking.differences import SCALINGS, FiniteDifferences, Judgement, Tolerance, Verdict
 from tape.kernels import Array
 
 
 class Claim(NamedTuple):
-    """A claimed slope along a line, in the terms of `Ladder.judge`."""
+    """A claimed slope along a line, in the terms of `FiniteDifferences.judge`."""
 
     slope: float
     size: float
@@ -33,29 +33,25 @@ def claim_along(gradients: list[Array], directions: list[Array]) -> Claim:
     )
 
 
-class Surface:
+class ScalarFunction:
     """`rise(x)` is f(x) − f(point), rounded by about `noise`. Entries go by their flat index."""
 
     def __init__(
-        self,
-        rise: Callable[[Array], float],
-        point: Array,
-        gradient: Array,
-        noise: float,
+        self, rise: Callable[[Array], float], point: Array, gradient: Array, noise: float,
         tolerance: Tolerance,
-    ) -> None:
+    ) -> None:  # fmt: skip
         self._rise, self._noise, self._tolerance = rise, noise, tolerance
         self.point, self.gradient = point, gradient
         self.units = functools.cache(functools.partial(differences.units, point))
-        self._ladders: dict[tuple[int, float], Ladder] = {}
+        self._differences: dict[tuple[int, float], FiniteDifferences] = {}
 
     def index(self, flat: int) -> tuple[int, ...]:
         return tuple(int(i) for i in np.unravel_index(flat, self.point.shape))
 
-    def glance(self, flat: int) -> float:
+    def slope(self, flat: int) -> float:
         """An entry's slope by one central difference, with no judgement."""
         unit = float(self.units(SCALINGS[0]).flat[flat])
-        return self._entry_ladder(flat, unit).rung(FIRST).slope / unit
+        return self._entry_differences(flat, unit).difference(differences.FIRST).slope / unit
 
     def entry(self, flat: int) -> Judgement:
         """Judge one entry of the gradient."""
@@ -78,8 +74,8 @@ class Surface:
 
     def _entry_by(self, flat: int, unit: float) -> Judgement:
         claim = float(self.gradient.flat[flat])
-        ladder = self._entry_ladder(flat, unit)
-        found = ladder.judge(claim * unit, abs(claim * unit), unit, self._tolerance)
+        numeric = self._entry_differences(flat, unit)
+        found = numeric.judge(claim * unit, abs(claim * unit), unit, self._tolerance)
         return Judgement(
             found.verdict, claim, found.estimate / unit, found.step * unit, found.allowance / unit
         )
@@ -120,8 +116,8 @@ class Surface:
 
     def along(self, direction: Array) -> Judgement:
         """Judge the slope in one direction."""
-        ladder = Ladder(lambda t: self._rise(self.point + t * direction), self._noise)
-        return ladder.judge(*claim_along([self.gradient], [direction]), self._tolerance)
+        numeric = FiniteDifferences(lambda t: self._rise(self.point + t * direction), self._noise)
+        return numeric.judge(*claim_along([self.gradient], [direction]), self._tolerance)
 
     def _narrow(self, direction: Array, found: Judgement) -> int:
         """Errors add up, so halve the entries again and again, and keep the half with more."""
@@ -137,10 +133,10 @@ class Surface:
             )
         return int(suspects[0])
 
-    def _entry_ladder(self, flat: int, unit: float) -> Ladder:
+    def _entry_differences(self, flat: int, unit: float) -> FiniteDifferences:
         def rise(t: float) -> float:
             moved = self.point.copy()
             moved.flat[flat] += t * unit
             return self._rise(moved)
 
-        return self._ladders.setdefault((flat, unit), Ladder(rise, self._noise))
+        return self._differences.setdefault((flat, unit), FiniteDifferences(rise, self._noise))

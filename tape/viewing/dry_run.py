@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from tape.core import Tape, Tensor, arrays, gradients, replay, validation
 from tape.kernels import Array
-from tape.viewing.checkpoint import borrowed
 from tape.viewing.debugging import bare_closure
 from tape.viewing.labels import gradient, norm, number, printable
 from tape.viewing.part import Part
+from tape.viewing.snapshot import restoring
 
 _WHOLE = 6  # the longest side of a matrix that is shown whole
 _CORNER = np.s_[:3, :4]
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     changes: list[Change]
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     output: Tensor | None
     steps: list[Step]
     notes: list[str]
@@ -50,10 +50,10 @@ def preview(values: Array) -> Preview:
     return {"cells": cells, "size": values.size, "norm": number(norm(values))}
 
 
-def rehearse(tape: Tape, part: Part, output: Tensor | None, grad: ArrayLike | None) -> Rehearsal:
+def dry_run(tape: Tape, part: Part, output: Tensor | None, grad: ArrayLike | None) -> DryRun:
     """The steps of the backward pass that concern the drawn part of the tape."""
     if not part.entries:
-        return Rehearsal(None, [], [])
+        return DryRun(None, [], [])
     with gradients.lock, np.errstate(all="ignore"):
         output, seed, notes = _start(tape, output, grad)
         held = {x: dx for box in part.boxes for x in box.outputs if (dx := gradient(x)) is not None}
@@ -61,15 +61,15 @@ def rehearse(tape: Tape, part: Part, output: Tensor | None, grad: ArrayLike | No
             steps = _replay(tape, part, output, seed, held if tape.finished else {})
         except _CannotRepeat as reason:
             if not tape.finished:
-                return Rehearsal(None, [], [f"Only the forward pass is shown: {reason}."])
+                return DryRun(None, [], [f"Only the forward pass is shown: {reason}."])
             note = (
                 f"Partial sums are not shown: {reason}. Each gradient appears as it is now, once "
                 "its last share has come. Draw the graph before backward to see every step."
             )
-            return Rehearsal(output, _as_they_are(tape, part, output, held), [note])
+            return DryRun(output, _as_they_are(tape, part, output, held), [note])
     if held and not tape.finished:
         notes.append("Gradients start from zero here. What the leaves hold already is left out.")
-    return Rehearsal(output, steps, notes)
+    return DryRun(output, steps, notes)
 
 
 def _start(
@@ -112,7 +112,7 @@ def _replay(
     drawn = dict.fromkeys(x for box in part.boxes for x in box.outputs)
     unseen = {x: dx for x, dx in held.items() if x is not output}
     steps: list[Step] = []
-    with borrowed(tape) as checkpoint:
+    with restoring(tape) as snapshot:
         output.accumulate(seed)
         for position, entry in reversed(list(enumerate(tape))):
             if position == max(part.entries):
@@ -136,7 +136,7 @@ def _replay(
                     for x, old in zip(shown, before, strict=True)
                 ]
                 steps.append(Step(position, ran, changes))
-        if tape.finished and checkpoint.arrays_changed():
+        if tape.finished and snapshot.arrays_changed():
             raise _CannotRepeat("a backward function changes the arrays that it saved")
     if unseen:
         raise _CannotRepeat(
@@ -147,7 +147,7 @@ def _replay(
 
 
 def _agree(real: Array, found: Array) -> bool:
-    """Equal but for rounding, which depends on when deferred products are added."""
+    """Equal but for rounding, which depends on when pending products are added."""
     scale = float(np.abs(real[np.isfinite(real)]).max(initial=0))
     return np.allclose(real, found, rtol=0, atol=1e-4 * scale, equal_nan=True)
 

@@ -16,12 +16,25 @@ import numpy as np
 
 from tape.core import Tape, Tensor, gradients
 from tape.kernels import Array
-from tape.viewing.debugging import bare_closure, is_ours
+from tape.viewing.debugging import bare_closure
+from tape.viewing.frames import is_ours
 
 _DEPTH = 6  # references followed from a closure
 
 
-class Checkpoint:
+def attributes(x: Tensor) -> dict[str, Any]:
+    """All that a tensor holds, whatever its class."""
+    slots = [name for kind in type(x).__mro__ for name in vars(kind).get("__slots__", ())]
+    found = {name: getattr(x, name) for name in slots if name[:2] != "__" and hasattr(x, name)}
+    return found | getattr(x, "__dict__", {})
+
+
+def set_attributes(thing: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(thing, name, value)
+
+
+class Snapshot:
     """The state of some objects, and of what they refer to."""
 
     def __init__(self) -> None:
@@ -63,10 +76,10 @@ class Checkpoint:
             self._undo.append(functools.partial(_refill, thing, dict(thing)))
             return list(thing.values())
         elif isinstance(thing, np.random.Generator):
-            return self._attributes(thing.bit_generator, ["state"])
+            return self._attributes(thing.bit_generator, {"state": thing.bit_generator.state})
         elif isinstance(thing, types.CellType):
             with contextlib.suppress(ValueError):  # an empty cell
-                return self._attributes(thing, ["cell_contents"])
+                return self._attributes(thing, {"cell_contents": thing.cell_contents})
         elif isinstance(thing, types.FunctionType):
             return [] if is_ours(thing.__module__) else _parts_of_function(thing)
         elif isinstance(thing, types.MethodType):
@@ -74,41 +87,35 @@ class Checkpoint:
         elif isinstance(thing, functools.partial):
             return [thing.func, *thing.args, *thing.keywords.values()]
         elif isinstance(thing, Tensor):
-            slots = [
-                name for kind in type(thing).__mro__ for name in getattr(kind, "__slots__", ())
-            ]
-            names = {*slots, *getattr(thing, "__dict__", ())} - {"__weakref__", "data"}
-            parts = self._attributes(thing, sorted(names))
             self.tensors.append(thing)
-            return [
-                part for part in parts if part is not gradients.stored(thing)
-            ]  # that one is set aside
+            parts = self._attributes(thing, attributes(thing))
+            # Closures do not write to its values, and its gradient's array is set aside.
+            return [x for x in parts if x is not thing.data and x is not gradients.stored(thing)]
         elif not isinstance(thing, Tape | type | types.ModuleType) and not _is_machinery(thing):
             return [getattr(thing, "__dict__", None)]
         return []
 
-    def _attributes(self, thing: Any, names: list[str]) -> list[Any]:
-        values = {name: getattr(thing, name) for name in names if hasattr(thing, name)}
-        self._undo += [functools.partial(setattr, thing, *pair) for pair in values.items()]
+    def _attributes(self, thing: Any, values: dict[str, Any]) -> list[Any]:
+        self._undo.append(functools.partial(set_attributes, thing, values))
         return list(values.values())
 
 
 @contextlib.contextmanager
-def borrowed(tape: Tape) -> Iterator[Checkpoint]:
+def restoring(tape: Tape) -> Iterator[Snapshot]:
     """Inside this block the tape's gradients start from nothing. After it, all is as it was."""
     with gradients.lock:
         gradients.settle_all()
-        checkpoint = Checkpoint()
+        snapshot = Snapshot()
         for entry in tape:
             for thing in (*entry.inputs, *entry.outputs, bare_closure(entry)):
-                checkpoint.keep(thing)
+                snapshot.keep(thing)
         try:
-            for x in checkpoint.tensors:
+            for x in snapshot.tensors:
                 gradients.forget(x)
-            yield checkpoint
+            yield snapshot
         finally:
             gradients.settle_all()
-            checkpoint.restore()
+            snapshot.restore()
 
 
 def _parts_of_function(function: types.FunctionType) -> list[Any]:
