@@ -51,10 +51,10 @@ def _filled(tree, inputs):
 
 
 class Case:
-    """One call of one op."""
+    """One call of one op. `reference` is its formula in NumPy, if `references.py` has none."""
 
-    def __init__(self, op, *args, **kwargs):
-        self.op, self._call = op, (args, kwargs)
+    def __init__(self, op, *args, reference=None, **kwargs):
+        self.op, self._call, self._reference = op, (args, kwargs), reference
         self.inputs = [leaf for leaf in leaves(self._call) if isinstance(leaf, F)]
         self.differentiable = bool(self.inputs) and op != "stop_gradient"
 
@@ -84,12 +84,13 @@ class Case:
         """What `run` should give, from NumPy alone, as float64 arrays."""
         values = [np.asarray(x.data if isinstance(x, Tensor) else x, float) for x in inputs]
         args, kwargs = self.arguments(*values)
-        return tuple(np.asarray(y, float) for y in leaves(REFERENCES[self.op](*args, **kwargs)))
+        formula = self._reference or REFERENCES[self.op]
+        return tuple(np.asarray(y, float) for y in leaves(formula(*args, **kwargs)))
 
 
-def _entrywise(op, **domain):
+def _entrywise(op, reference=None, **domain):
     """A scalar, and a size that fills some vector registers and leaves a tail."""
-    return [Case(op, F(**domain)), Case(op, F(3, 7, **domain))]
+    return [Case(op, F(*shape, **domain), reference=reference) for shape in [(), (3, 7)]]
 
 
 def _broadcasting(op, left=(-2.0, 2.0), right=(-2.0, 2.0)):
