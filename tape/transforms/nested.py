@@ -207,6 +207,7 @@ class InnerGraph(Graph):
             with _serving_outer_graph(trace, (*ours, *outputs)), reporting("backward", name):
                 _run(trace, Entry(name, ours, tuple(outputs), backward), dys, _wanted_outside)
 
+        on_outer_graph.__wrapped__ = backward  # type: ignore[attr-defined]  # for the viewers
         values = trees.mapped(lambda y: _own_copy(trace.array(y)), value)
         results = self.outer.record(name, values, tuple(x.outer for x in ours), on_outer_graph)
         varies = any(x in self._varying for x in ours)
