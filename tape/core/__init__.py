@@ -5,6 +5,7 @@ gradients    how gradients are stored and added to
 operators    a tensor as a Python value
 arrays       turning what users pass into float arrays
 watching     the `@op` mark, and how tools see ops
+interrupts   changes that Ctrl-C must not leave half made
 randomness   a tape's generator
 collector    keeping Python's cycle collector off a tape
 """

@@ -157,6 +157,6 @@ def _shape(caller: str, tensor: Tensor, least_axes: int = 0) -> tuple[int, ...]:
 
 
 def _assign(tensor: Tensor, values: Array) -> Tensor:
-    tensor.data[...] = values
     validation.mark_changed([tensor])
+    tensor.data[...] = values
     return tensor

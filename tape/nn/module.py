@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import operator
+import contextlib
+import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tape import trees
-from tape.core import Tape, Tensor, arrays, gradients, validation
+from tape.core import Tape, Tensor, arrays, gradients, interrupts, validation
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.transforms.closures import rebound
@@ -19,6 +20,20 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 M = TypeVar("M", bound="Module")
+
+
+class Parameters(list[Tensor]):
+    """A list of tensors that knows their names, so that an optimizer can save its state by them."""
+
+    names: Mapping[Tensor, str] = {}
+
+
+class _Known:
+    """The leaves that a module has been seen to hold, by path. No walk looks into this class."""
+
+    def __init__(self, leaves: dict[str, Tensor]) -> None:
+        self.weights = {path: x for path, x in leaves.items() if x.requires_grad}
+        self.states = {path: x for path, x in leaves.items() if not x.requires_grad}
 
 
 class Module:
@@ -37,6 +52,19 @@ class Module:
     """
 
     forward: Callable[..., Any]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Have `__init__` note the tensors that a new module holds, so that none gets lost."""
+        super().__init_subclass__(**kwargs)
+        if init := vars(cls).get("__init__"):
+
+            @functools.wraps(init)
+            def noting(self: Module, /, *args: Any, **kwargs: Any) -> None:
+                init(self, *args, **kwargs)
+                with contextlib.suppress(TypeError, ValueError):  # `parameters` will say so
+                    vars(self)["_known"] = _Known(_tensors(self)[0])
+
+            cls.__init__ = noting  # type: ignore[method-assign, assignment]
 
     def __call__(self, g: Graph, *args: Any, **kwargs: Any) -> Any:
         if isinstance(g, Graph):
@@ -64,12 +92,16 @@ class Module:
 
     def parameters(self) -> list[Tensor]:
         """Each tensor once, frozen ones too."""
-        return list(dict.fromkeys(self._tensors().values()))
+        leaves = self._survey()[0]
+        found = Parameters(dict.fromkeys(leaves.values()))
+        # A tied tensor gets the least of its names, whichever was declared first.
+        found.names = {leaves[name]: name for name in sorted(leaves, reverse=True)}
+        return found
 
     def named_parameters(self) -> dict[str, Tensor]:
         """Each tensor once, under the first path that leads to it, such as "layers.0.weight"."""
         first: dict[Tensor, str] = {}
-        for name, tensor in self._tensors().items():
+        for name, tensor in self._survey()[0].items():
             first.setdefault(tensor, name)
         return {name: tensor for tensor, name in first.items()}
 
@@ -87,17 +119,28 @@ class Module:
             for name, tensor in self.named_parameters().items()
             if tensor.dtype != wanted
         }
-        with gradients.lock:
+
+        def convert() -> None:
+            validation.mark_changed(values)
             for tensor, value in values.items():
                 tensor.data = value
                 if gradients.stored(tensor) is not None:
                     gradients.current(tensor)
-        validation.mark_changed(values)
+
+        with gradients.lock:
+            interrupts.complete(convert)
         return self
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of each parameter's values. A tied one appears under each of its names."""
-        return {name: tensor.data.copy() for name, tensor in self._tensors().items()}
+        """A copy of each parameter's values. A tied one appears under each of its names.
+
+        A frozen tensor that `forward` has replaced by a result has the result's values, if they
+        are of its shape, and else its first ones.
+        """
+        tensors, carried = self._survey()
+        for name, (first, now) in carried.items():
+            tensors[name] = now if now.shape == first.shape else first
+        return {name: tensor.data.copy() for name, tensor in tensors.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Copy values into the parameters, in their own dtype. After an error, none has changed.
@@ -110,7 +153,8 @@ class Module:
                 f"load_state_dict: takes a mapping of names to arrays, not {type(state).__name__}; "
                 "`tape.load(path)` reads one from a file"
             )
-        tensors = self._tensors()
+        tensors, carried = self._survey()
+        tensors |= {name: first for name, (first, _) in carried.items() if name in state}
         _check_names(tensors, state, strict)
         values: dict[Tensor, tuple[str, Array]] = {}
         for name, tensor in tensors.items():
@@ -128,9 +172,24 @@ class Module:
                     f"load_state_dict: {other} and {name} are one tied tensor in this module, "
                     "but their values differ; leave one of them out"
                 )
-        for tensor, (_, value) in values.items():
-            tensor.data[...] = value
-        validation.mark_changed(values)
+            if name not in carried and not np.asarray(tensor.data).flags.writeable:
+                raise ValueError(f"load_state_dict: {name} is read-only; give it a copy as .data")
+        modules = [self, *[x for _, x in members(self) if isinstance(x, Module)]] if carried else []
+        new: dict[int, Any] = {id(module): module for module in modules}
+        for first, now in carried.values():  # others may hold the result, so it is replaced
+            if first in values:
+                new[id(now)] = Tape(record=False).wrap(values.pop(first)[1])
+        attributes = [(vars(m), {k: rebound(x, new) for k, x in vars(m).items()}) for m in modules]
+
+        def load() -> None:
+            validation.mark_changed(values)
+            for tensor, (_, value) in values.items():
+                tensor.data = np.asanyarray(tensor.data)  # arithmetic on a 0-d array gives a scalar
+                tensor.data[...] = value
+            for own, others in attributes:
+                own.update(others)
+
+        interrupts.complete(load)
 
     def with_parameters(self: M, tensors: Mapping[str, Tensor]) -> M:
         """A module that computes with these tensors in place of its own, and shares the rest.
@@ -144,7 +203,8 @@ class Module:
         >>> layer.weight.grad.tolist()
         [[6.0]]
         """
-        own, new = self._tensors(), dict[int, Any]()
+        (leaves, results), new = _tensors(self), dict[int, Any]()
+        own = leaves | results
         for name, tensor in tensors.items():
             if name not in own:
                 raise ValueError(
@@ -161,38 +221,69 @@ class Module:
                 )
             if new.setdefault(id(own[name]), tensor) is not tensor:
                 raise ValueError(f"with_parameters: {name} is tied to another that was given too")
-        parts = {id(x): x for x in (self, *dict(members(self)).values()) if isinstance(x, Module)}
-        for key, part in parts.items():
-            new[key] = object.__new__(type(part))
-        for key, part in parts.items():
-            vars(new[key]).update({name: _substituted(x, new) for name, x in vars(part).items()})
-        return new[id(self)]  # type: ignore[no-any-return]
+        copy: M = rebound(self, new)
+        for part in new.values():
+            if isinstance(part, Module):  # these hold results on purpose
+                vars(part)["_known"] = _Known({})
+        return copy
 
-    def _tensors(self) -> dict[str, Tensor]:
-        """Every path that leads to a parameter."""
-        found: dict[str, Tensor] = {}
-        for name, part in members(self):
-            if isinstance(part, Tensor) and found.setdefault(name, part) is not part:
-                raise ValueError(f"{type(self).__name__}: two parameters have the name {name!r}")
-        return found
+    def _survey(self) -> tuple[dict[str, Tensor], dict[str, tuple[Tensor, Tensor]]]:
+        """The parameters by path; and the frozen tensors that gave way to results, with these."""
+        leaves, results = _tensors(self)
+        known = vars(self).get("_known") or vars(self).setdefault("_known", _Known({}))
+        before = known.weights
+        known.weights = {p: x for p, x in leaves.items() if x.requires_grad or p in before}
+        carried, held = {}, set(leaves.values()) if results else ()
+        for path, result in results.items():
+            if path in known.states and not known.states[path].requires_grad:
+                if known.states[path] not in held:
+                    carried[path] = known.states[path], result
+            elif path in before and known.weights.setdefault(path, before[path]) not in held:
+                warnings.warn(
+                    f"{type(self).__name__}: the parameter {path} has been replaced by an op's "
+                    "result, so it is left out of saving, clipping and new optimizers. Compute "
+                    f"with `module.with_parameters({{{path!r}: result}})` instead; or, if it is a "
+                    "carried state, make it with requires_grad=False",
+                    stacklevel=3,
+                )
+        return leaves, carried
 
 
-def members(module: Module, nested: bool = True) -> Iterator[tuple[str, Tensor | Module]]:
+_PLAIN = int, float, str, type(None), _Known
+
+
+def _tensors(module: Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Every path that leads to a leaf, and every one that leads to a result."""
+    leaves: dict[str, Tensor] = {}
+    results: dict[str, Tensor] = {}
+    for name, part in members(module, results=True):
+        if isinstance(part, Tensor):
+            if not part.is_leaf:
+                results[name] = part
+            elif leaves.setdefault(name, part) is not part:
+                raise ValueError(f"{type(module).__name__}: two parameters have the name {name!r}")
+    return leaves, results
+
+
+def members(
+    module: Module, nested: bool = True, results: bool = False
+) -> Iterator[tuple[str, Tensor | Module]]:
     """The leaf tensors and modules in a module, by path; if `nested`, those in its modules too."""
 
     def walk(items: Any, prefix: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         for key, value in items:
-            if isinstance(value, int | float | str) or id(value) in above:  # a link to an owner
+            if isinstance(value, Tensor):
+                if results or value.is_leaf:
+                    yield f"{prefix}{key}", value
+                continue
+            if isinstance(value, _PLAIN) or id(value) in above:  # or a link to an owner
                 continue
             if callable(value) and isinstance(inner := getattr(value, "__wrapped__", None), Module):
                 value = inner  # `tape.compile(cell)`
                 if id(value) in above:
                     continue
             path, inside = f"{prefix}{key}", (*above, id(value))
-            if isinstance(value, Tensor):
-                if value.is_leaf:
-                    yield path, value
-            elif isinstance(value, Module):
+            if isinstance(value, Module):
                 yield path, value
                 if nested:
                     yield from walk(vars(value).items(), f"{path}.", inside)
@@ -200,23 +291,15 @@ def members(module: Module, nested: bool = True) -> Iterator[tuple[str, Tensor |
                 yield from walk(value.items(), f"{path}.", inside)
             elif isinstance(value, list | tuple):
                 yield from walk(enumerate(value), f"{path}.", inside)
-            elif isinstance(value, set | frozenset) and any(walk(enumerate(value), "", inside)):
+            elif isinstance(value, set | frozenset) and any(
+                isinstance(x, Module) or x.is_leaf for _, x in walk(enumerate(value), "", inside)
+            ):
                 raise TypeError(
                     f"{type(module).__name__}: {path} is a set, whose order would give its "
                     "parameters other names in each run; use a list or a dict"
                 )
 
     return walk(vars(module).items(), "", (id(module),))
-
-
-def _substituted(value: Any, new: dict[int, Any]) -> Any:
-    """An attribute, with `new[id(x)]` in place of each x in it. One that holds none is shared."""
-    leaves, structure = trees.flatten(value)
-    if structure is not None:
-        others = [_substituted(x, new) for x in leaves]
-        is_same = all(map(operator.is_, leaves, others))
-        return value if is_same else trees.rebuild(structure, iter(others))
-    return rebound(value, new)
 
 
 def _converted(caller: str, name: str, value: Any, dtype: np.dtype[Any]) -> Array:

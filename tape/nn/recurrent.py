@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape import trees
 from tape.core import Operand, Tensor
 from tape.graph import Graph
-from tape.nn.module import Module
+from tape.nn.module import Module, members
 from tape.ops import checks
 from tape.ops.checks import shape_of
 
@@ -18,8 +20,9 @@ class Recurrent(Module):
     """Runs `h, state = cell(g, x[t], state)` for each step, and returns all h and the last state.
 
     x is (T, B, features) or (T, features). The state has the cell's own form: a tensor, or nested
-    tuples of them, with the batch axis first. `lengths` holds B integers from 1 to T. Later steps
-    are padding: their outputs are 0, and what they hold affects no result and no gradient.
+    tuples, lists and dicts of them, with the batch axis first. `lengths` holds B integers from 1
+    to T. Later steps are padding: their outputs are 0, and what they hold affects no result and no
+    gradient.
 
     >>> layer = tape.nn.Recurrent(tape.nn.DeltaRNNCell(3, 4))
     >>> y, h = layer(Graph(), np.ones((10, 2, 3)), lengths=[10, 7])
@@ -35,7 +38,8 @@ class Recurrent(Module):
     def forward(
         self, g: Graph, x: Operand, state: Any = None, lengths: ArrayLike | None = None
     ) -> tuple[Tensor, Any]:
-        x = g.operands(x, *self.parameters()[:1])[0]  # a constant takes the cell's dtype
+        weights = (w for _, w in members(self, results=True) if isinstance(w, Tensor))
+        x = g.operands(x, *islice(weights, 1))[0]  # a constant takes the cell's dtype
         if x.ndim < 2 or len(x) == 0:
             raise ValueError(
                 f"Recurrent: x has shape {x.shape}, but it must be (time, batch, features) or "
@@ -55,7 +59,7 @@ class Recurrent(Module):
             if valid is None or t == 0:  # every example has a first step
                 state = result[1]
             else:
-                state = _select(g, g.index(valid, t), result[1], state)
+                state = _select_state(g, g.index(valid, t), result[1], state)
         y = g.stack(outputs)
         return y if valid is None else _select(g, valid, y, 0), state
 
@@ -73,11 +77,23 @@ def _valid_steps(g: Graph, lengths: Any, x: Tensor) -> Tensor:
     return g.relu(g.sub(lengths, steps[:, None] if batch else steps))
 
 
+def _select_state(g: Graph, valid: Tensor, new: Any, old: Any) -> Any:
+    """`_select` for each part of a state. A dict's parts are paired by key."""
+    now, before = _by_keys(new), _by_keys(old)
+    if now.keys() != before.keys():
+        raise ValueError("Recurrent: with lengths, a cell's state must have one form at every step")
+    parts = (_select(g, valid, part, before[keys]) for keys, part in now.items())
+    return trees.mapped(lambda _: next(parts), new)
+
+
+def _by_keys(state: Any) -> dict[tuple[Any, ...], Any]:
+    parts, structure = trees.flatten(state)
+    keys = [tuple(key for _, key in path) for path in trees.paths(structure)]
+    return dict(zip(keys, parts, strict=True))
+
+
 def _select(g: Graph, valid: Tensor, new: Any, old: Any) -> Any:
-    """`new` where `valid`, which covers its first axes, and `old` elsewhere; through tuples."""
-    if isinstance(new, tuple | list):
-        parts = [_select(g, valid, *pair) for pair in zip(new, old, strict=True)]
-        return getattr(new, "_make", type(new))(parts)  # a named tuple stays one
+    """`new` where `valid`, which covers its first axes, and `old` elsewhere."""
     if new is None:
         return None
     if not isinstance(new, Tensor) or new.shape[: valid.ndim] != valid.shape:

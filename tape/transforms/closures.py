@@ -1,49 +1,83 @@
-"""Pointing a function at the copies of what it closes over."""
+"""Pointing functions, containers and modules at the copies of what they refer to."""
 
+import copy
 import functools
 import types
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from tape.transforms.freshness import is_module
 
 
 def rebound(thing: Any, copies: dict[int, Any]) -> Any:
-    """The copy of `thing`, by id. A function that has none is made anew if it refers to any.
+    """The copy of `thing`, by id. If it has none and leads to any, it is made anew, and noted.
 
     A compiled function then gives way to the plain one, since copies may last for just one step.
     """
-    if id(thing) in copies:
-        return copies[id(thing)]
-    parts: list[Any] = []
-    if isinstance(thing, types.MethodType):
-        parts = [thing.__self__]
+    if id(thing) in copies or not _leads_to(thing, copies, set()):
+        return copies.get(id(thing), thing)
+
+    def parts() -> list[Any]:
+        return [rebound(x, copies) for x in _parts(thing)]
+
+    # Every cycle passes through something mutable, which is noted before it is filled.
+    new: Any
+    if isinstance(thing, types.CellType):
+        new = copies[id(thing)] = types.CellType()
+        (new.cell_contents,) = parts()
+    elif isinstance(thing, types.MethodType):
+        new = types.MethodType(*parts())
     elif isinstance(thing, functools.partial):
-        parts = [thing.func, *thing.args, *thing.keywords.values()]
+        function, args, keywords = parts()
+        new = functools.partial(function, *args, **keywords)
     elif isinstance(thing, types.FunctionType):
-        cells = [cell for cell in thing.__closure__ or () if cell != types.CellType()]
-        parts = [*[cell.cell_contents for cell in cells], *(thing.__defaults__ or ())]
-    elif callable(thing) and hasattr(thing, "__wrapped__"):
-        parts = [thing.__wrapped__]
-    inside = {**copies, id(thing): thing} if parts else copies  # it may refer to itself
-    new = {id(x): y for x in parts if (y := rebound(x, inside)) is not x}
-    if not new:
-        return thing
+        defaults, keywords, *cells = parts()
+        new = types.FunctionType(thing.__code__, thing.__globals__, None, defaults, tuple(cells))
+        new.__kwdefaults__ = keywords
+        functools.update_wrapper(new, thing)
+    elif _is_wrapper(thing):
+        (new,) = parts()
+    elif is_module(thing):
+        new = copies[id(thing)] = object.__new__(type(thing))
+        vars(new).update(zip(vars(thing), parts(), strict=True))
+    elif isinstance(thing, list | dict):
+        new = copies[id(thing)] = copy.copy(thing)
+        keys = range(len(thing)) if isinstance(thing, list) else thing
+        for key, x in zip(keys, parts(), strict=True):
+            new[key] = x
+    elif isinstance(thing, Mapping):
+        new = type(thing)(dict(zip(thing, parts(), strict=True)))  # type: ignore[call-arg]
+    else:
+        new = getattr(thing, "_make", type(thing))(parts())  # a named tuple stays one
+    return copies.setdefault(id(thing), new)
 
-    def part(x: Any) -> Any:
-        return new.get(id(x), x)
 
+def _parts(thing: Any) -> Iterable[Any]:
+    if isinstance(thing, types.CellType):
+        return [] if thing == types.CellType() else [thing.cell_contents]
     if isinstance(thing, types.MethodType):
-        return types.MethodType(thing.__func__, part(thing.__self__))
+        return thing.__func__, thing.__self__
     if isinstance(thing, functools.partial):
-        keywords = {name: part(x) for name, x in thing.keywords.items()}
-        return functools.partial(part(thing.func), *map(part, thing.args), **keywords)
-    if not isinstance(thing, types.FunctionType):
-        return part(thing.__wrapped__)
-    closure = tuple(
-        types.CellType(part(cell.cell_contents))
-        if cell != types.CellType() and id(cell.cell_contents) in new
-        else cell
-        for cell in thing.__closure__ or ()
-    )
-    defaults = tuple(map(part, thing.__defaults__ or ()))
-    function = types.FunctionType(thing.__code__, thing.__globals__, None, defaults, closure)
-    function.__kwdefaults__ = thing.__kwdefaults__
-    return functools.wraps(thing)(function)
+        return thing.func, thing.args, thing.keywords
+    if isinstance(thing, types.FunctionType):
+        return thing.__defaults__, thing.__kwdefaults__, *(thing.__closure__ or ())
+    if _is_wrapper(thing):
+        return [thing.__wrapped__]
+    if is_module(thing) and not isinstance(thing, type):
+        return list(vars(thing).values())
+    if isinstance(thing, Mapping):
+        return thing.values()
+    return thing if isinstance(thing, list | tuple) else ()
+
+
+def _is_wrapper(thing: Any) -> bool:
+    return callable(thing) and hasattr(thing, "__wrapped__")
+
+
+def _leads_to(thing: Any, copies: dict[int, Any], seen: set[int]) -> bool:
+    if id(thing) in copies:
+        return copies[id(thing)] is not thing
+    if thing is None or isinstance(thing, int | float | str) or id(thing) in seen:
+        return False
+    seen.add(id(thing))
+    return any(_leads_to(x, copies, seen) for x in _parts(thing))

@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -146,3 +147,59 @@ def test_a_call_without_a_graph_or_a_forward_says_so():
         nn.Linear(2, 2)(np.ones(2))
     with pytest.raises(AttributeError, match="forward"):
         nn.Module()(Graph())
+
+
+@pytest.mark.parametrize(
+    "use", [nn.Module.state_dict, nn.Module.parameters, lambda m: optim.clip_grad_norm(m, 1)]
+)
+def test_a_parameter_replaced_by_a_result_is_loud_until_it_is_put_back(use):
+    lstm, g = nn.LSTM(2, 3, rng=0), Graph(rng=np.random.default_rng(0))
+    weight = lstm.weight_hh_l0
+    lstm.weight_hh_l0 = g.dropout(weight, 0.5)
+    with pytest.warns(UserWarning, match="weight_hh_l0 has been replaced.*with_parameters"):
+        use(lstm)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        lstm.raw = weight  # it is not lost while another attribute holds it
+        use(lstm)
+        lstm.weight_hh_l0 = vars(lstm).pop("raw")
+        use(lstm)
+
+
+def test_a_parameter_lost_in_a_container_or_added_later_is_loud_too():
+    model = nn.Module()
+    model.weights = [Tensor(1), Tensor(2)]
+    optim.SGD(model)
+    model.weights[1] = Graph().tanh(model.weights[1])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"weights\.1 has been replaced"):
+            model.state_dict()
+
+
+class Carrying(nn.Module):
+    def __init__(self):
+        self.w = Tensor([2.0])
+        self.state = (Tensor([1.0], requires_grad=False), None)
+
+    def forward(self, g, x):
+        self.state = (self.w * self.state[0] + x, None)
+        return self.state[0]
+
+
+@pytest.mark.parametrize(("x", "expected"), [([1], 6), ([[1], [1]], 2)])
+def test_a_carried_state_is_saved_and_loads_into_a_new_or_a_used_module(x, expected):
+    model, used = Carrying(), Carrying()
+    model(Graph(record=False), x)
+    kept = used(Graph(record=False), [5])
+    used.load_state_dict({"w": [2]})  # a file from before such states were saved
+    for other in (Carrying(), used):
+        other.load_state_dict(model.state_dict())
+        assert other(Graph(record=False), [0]).item() == expected
+    assert kept.item() == 7 and model.parameters() == [model.w]
+
+
+def test_a_state_that_a_new_module_lacks_is_not_saved():
+    model = Model()
+    model.last = Tensor(np.zeros((2, 4)), requires_grad=False)
+    model.parameters()
+    Model().load_state_dict(with_gradients(model).state_dict())
