@@ -215,17 +215,24 @@ def _world() -> Any:
     return MPI.COMM_WORLD
 
 
-def _layout(tensors: list[Tensor]) -> tuple[int, int, int]:
-    """How many tensors and numbers there are, and a checksum of all that ranks must agree on."""
+def _layout(tensors: dict[Tensor, str]) -> tuple[int, ...]:
+    """How many tensors and numbers there are; checksums of their traits, names and sorted names."""
     traits = [
         (t.shape, t.dtype.char, t.requires_grad, isinstance(t, SparseTensor)) for t in tensors
     ]
-    return len(tensors), sum(t.data.size for t in tensors), zlib.crc32(repr(traits).encode())
+    names = list(tensors.values())
+    sums = [zlib.crc32(repr(part).encode()) for part in (traits, names, sorted(names))]
+    return len(tensors), sum(t.data.size for t in tensors), *sums
 
 
-def _require_alike(caller: str, layouts: Sequence[tuple[int, int, int]]) -> None:
+def _require_alike(caller: str, layouts: Sequence[tuple[int, ...]]) -> None:
     for rank, layout in enumerate(layouts):
-        if layout != layouts[0]:
+        if layout[3] != layouts[0][3] and layout[4] == layouts[0][4]:
+            raise ValueError(
+                f"{caller}: ranks 0 and {rank} have their parameters in different orders. Declare "
+                "them in one order, or pass `model.named_parameters()`, which is read by name"
+            )
+        if layout[:3] != layouts[0][:3]:
             raise ValueError(
                 f"{caller}: the parameters of ranks 0 and {rank} differ in shape, dtype, or being "
                 f"frozen or sparse: {layouts[0][1]:,} numbers in {layouts[0][0]} tensors, "

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tape.core import Tensor, arrays, gradients
+from tape.core import Tensor, arrays, gradients, interrupts
 from tape.kernels import Array, rows
 
 __all__ = ["SparseTensor"]
@@ -53,13 +53,27 @@ class SparseTensor(Tensor):
         """The gradient: a writable array like `data`, of zeros until something flows in."""
         with gradients.lock:
             grad = gradients.current(self)
-            for ids, values in self._take_pieces():
-                rows.scatter_add(values, ids, as_rows(grad))
+            if self._pieces:
+                ids, values = self._merge()
+                totals = as_rows(grad)[ids] + values
+
+                def move() -> None:
+                    as_rows(grad)[ids] = totals
+                    self._keep([])
+
+                interrupts.complete(move)
         return grad
 
     @grad.setter
     def grad(self, value: ArrayLike | None) -> None:
         Tensor.grad.__set__(self, value)  # type: ignore[attr-defined]
+
+    @property
+    def grad_shape(self) -> tuple[int, ...]:
+        """The shape that `data` had when the gradient came."""
+        return (
+            self._shape if self._pieces else (self.data if self._grad is None else self._grad).shape
+        )
 
     def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it."""
@@ -75,7 +89,7 @@ class SparseTensor(Tensor):
         if type(dx) is not np.ndarray or dx.shape != shape:
             dx = arrays.gradient_for(dx, shape, "accumulate")
         if self._shape != data.shape:
-            self._take_pieces()
+            self._keep([])
         self._pieces.append((ids.ravel(), dx.astype(data.dtype, "C").reshape(ids.size, -1)))
         self._count += ids.size
         self._reached = True
@@ -84,12 +98,12 @@ class SparseTensor(Tensor):
 
     def zero_grad(self) -> None:
         """Clear the gradient."""
-        self._take_pieces()
+        self._keep([])
+        super().zero_grad()
         if self._grad is not None:
             whole = weakref.ref(self._grad)
             self._grad = None  # go back to pieces,
             self._grad = whole()  # unless someone has kept the array and may yet write to it
-        super().zero_grad()
 
     def stored(self) -> Array:
         """The gradient as it is kept, to be changed in place: whole, or its rows once each."""
@@ -111,22 +125,22 @@ class SparseTensor(Tensor):
             self.accumulate(values.reshape(len(ids), *self.data.shape[1:]), at=ids)
 
     def _merge(self) -> tuple[Array, Array]:
-        """Add the pieces up into one, in which no id is repeated."""
-        pieces = self._take_pieces()
-        if not pieces:
+        """Add the pieces up into one, in which no id is repeated.
+
+        Like any gradient, they follow `data` to a new dtype, but not to a new shape.
+        """
+        if not self._pieces or self._shape != self.data.shape:
+            self._keep([])
             return np.empty(0, np.intp), as_rows(self.data[:0]).copy()
-        every_id, every_row = map(np.concatenate, zip(*pieces, strict=True))
-        ids = np.unique(every_id)
+        every_id, every_row = map(np.concatenate, zip(*self._pieces, strict=True))
+        every_row, ids = every_row.astype(self.data.dtype, copy=False), np.unique(every_id)
         values = np.zeros((len(ids), every_row.shape[1]), every_row.dtype)
         rows.scatter_add(every_row, ids.searchsorted(every_id), values)
-        self._pieces, self._count = [(ids, values)], len(ids)
+        self._keep([(ids, values)], len(ids))
         return ids, values
 
-    def _take_pieces(self) -> list[tuple[Array, Array]]:
-        """Empty the list. Like any gradient, its pieces follow `data` to a new dtype, not shape."""
-        pieces = self._pieces if self._shape == self.data.shape else []
-        self._pieces, self._count, self._shape = [], 0, self.data.shape
-        return [(ids, values.astype(self.data.dtype, copy=False)) for ids, values in pieces]
+    def _keep(self, pieces: list[tuple[Array, Array]], count: int = 0) -> None:
+        self._pieces, self._count, self._shape = pieces, count, self.data.shape
 
 
 def as_rows(array: Array) -> Array:

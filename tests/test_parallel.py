@@ -57,6 +57,19 @@ def train(group, seed):
     return np.concatenate([losses, *(tensor.data.ravel() for tensor in params)])
 
 
+def test_ranks_that_declare_their_parameters_in_other_orders_are_refused():
+    a, b = Tensor(1), Tensor(2)
+    models = [tape.nn.Module(), tape.nn.Module()]
+    vars(models[0]).update(a=a, b=b)
+    vars(models[1]).update(b=b, a=a)
+    comm = mock.Mock(**{"Get_rank.return_value": 0, "Get_size.return_value": 2})
+    sent = []
+    comm.allgather = lambda note: sent.append(note) or [sent[0], note]
+    parallel.Group(comm).broadcast(models[0])
+    with pytest.raises(ValueError, match="different orders"):
+        parallel.Group(comm).broadcast(models[1])
+
+
 def job_train(group):
     assert parallel.launched()
     together = train(group, seed=group.rank)

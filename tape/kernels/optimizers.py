@@ -8,8 +8,12 @@ An average that gets no gradient decays into the denormals, where a CPU can be a
 slower. So gradients and averages are flushed to zero, and what is too small to square counts as 0.
 """
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
+import numba
 import numpy as np
 
 from tape.kernels import Array
@@ -29,6 +33,19 @@ from tape.kernels.vector import (
 )
 
 Settings = tuple[float, ...]
+
+
+@functools.cache
+def unchecked(update: Any, dtype: np.dtype[Any], settings: int) -> Callable[..., None]:
+    """An update's compiled code, for that many settings. A call then runs no Python at all.
+
+    It also skips Numba's look at the arguments, which takes longer than a small update. So the
+    arrays must be of `dtype` (`rows` of intp), C-contiguous, aligned and writable.
+    """
+    matrix = np.empty((0, 0), dtype)
+    sample = matrix, matrix, matrix[None], np.empty(0, np.intp), 1, (0.0,) * 4, (0.0,) * settings
+    update(*sample)
+    return update.get_overload(tuple(map(numba.typeof, sample)))  # type: ignore[no-any-return]
 
 
 @inlined

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import repeat
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from tape.core import Tensor, arrays, gradients, validation
+from tape.core import Tensor, arrays, gradients, interrupts, validation
 from tape.kernels import Array
+from tape.kernels.optimizers import unchecked
 from tape.optim import settings as checks
 from tape.optim.parameters import (
     Params,
     collect,
     describe,
-    has_gradient,
+    positions,
     require_floats,
     require_writable,
 )
@@ -28,16 +32,16 @@ _ONE_ROW = np.zeros(1, np.intp)
 class _Slot:
     """One parameter's state, and the kernel's views of it, which last while its arrays do."""
 
-    __slots__ = ("data", "grad", "moments", "steps", "tensor", "views")
+    __slots__ = ("data", "grad", "moments", "name", "steps", "tensor", "update")
 
-    def __init__(self, tensor: Tensor, moments: Array, steps: int = 0) -> None:
-        self.tensor, self.moments, self.steps = tensor, moments, steps
-        self.data: Array | None = None  # the arrays that `views` look into
+    def __init__(self, tensor: Tensor, moments: Array, steps: int = 0, name: str = "") -> None:
+        self.tensor, self.moments, self.steps, self.name = tensor, moments, steps, name
+        self.data: Array | None = None  # the arrays that `update` has views of
         self.grad: Array | None = None
-        self.views: tuple[Array, ...] = ()
+        self.update: Any = None  # the kernel, which still needs the step and the settings
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Slot, (self.tensor, self.moments, self.steps)  # a copied view is no view
+        return _Slot, (self.tensor, self.moments, self.steps, self.name)  # a copied view is no view
 
     def check(self, caller: str) -> None:
         """Refuse a tensor whose `.data` has been replaced by something that cannot be updated."""
@@ -57,25 +61,29 @@ class _Slot:
             return self.moments
         return np.zeros((count, *shape), self.moments.dtype)
 
-    def update(self, kernel: Callable[..., None], *settings: tuple[float, ...]) -> None:
-        """The general step: for a sparse tensor, for any strides, and for new arrays."""
-        tensor = self.tensor
-        moments = self.moments = self.fitted_moments().astype(tensor.dtype, copy=False)
+    def prepare(self, kernel: Callable[..., None], settings: int) -> list[Callable[[], None]]:
+        """Make `update`, changing no value. Returns what must follow it, if it works on a copy."""
+        tensor, self.data = self.tensor, None
+        moments = self.fitted_moments()
+        if moments.dtype != tensor.dtype or not moments.flags.carray:  # it may have come read-only
+            moments = np.array(moments, tensor.dtype, order="C")
+        self.moments = moments
         data = tensor.data = np.asanyarray(tensor.data)  # arithmetic on a 0-d array gives a scalar
-        work = data if data.flags.carray else np.array(data, order="C")
-        self.data = self.grad = None
+        work = np.asarray(data) if data.flags.carray else np.array(data, order="C")
+        after = [] if data.flags.carray else [lambda: np.copyto(data, work)]
         if isinstance(tensor, SparseTensor):
-            (rows, grads), weights = tensor.nonzero_rows(), as_rows(np.asarray(work))
-            tensor.zero_grad()
+            (rows, grads), weights = tensor.nonzero_rows(), as_rows(work)
+            after.append(tensor.zero_grad)
         else:
-            rows, grads = _ONE_ROW, tensor.grad.reshape(1, -1)
-            weights = np.asarray(work).reshape(1, -1)
-        views = weights, grads, moments.reshape(len(moments), *weights.shape), rows
-        kernel(*views, self.steps + 1, *settings)
-        if work is not data:
-            data[...] = work
-        elif rows is _ONE_ROW:
-            self.data, self.grad, self.views = data, tensor._grad, views
+            rows, grads, weights = _ONE_ROW, tensor.grad.reshape(1, -1), work.reshape(1, -1)
+        moments = moments.reshape(len(moments), *weights.shape)
+        self.update = partial(
+            unchecked(kernel, data.dtype, settings), weights, grads, moments, rows
+        )
+        if after:
+            return [*after, lambda: setattr(self, "update", None)]
+        self.grad, self.data = gradients.stored(tensor), data
+        return []
 
 
 class Optimizer:
@@ -89,9 +97,18 @@ class Optimizer:
         self._name = type(self).__name__
         self.lr = lr
         self._adopt(*self._checked(self._name, settings))
-        tensors = collect(self._name, params)
         count = len(self._update[2])
-        self._slots = [_Slot(t, np.zeros((count, *t.shape), t.dtype)) for t in tensors]
+        self._slots = [
+            _Slot(t, np.zeros((count, *t.shape), t.dtype), 0, name)
+            for t, name in collect(self._name, params).items()
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_update": None}  # a pickled kernel is code for one Python alone
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._update = self._plan(self._settings)
 
     def _plan(self, s: Mapping[str, float]) -> Update:
         """For the settings `s`: the kernel, its settings, and the names of its moments."""
@@ -137,35 +154,41 @@ class Optimizer:
         return [slot.tensor for slot in self._slots]
 
     def step(self) -> None:
-        """Update each tensor that a gradient has reached, and clear the gradients."""
+        """Update each tensor that a gradient has reached, and clear the gradients.
+
+        If it is interrupted, all of them have stepped or none has, so it may be called again.
+        """
         kernel, settings, _ = self._update
-        shared = (self._lr, *self._shared)
+        shared, stored = (self._lr, *self._shared), gradients.stored
         with gradients.lock:
             gradients.settle_all()
-            usual, unusual, frozen = [], [], []
+            due, updates, counts, after = [], [], [], []
             for slot in self._slots:  # check them all before any changes
                 tensor = slot.tensor
                 if not tensor.requires_grad:
-                    frozen.append(tensor)
-                elif tensor._reached or has_gradient(tensor):
+                    after.append(tensor.zero_grad)
+                elif tensor.has_grad:
                     data = tensor.data
-                    if data is slot.data and tensor._grad is slot.grad and data.flags.writeable:
-                        usual.append(slot)
-                    else:
+                    if not (
+                        data is slot.data and stored(tensor) is slot.grad and data.flags.writeable
+                    ):
                         slot.check(self._name)
-                        unusual.append(slot)
-            validation.mark_changed([slot.tensor for slot in usual + unusual])
-            for slot in unusual:
-                slot.update(kernel, shared, settings)
-                slot.steps += 1
-                slot.tensor._reached = False
-            for slot in usual:
-                weights, grads, moments, rows = slot.views
-                slot.steps += 1
-                kernel(weights, grads, moments, rows, slot.steps, shared, settings)
-                slot.tensor._reached = False
-            for tensor in frozen:
-                tensor.zero_grad()
+                        after += slot.prepare(kernel, len(settings))
+                    due.append(slot)
+                    updates.append(slot.update)
+                    counts.append(slot.steps + 1)
+            calls = map(partial.__call__, updates, counts, repeat(shared), repeat(settings))
+
+            def update() -> None:
+                list(calls)
+                validation.mark_changed([slot.tensor for slot in due])
+                for slot, count in zip(due, counts, strict=True):
+                    slot.steps = count
+                    gradients.mark_cleared(slot.tensor)
+                for finish in after:
+                    finish()
+
+            interrupts.complete(update)
 
     def zero_grad(self) -> None:
         """Clear the gradients without a step. `step` clears them itself."""
@@ -175,7 +198,8 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the settings, step counts and moments, as arrays that `tape.save` can write."""
-        state = checks.pack(self._name, {"lr": self._lr, **self._settings})
+        state = checks.pack(self._name, {"lr": self._lr, **self._settings}, version=2)
+        state["names"] = checks.as_bytes(json.dumps([slot.name for slot in self._slots]))
         with gradients.lock:
             state["steps"] = np.array([slot.steps for slot in self._slots], np.int64)
             for position, slot in enumerate(self._slots):
@@ -184,10 +208,13 @@ class Optimizer:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a saved state, with its `lr` and settings, after checking all of it."""
+        """Take over a saved state, with its `lr` and settings, after checking all of it.
+
+        Tensors are matched by name where both sides have the same names, and else by position.
+        """
         caller = f"{self._name}.load_state_dict"
-        checks.require_kind(self._name, state)
-        scalars = ["lr", "steps", *self._settings]
+        has_names = checks.require_kind(self._name, state) > 1
+        scalars = ["lr", "steps", *self._settings] + ["names"] * has_names
         checks.require_names(caller, state, scalars, exact=False)
         lr = checks.number(caller, "lr", state["lr"])
         settings, update = self._checked(caller, {name: state[name] for name in self._settings})
@@ -198,13 +225,20 @@ class Optimizer:
             )
         keys = [[f"{i}.{name}" for name in update[2]] for i in range(len(self._slots))]
         checks.require_names(caller, state, scalars + [k for own in keys for k in own], exact=True)
+        names = [slot.name for slot in self._slots]
+        saved = checks.saved_names(caller, state["names"], len(names)) if has_names else names
+        steps = [checks.count(caller, "steps", count) for count in state["steps"]]
         slots = [
-            _Slot(t, _stacked(caller, t, state, own), checks.count(caller, "steps", steps))
-            for t, own, steps in zip(self.parameters(), keys, state["steps"], strict=True)
+            _Slot(slot.tensor, _stacked(caller, slot.tensor, state, keys[i]), steps[i], slot.name)
+            for slot, i in zip(self._slots, positions(caller, saved, names), strict=True)
         ]
-        with gradients.lock:
+
+        def adopt() -> None:
             self._lr, self._slots = lr, slots
             self._adopt(settings, update)
+
+        with gradients.lock:
+            interrupts.complete(adopt)
 
 
 def _stacked(caller: str, tensor: Tensor, state: Mapping[str, Any], keys: list[str]) -> Array:

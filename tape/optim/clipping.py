@@ -1,6 +1,9 @@
 """Limiting gradients, between `backward` and `step`."""
 
+import itertools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +35,11 @@ def clip_grad_norm(params: Params, limit: float) -> float:
         if not 1e-140 < norm < math.inf:  # float64 squares may have underflowed or overflowed
             norm = _rescaled_norm(tensors, parts)
         if norm > limit:
-            for tensor in tensors:
-                kernels.scale(_stored(tensor), limit / norm)
+            ratio, root = (
+                limit / norm,
+                math.sqrt(limit) / math.sqrt(norm),
+            )  # the first may underflow
+            _apply(kernels.scale, tensors, [ratio] if ratio > 1e-300 else [root, root])
     return norm
 
 
@@ -50,7 +56,7 @@ def clip_grad_value(params: Params, limit: float) -> int:
     limit = _limit("clip_grad_value", limit)
     with gradients.lock:
         tensors = _with_gradients("clip_grad_value", params)
-        return sum(kernels.clamp(_stored(tensor), limit) for tensor in tensors)
+        return sum(_apply(kernels.clamp, tensors, [limit]))
 
 
 def _limit(caller: str, limit: float) -> float:
@@ -68,8 +74,15 @@ def _with_gradients(caller: str, params: Params) -> list[Tensor]:
     return tensors
 
 
-def _stored(tensor: Tensor) -> Array:
-    return (tensor.stored() if isinstance(tensor, SparseTensor) else tensor.grad).ravel()
+def _apply(kernel: Callable[..., Any], tensors: list[Tensor], values: list[float]) -> list[Any]:
+    """Call `kernel(gradient, value)` for each pair: for all of them or, if interrupted, none.
+
+    Python handles no signal within a loop that is all compiled code.
+    """
+    grads = [(t.stored() if isinstance(t, SparseTensor) else t.grad).ravel() for t in tensors]
+    for grad in {grad.dtype: grad for grad in grads}.values():
+        kernel(grad[:0], 1.0)  # to have it compiled
+    return list(itertools.starmap(kernel, itertools.product(grads, values)))
 
 
 def _norm(parts: list[Array]) -> float:

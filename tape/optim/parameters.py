@@ -1,11 +1,12 @@
 """Finding the tensors in what users pass as `params`, and telling which have a gradient."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
-from tape.core import Tensor, arrays
+from tape.core import Tensor, arrays, gradients
 from tape.sparse import SparseTensor
 
 
@@ -16,42 +17,66 @@ class HasParameters(Protocol):
 Params = Tensor | HasParameters | Iterable[Any] | Mapping[Any, Any]
 
 
-def collect(caller: str, params: Params) -> list[Tensor]:
-    """The leaf tensors in `params`, once each. A mapping is read in the order of its keys' text."""
-    found: dict[Tensor, None] = {}
-    _visit(caller, params, found)
+def collect(caller: str, params: Params) -> dict[Tensor, str]:
+    """The leaf tensors in `params`, once each, with their names: "" for one that has none.
+
+    A mapping is read in the order of its keys' text.
+    """
+    found: dict[Tensor, str] = {}
+    _visit(caller, params, "", found)
     if not found:
         raise ValueError(
             f"{caller}: there are no parameters. Pass a module or a list of tensors; "
             "an iterator is empty once it has been used"
         )
-    return list(found)
+    return found
 
 
-def _visit(caller: str, item: Any, found: dict[Tensor, None]) -> None:
+def _visit(caller: str, item: Any, path: str, found: dict[Tensor, str]) -> None:
     if isinstance(item, Tensor):
         if not item.is_leaf:
             raise ValueError(
                 f"{caller}: {describe(item)} is the result of an op, and not a parameter; "
                 "pass the tensors that it was computed from"
             )
-        found[item] = None
+        found.setdefault(item, path[:-1] or str(item.name or ""))
         return
     if hasattr(item, "parameters"):
         item = item.parameters()
     if isinstance(item, Mapping):
         if "params" in item and isinstance(item.get("lr"), int | float):
             raise TypeError(f"{caller}: there are no parameter groups; use an optimizer for each")
-        item = [item[key] for key in sorted(item, key=str)]
+        for key in sorted(item, key=str):
+            _visit(caller, item[key], f"{path}{key}.", found)
+        return
     if isinstance(item, set | frozenset):
         raise TypeError(f"{caller}: a set has no order that saved state could rely on; use a list")
     if isinstance(item, str | bytes | np.ndarray) or not isinstance(item, Iterable):
         raise TypeError(f"{caller}: parameters are tensors or modules, not {type(item).__name__}")
+    names = getattr(item, "names", {})  # of the list that a module's `parameters()` gives
     for part in item:
-        if type(part) is Tensor and part.is_leaf:  # the usual case, without a call
-            found[part] = None
-        else:
-            _visit(caller, part, found)
+        if isinstance(part, Tensor) and part.is_leaf and (not path or part in names):
+            found.setdefault(part, path + (names.get(part) or str(part.name or "")))
+        else:  # a position is no name
+            _visit(caller, part, path, found)
+
+
+def positions(caller: str, saved: list[str], own: list[str]) -> list[int]:
+    """Where each of the names `own` stands among `saved`. Equal names keep their order."""
+    if sorted(saved) == sorted(own):
+        pairs = zip(*(np.argsort(names, kind="stable") for names in (own, saved)), strict=True)
+        return [int(theirs) for _, theirs in sorted(pairs)]
+    for theirs, ours in zip(saved, own, strict=True):
+        short, long = sorted([theirs, ours], key=len)
+        if short and not f".{long}".endswith(f".{short}"):  # one may be of a module around it
+            warnings.warn(
+                f"{caller}: the names of the parameters differ, so they are matched by position, "
+                f"and {ours!r} gets the state of {theirs!r}. Give the optimizer a mapping from "
+                "the saved names to the tensors",
+                stacklevel=3,
+            )
+            break
+    return list(range(len(own)))
 
 
 def describe(tensor: Tensor) -> str:
@@ -72,10 +97,9 @@ def require_floats(caller: str, tensor: Tensor) -> None:
         raise TypeError(
             f"{caller}: {describe(tensor)} holds {data.dtype}, and must hold float32 or float64"
         )
-    if isinstance(tensor, SparseTensor) and tensor._pieces:
-        shape = tensor._shape
-    else:
-        shape = data.shape if tensor._grad is None else tensor._grad.shape
+    grad = gradients.stored(tensor)
+    shape = data.shape if grad is None else grad.shape
+    shape = tensor.grad_shape if isinstance(tensor, SparseTensor) else shape
     if shape != data.shape and has_gradient(tensor):
         raise ValueError(
             f"{caller}: {describe(tensor)} has a gradient of shape {shape}, from before its .data "

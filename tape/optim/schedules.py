@@ -1,9 +1,11 @@
 """Learning-rate schedules. Each sets its optimizer's `lr` when it is made and at each `step()`."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from tape.core import interrupts
 from tape.kernels import Array
 from tape.optim import settings as checks
 from tape.optim.base import Optimizer
@@ -36,8 +38,16 @@ class Schedule:
             raise ValueError(
                 f"{caller}: warmup ({s['warmup']}) is part of steps ({s['steps']}) and exceeds it"
             )
-        self._state = s
-        self._optimizer.lr = self.lr_at(self.position)
+
+        def adopt() -> None:
+            self._state = self._notes()["_schedule"] = s
+            self._optimizer.lr = self.lr_at(self.position)
+
+        interrupts.complete(adopt)
+
+    def _notes(self) -> dict[str, Any]:
+        """The optimizer's attributes, among which is the state of its latest schedule."""
+        return getattr(self._optimizer, "__dict__", {})
 
     def _decayed(self, s: Mapping[str, float], since: float) -> float:
         """The rate `since` steps after the warm-up."""
@@ -57,12 +67,19 @@ class Schedule:
 
     def step(self) -> None:
         """Set the learning rate of the optimizer's next step."""
-        self._state["position"] += 1
-        self._optimizer.lr = self.lr_at(self.position)
+        if self._notes().setdefault("_schedule", self._state) is not self._state:
+            warnings.warn(
+                f"{self._name}: its optimizer has been given another schedule, and each overwrites "
+                "the other's rate. Use one: every schedule takes `warmup=`. To run two in turn, "
+                "make the second when the first has ended",
+                stacklevel=2,
+            )
+        position = self.position + 1  # stored last, so that an interrupted call can be repeated
+        self._optimizer.lr, self._state["position"] = self.lr_at(position), position
 
     def state_dict(self) -> dict[str, Array]:
         """The settings and the position, as arrays that `tape.save` can write."""
-        return checks.pack(self._name, self._state)
+        return checks.pack(self._name, self._state, version=1)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over saved settings and their position, and set the optimizer's `lr` to match."""

@@ -1,5 +1,6 @@
 """The range of every setting, checked alike when it is passed and when it is loaded."""
 
+import json
 import math
 import numbers
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import numpy as np
 
 from tape.kernels import Array
 
-FORMAT = 1  # of the state of optimizers and schedules
+FORMAT = 2  # the newest of the states of optimizers and schedules; 2 added the parameters' names
 
 SWITCHES = ("amsgrad", "centered", "maximize", "nesterov")
 _BELOW_ONE = ("beta", "beta1", "beta2", "momentum")
@@ -48,17 +49,32 @@ def setting(caller: str, name: str, value: Any) -> float:
     return size
 
 
-def pack(kind: str, values: Mapping[str, float]) -> dict[str, Array]:
+def pack(kind: str, values: Mapping[str, float], version: int) -> dict[str, Array]:
     """The start of a state: its format, what it belongs to, and that thing's settings."""
     return {
-        "format": np.array(FORMAT, np.int64),
-        "kind": np.array(list(kind.encode()), np.uint8),
+        "format": np.array(version, np.int64),
+        "kind": as_bytes(kind),
         **{name: np.array(value, np.float64) for name, value in values.items()},
     }
 
 
-def require_kind(kind: str, state: Any) -> None:
-    """Refuse a state that `pack` did not make for this kind of thing."""
+def as_bytes(text: str) -> Array:
+    return np.frombuffer(text.encode(), np.uint8).copy()
+
+
+def saved_names(caller: str, value: Any, size: int) -> list[str]:
+    """The list of `size` names that is in these bytes of JSON."""
+    try:
+        names = json.loads(np.asarray(value).astype(np.uint8).tobytes())
+    except ValueError:
+        names = None
+    if not isinstance(names, list) or list(map(type, names)) != [str] * size:
+        raise ValueError(f"{caller}: 'names' must hold a JSON list of {size} names")
+    return names
+
+
+def require_kind(kind: str, state: Any) -> int:
+    """The format of a state, which `pack` must have made for this kind of thing."""
     caller = f"{kind}.load_state_dict"
     if not isinstance(state, Mapping) or "format" not in state or "kind" not in state:
         raise ValueError(f"{caller}: this is not the state_dict() of an optimizer or a schedule")
@@ -71,6 +87,7 @@ def require_kind(kind: str, state: Any) -> None:
     found = np.asarray(state["kind"]).tobytes()[:80].decode(errors="replace")
     if found != kind:
         raise ValueError(f"{caller}: the state belongs to {found!r}")
+    return version
 
 
 def require_names(caller: str, state: Mapping[str, Any], names: list[str], exact: bool) -> None:

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -221,7 +222,7 @@ def test_a_copy_of_an_optimizer_updates_its_own_tensors(duplicate):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "upgrade"),
+        ({"format": 3}, "upgrade"),
         ({"format": None}, "not the state_dict"),
         ({"kind": np.frombuffer(b"AdamW", np.uint8)}, "belongs to 'AdamW'"),
         ({"eps": None}, "lacks 'eps'"),
@@ -231,6 +232,7 @@ def test_a_copy_of_an_optimizer_updates_its_own_tensors(duplicate):
         ({"steps": np.zeros(2)}, "for 2 tensors"),
         ({"steps": np.array([1, 1, -1])}, "steps must be"),
         ({"beta1": 1.0}, "beta1 must be"),
+        ({"names": np.frombuffer(b"[1, 2, 3]", np.uint8)}, "JSON list of 3 names"),
     ],
 )
 def test_a_wrong_state_is_refused_before_anything_changes(change, message):
@@ -250,3 +252,90 @@ def test_a_state_of_format_1_loads():
     w.grad = [-1, -2]
     adam.step()
     np.testing.assert_allclose(w.data, [0.25 * 0.01 / 0.19, 0.25], 1e-5)
+
+
+class Pair(nn.Module):
+    def __init__(self, order):
+        for name in order:
+            setattr(self, name, Tensor(0.0, name=name))
+
+    def pull(self, optimizer):
+        self.a.grad, self.b.grad = 1, -1
+        optimizer.step()
+        return [self.a.item(), self.b.item()]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda m: m,
+        lambda m: m.parameters(),
+        lambda m: m.named_parameters(),
+        lambda m: {"net": [m]},
+        lambda m: list(m.parameters()),  # by the tensors' own names
+    ],
+)
+def test_state_is_matched_by_name_in_any_order_of_declaration(given):
+    first, second = Pair("ab"), Pair("ba")
+    old, new = (optim.SGD(given(m), lr=1, momentum=0.9) for m in (first, second))
+    first.pull(old)
+    second.load_state_dict(first.state_dict())
+    new.load_state_dict(old.state_dict())
+    assert second.pull(new) == pytest.approx([-2.9, 2.9])
+
+
+def test_a_tied_tensor_and_the_counts_of_steps_are_matched_by_name_too():
+    models = [nn.Module(), nn.Module()]
+    for model, order in zip(models, ["xyz", "zyx"], strict=True):
+        tied, other = Tensor([0.0]), Tensor([0.0, 0.0])
+        vars(model).update({name: other if name == "y" else tied for name in order[1:] + order[0]})
+    models[1].y = vars(models[1]).pop("y")
+    old, new = (optim.Adam(model.parameters()) for model in models)
+    models[0].y.grad = [1, 2]
+    old.step()
+    new.load_state_dict(old.state_dict())
+    assert [x.state_dict()["steps"].tolist() for x in (old, new)] == [[1, 0], [0, 1]]
+
+
+def test_other_names_are_matched_by_position_with_a_warning():
+    state = optim.Adam(Pair("ab")).state_dict()
+    with pytest.warns(UserWarning, match="'b' gets the state of 'a'"):
+        optim.Adam(Pair("bc")).load_state_dict(state)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optim.Adam({"inner": Pair("ab")}).load_state_dict(state)
+        optim.Adam([Tensor(0), Tensor(0)]).load_state_dict(state)
+
+
+def test_a_state_of_format_2_loads():
+    """It is of SGD(lr=1, momentum=0.9) after one step with the gradients a: 1 and b: −1."""
+    model = Pair("ba")
+    sgd = optim.SGD(model)
+    sgd.load_state_dict(tape.load(Path(__file__).with_name("sgd-format-2.safetensors")))
+    assert model.pull(sgd) == pytest.approx([-1.9, 1.9])
+
+
+def mapped_read_only(thing, path):
+    """A copy whose arrays lie in read-only memory, as a worker process may get them."""
+    buffers = []
+    text = pickle.dumps(thing, protocol=5, buffer_callback=buffers.append)
+    path.write_bytes(b"".join(buffer.raw() for buffer in buffers))
+    ends = np.cumsum([buffer.raw().nbytes for buffer in buffers])
+    return pickle.loads(text, buffers=np.split(np.memmap(path, mode="r"), ends[:-1]))
+
+
+def test_read_only_weights_are_refused_and_read_only_gradients_and_moments_work(tmp_path):
+    model = nn.Module()
+    model.parts = [Tensor(np.ones((2, 19))), SparseTensor(np.ones((9, 2)))]
+    adam = optim.Adam(model)
+    advance(adam, range(3))
+    model.parts[0].grad = np.ones((2, 19))
+    model.parts[1].accumulate([3.0, 4.0], at=5)
+    copied, twin = mapped_read_only((model, adam), tmp_path / "arrays")
+    assert optim.clip_grad_norm(copied, 1) == optim.clip_grad_norm(model, 1)
+    for call in (twin.step, lambda: copied.load_state_dict(model.state_dict())):
+        with pytest.raises(ValueError, match="give it a copy"):
+            call()
+    for w in twin.parameters():
+        w.data = w.data.copy()
+    np.testing.assert_equal(advance(twin, range(3)), advance(adam, range(3)))

@@ -67,3 +67,10 @@ def test_values_are_clipped_and_counted():
 def test_a_wrong_limit_is_refused(clip, limit):
     with pytest.raises((TypeError, ValueError), match="limit"):
         clip([with_gradient([1])], limit)
+
+
+def test_a_ratio_of_limit_to_norm_beyond_float64_still_scales():
+    w = Tensor(np.zeros(2))
+    w.grad = np.array([3e300, 4e300])
+    assert optim.clip_grad_norm([w], 5e-40) == pytest.approx(5e300)
+    np.testing.assert_allclose(w.grad, [3e-40, 4e-40], 1e-12)

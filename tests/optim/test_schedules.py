@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +88,14 @@ def test_wrong_input_is_named_and_leaves_the_rate_alone(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(optimizer)
     assert optimizer.lr == 8
+
+
+def test_two_schedules_at_once_are_loud_and_two_in_turn_are_not():
+    optimizer = sgd(1)
+    first = optim.WarmupSchedule(optimizer, 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert rates(optimizer, first, 4) == [0.25, 0.5, 0.75, 1]
+        assert rates(optimizer, optim.StepSchedule(optimizer, 1, 0.5), 2) == [1, 0.5]
+    with pytest.warns(UserWarning, match="another schedule.*warmup="):
+        first.step()
