@@ -105,7 +105,7 @@ def add_at(x: Tensor, key: Any, dx: ArrayLike) -> None:
     if isinstance(part, np.ndarray) and np.may_share_memory(part, grad):  # nothing is picked twice
         part += values
     else:
-        np.add.at(grad, key, values)
+        rows.add_at(grad, key, values)
 
 
 def add_product(x: Tensor, left: Array, right: Array) -> None:

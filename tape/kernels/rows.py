@@ -1,8 +1,15 @@
 """Copying and adding up rows, the embedding scatter among them."""
 
+import math
+from typing import Any
+
+import numpy as np
+
 from tape.kernels import Array
 from tape.kernels.jit import inlined, kernel
 from tape.kernels.vector import entry, lanes, load, store
+
+LONG = 4096  # terms. Added one by one in float32, more can drift by over 1e-4 of their sum
 
 
 @inlined
@@ -54,7 +61,30 @@ def add_up(values: Array, totals: Array) -> None:
 
 
 @kernel
-def scatter_add(values: Array, ids: Array, table: Array) -> None:
-    """table[ids[i]] += values[i], for every i: a repeated id gets each of its rows."""
+def _scatter_add(values: Array, ids: Array, table: Array) -> None:
     for i in range(len(ids)):
         add(values[i], table[ids[i]])
+
+
+def scatter_add(values: Array, ids: Array, table: Array) -> None:
+    """table[ids[i]] += values[i], for every i. If an id is frequent, the sums are in float64."""
+    if len(ids) <= LONG or (counts := np.bincount(ids)).max() <= LONG:
+        _scatter_add(values, ids, table)
+        return
+    used = np.flatnonzero(counts)
+    sums = np.zeros((len(used), table.shape[1]))
+    for start in range(0, len(ids), LONG):  # so that the wide copy stays small
+        part = slice(start, start + LONG)
+        _scatter_add(values[part].astype(float), used.searchsorted(ids[part]), sums)
+    table[used] += sums
+
+
+def add_at(x: Array, key: Any, values: Array) -> None:
+    """`np.add.at` for values of the shape of x[key], in float64 if it may pick an entry often."""
+    picks = math.prod(map(np.size, key)) if isinstance(key, tuple) else np.size(key)
+    if picks <= LONG or x.dtype != np.float32:
+        np.add.at(x, key, values)
+        return
+    axes = [np.broadcast_to(axis, x.shape)[key] for axis in np.indices(x.shape, sparse=True)]
+    used, places = np.unique(np.ravel_multi_index(axes, x.shape), return_inverse=True)
+    x.flat[used] += np.bincount(places.ravel(), values.ravel())

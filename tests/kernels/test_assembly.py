@@ -29,7 +29,7 @@ KERNELS = [
     (products.add_vecmat, f"{V}, {M}, {V}"),
     (products.multiply, f"{M}, f4[:, :, ::1], {M}, b1"),
     (cross_entropy.forward, f"{M}, intp[::1], {V}, {M}"),
-    (rows.scatter_add, f"{M}, intp[::1], {M}"),
+    (rows._scatter_add, f"{M}, intp[::1], {M}"),
     (recurrent._lstm_step, ", ".join([V] * 6)),
     (recurrent._lstm_step_backward, ", ".join([V] * 7)),
 ]
