@@ -1,7 +1,7 @@
 """Softmax and its kin, along an axis (or a tuple of axes, or None for the whole array)."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -88,8 +88,13 @@ def instance_norm(g: Tape, x: Operand, axis: Axes = -1, eps: float = 1e-5) -> Te
     eps = checks.setting("instance_norm", "eps", eps, low=0)
     count = math.prod(x.shape[one] for one in axes)
     centred = x.data - x.data.mean(axes, np.float64, keepdims=True)
-    spread = np.sqrt(total(centred * centred, axes, count) + eps)
-    y, spread = (centred / spread).astype(x.dtype, copy=False), spread.astype(x.dtype)
+    scale: Any = 1.0
+    if x.dtype == np.float64:  # no wider dtype holds its squares; a power of 2 scales exactly
+        size = np.abs(centred).max(axes, keepdims=True) + math.sqrt(eps)
+        scale = np.where(size > 1e100, 2.0**-600, np.where(size < 1e-100, 2.0**600, 1.0))
+        centred = centred * scale
+    spread = np.sqrt(total(centred * centred, axes, count) + eps * scale * scale)
+    y, spread = (centred / spread).astype(x.dtype, copy=False), (spread / scale).astype(x.dtype)
 
     def backward(dy: Array) -> None:
         x.accumulate((dy - total(dy, axes, count) - y * total(y * dy, axes, count)) / spread)

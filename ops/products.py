@@ -133,5 +133,5 @@ def vdot(g: Tape, a: Operand, b: Operand) -> Tensor:
         a.accumulate(b.data * dy)
         b.accumulate(a.data * dy)
 
-    y: Array = np.sum(a.data * b.data, dtype=np.float64).astype(a.dtype)
+    y: Array = np.multiply(a.data, b.data, dtype=np.float64).sum().astype(a.dtype)
     return g.record("vdot", y, (a, b), backward)

@@ -52,10 +52,14 @@ def one_hot(labels, classes, mask=True):
     return np.eye(classes)[np.where(mask, labels, 0)] * np.expand_dims(mask, -1)
 
 
-def dot_product_attention(q, k, v, mask=None, causal=False, time_axis=0):
+def dot_product_attention(
+    q, k, v, mask=None, causal=False, time_axis=0, bias=0, scale=None, offset=0
+):
     q, k, v = (np.moveaxis(x, time_axis, -2) for x in (q, k, v))
-    weights = np.exp(np.einsum("...td,...sd->...ts", q, k) / math.sqrt(q.shape[-1]))
-    weights = np.where(True if mask is None else mask, np.tril(weights) if causal else weights, 0)
+    scale = scale or 1 / math.sqrt(q.shape[-1])
+    weights = np.exp(np.einsum("...td,...sd->...ts", q, k) * scale + bias)
+    weights = np.tril(weights, offset) if causal else weights
+    weights = np.where(True if mask is None else mask, weights, 0)
     weights = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     return np.moveaxis(weights @ v, -2, time_axis)
 

@@ -262,7 +262,10 @@ CASES = [
     Case("dot_product_attention", F(3, 2), F(4, 2), F(4, 3)),
     Case("dot_product_attention", F(3, 2, 2), F(3, 2, 2), F(3, 2, 3), causal=True),
     Case("dot_product_attention", F(3, 2, 2), F(4, 2, 2), F(4, 2, 3), mask=_ATTEND),
-    Case("dot_product_attention", F(2, 3, 2), F(1, 4, 2), F(1, 4, 2), _ATTEND, True, time_axis=-2),
+    Case("dot_product_attention", F(2, 3, 2), F(1, 4, 2), F(1, 4, 2), _ATTEND, True, -2, offset=0),
+    Case("dot_product_attention", F(2, 2), F(4, 2), F(4, 3), causal=True, offset=2, scale=0.3),
+    Case("dot_product_attention", F(3, 2), F(3, 2), F(3, 1), causal=True, offset=-1, bias=F(3)),
+    Case("dot_product_attention", F(3, 2, 2), F(4, 2, 2), F(4, 2, 3), _ATTEND, bias=F(2, 3, 4)),
     # Noise
     Case("dropout", F(3, 7), 0.25),
     Case("gaussian_noise", F(3, 7), 0.5, mean=1.0),

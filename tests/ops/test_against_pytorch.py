@@ -44,12 +44,12 @@ def clip(x, low=None, high=None):
     return torch.clamp(x, *[None if bound is None else double(bound) for bound in (low, high)])
 
 
-def attention(q, k, v, mask=None, causal=False, time_axis=0):
+def attention(q, k, v, mask=None, causal=False, time_axis=0, bias=0, scale=None, offset=0):
     q, k, v = (x.movedim(time_axis, -2) for x in (q, k, v))
-    if mask is not None:
-        mask, causal = torch.tensor(np.tril(mask) if causal else mask), False
+    allowed = np.tri(q.shape[-2], k.shape[-2], offset if causal else k.shape[-2], bool)
+    bias = bias + torch.tensor(np.where(allowed & (True if mask is None else mask), 0, -np.inf))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+        y = functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     return y.movedim(-2, time_axis)
 
 

@@ -1,6 +1,7 @@
 """Kinks, ties, infinities and masks, and the values that other libraries get wrong."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -201,12 +202,53 @@ def test_attention_ignores_what_its_mask_leaves_out():
     close(found, [[3], [0]], [[0], [0]], [[0], [0]], [[1], [0]])
 
 
+def test_attention_scales_its_scores_before_they_overflow():
+    q, k = np.full((1, 64), 4e18, "f"), np.full((2, 64), 4e18, "f") * np.float32([[-1], [-2]])
+    assert Graph().dot_product_attention(q, k, [[1], [3]]).data.tolist() == [[1]]
+
+
+def test_attention_warns_of_an_additive_mask_and_takes_it_as_a_bias():
+    attend = partial(Graph().dot_product_attention, [[0], [0]], [[0], [0]], [[1], [3]])
+    with pytest.warns(UserWarning, match="bias=") as caught:
+        assert attend(mask=np.zeros(2)).data.tolist() == [[0], [0]]
+    assert caught[0].filename == __file__
+    assert attend(bias=np.zeros(2)).data.tolist() == [[2], [2]]
+    assert attend(bias=[[-INF, 0], [-INF, -INF]]).data.tolist() == [[3], [0]]
+
+
+def test_causal_attention_on_cached_keys_needs_an_offset():
+    x, g = np.random.default_rng(0).normal(size=(5, 2, 3)), Graph()
+    whole = g.dot_product_attention(x, x, x, causal=True).data
+    close([g.dot_product_attention(x[3:], x, x, causal=True, offset=3).data], whole[3:])
+    with pytest.warns(UserWarning, match="offset="):
+        close([g.dot_product_attention(x[:2], x, x, causal=True).data], whole[:2])
+
+
 def test_large_float32_sums_do_not_drift():
     x = np.full((1_000_000, 2), 0.1, np.float32)
     close([Graph().mean(x, axis=0).data], [0.1, 0.1], atol=1e-8)
     bias, g = Tensor([0, 0]), Graph()
     g.backward(g.add(x, bias), x)
     close([bias.grad], [100_000, 100_000], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("f", 1e37), ("f", 1e-30), ("d", 1e300), ("d", 1e-300)]
+)
+@pytest.mark.filterwarnings("error")
+def test_instance_norm_survives_squares_out_of_range(dtype, size):
+    x = np.array([0, 2, 4]) * size
+    y, dx = run(lambda g, x: g.instance_norm(x, eps=0), x, dy=[1, 0, 0], dtype=dtype)
+    close([y, dx * size], [-(1.5**0.5), 0, 1.5**0.5], [0.102062, -0.204124, 0.102062])
+
+
+def test_instance_norm_keeps_its_eps_at_any_size():
+    y, dx = run(lambda g, x: g.instance_norm(x, eps=4), [[1e300] * 2, [1e-300, 0]], dy=np.eye(2))
+    close([y, dx], np.zeros((2, 2)), [[0.25, -0.25], [-0.25, 0.25]])
+
+
+def test_vdot_survives_products_out_of_range():
+    assert Graph().vdot([3e20, 3e20, 1], [3e20, -3e20, 1]).item() == 1
 
 
 def test_instance_norm_is_accurate_far_from_zero():
