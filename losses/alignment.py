@@ -87,6 +87,11 @@ def cosine_proximity(
 
 
 def _direction(g: Graph, x: Tensor) -> Tensor:
-    """x / ‖x‖. The floor comes before the root, whose slope at 0 is infinite."""
-    squared_norm = g.sum(g.mul(x, x), axis=-1, keepdims=True)
-    return g.div(x, g.sqrt(g.maximum(squared_norm, _LEAST_NORM**2)))
+    """x / ‖x‖, in units that keep the squares within range, and of which the result is free.
+
+    The norm is below one unit only if that unit is the least norm. The floor comes before the root,
+    whose slope at 0 is infinite.
+    """
+    largest = g.max(g.abs(g.stop_gradient(x)), axis=-1, keepdims=True)
+    x = g.div(x, g.maximum(g.mul(largest, 0.5), _LEAST_NORM))
+    return g.div(x, g.sqrt(g.maximum(g.sum(g.mul(x, x), axis=-1, keepdims=True), 1)))

@@ -110,12 +110,12 @@ class Batch:
             return terms
         if self.reduction == "mean" and mask is None:
             return g.mean(terms) if terms.ndim else terms
-        total = g.sum(terms) if terms.ndim else terms
-        if self.reduction == "mean" and mask is not None:
+        if self.reduction == "mean" and mask is not None:  # divide first: the sum may overflow
             count = g.sum(mask)
-            return g.div(total, g.where(count, count, 1))  # all masked: 0 / 1
-        examples = math.prod(self.shape[:-1])
-        return g.div(total, examples) if self.reduction == "batchmean" and examples > 1 else total
+            terms = g.div(terms, g.where(count, count, 1))  # all masked: 0 / 1
+        elif self.reduction == "batchmean" and (examples := math.prod(self.shape[:-1])) > 1:
+            terms = g.div(terms, examples)
+        return g.sum(terms) if terms.ndim else terms
 
 
 def prepare(

@@ -1,16 +1,16 @@
 """The two cross-entropies."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tape.core import Operand, Tensor
 from tape.graph import Graph
+from tape.kernels import Array
 from tape.losses import domains
 from tape.losses.batch import Batch, Reduction, prepare
 from tape.ops import checks
-
-_EPS = 1e-7
 
 
 def cross_entropy(
@@ -23,13 +23,13 @@ def cross_entropy(
     reduction: Reduction = "mean",
     from_logits: bool = True,
     label_smoothing: float = 0.0,
-    eps: float = _EPS,
+    eps: float | None = None,
 ) -> Tensor:
     """−Σ w·y·log_softmax(z), one term for each example, for logits z of shape (..., K).
 
     The target is integer labels (...), or dense (..., K) with any row sum. `label_smoothing` makes
-    y into (1 − ε)·y + ε/K. With `from_logits=False` the prediction holds probabilities, which are
-    clipped to [eps, 1 − eps].
+    y into (1 − ε)·y + ε/K. With `from_logits=False` the prediction holds probabilities. They are
+    clipped to [eps, 1 − eps], or with no `eps` kept from falling below the smallest normal number.
 
     >>> tape.losses.cross_entropy(Graph(), [[0, 200], [0, 200]], [0, 1]).item()
     100.0
@@ -38,7 +38,7 @@ def cross_entropy(
     (z,) = g.operands(prediction)
     has_labels = checks.shape_of(target) == z.shape[:-1]
     fused = has_labels and weights is None and from_logits is True and label_smoothing == 0
-    if fused and mask is None and reduction == "mean":  # most calls: skip all that they do not use
+    if fused and mask is None and eps is None and reduction == "mean":  # as most calls are
         terms = g.softmax_cross_entropy(z, target)
         return g.mean(terms) if terms.ndim else terms
 
@@ -64,7 +64,7 @@ def cross_entropy(
     if from_logits:
         return batch.reduce(g.softmax_cross_entropy(z, y))
     batch.require("prediction", z, domains.PREDICTED_PROBABILITY)
-    return batch.reduce(g.sum(_surprise(g, y, z, eps), axis=-1))
+    return batch.reduce(g.sum(_surprise(g, name, y, z, eps), axis=-1))
 
 
 def binary_cross_entropy(
@@ -77,13 +77,13 @@ def binary_cross_entropy(
     mask: Operand | None = None,
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
-    eps: float = _EPS,
+    eps: float | None = None,
 ) -> Tensor:
     """−y·ln p − (1 − y)·ln(1 − p) for each entry, with y between 0 and 1.
 
     `from_logits` has no default, because either mistake would train on quietly. If true, the
-    prediction is z with p = σ(z), and a term equals softplus(z) − y·z. If false it is p, which is
-    clipped to [eps, 1 − eps]. `label_smoothing` makes y into (1 − ε)·y + ε/2.
+    prediction is z with p = σ(z), and a term equals softplus(z) − y·z. If false it is p; p and
+    1 − p are then clipped as in `cross_entropy`. `label_smoothing` makes y into (1 − ε)·y + ε/2.
 
     >>> tape.losses.binary_cross_entropy(Graph(), [-20], [1], from_logits=True).item()
     20.0
@@ -97,24 +97,40 @@ def binary_cross_entropy(
         yes, no = _share(g, y, g.softplus(g.neg(a))), _share(g, g.sub(1, y), g.softplus(a))
     else:
         batch.require("prediction", a, domains.PREDICTED_PROBABILITY)
-        yes, no = _surprise(g, y, a, eps), _surprise(g, g.sub(1, y), g.sub(1, a), eps)
+        not_y, not_a = batch.inputs(g.sub(1, y), g.sub(1, a))  # which are 0 under the mask
+        yes, no = _surprise(g, name, y, a, eps), _surprise(g, name, not_y, not_a, eps)
     return batch.reduce(g.add(yes, no))
 
 
-def _check_settings(name: str, from_logits: bool, label_smoothing: float, eps: float) -> None:
+def _check_settings(
+    name: str, from_logits: bool, label_smoothing: float, eps: float | None
+) -> None:
     if not isinstance(from_logits, bool | np.bool_):
         raise TypeError(f"{name}: from_logits must be True or False, not {from_logits!r}")
     checks.setting(name, "label_smoothing", label_smoothing, 0, 1)
-    checks.setting(name, "eps", eps, 0, 0.5)
+    if eps is not None:
+        checks.setting(name, "eps", eps, 0, 0.5)
 
 
 def _smoothed(g: Graph, y: Tensor, amount: float, classes: int) -> Tensor:
     return g.add(g.mul(y, 1 - amount), amount / classes) if amount else y
 
 
-def _surprise(g: Graph, y: Tensor, p: Tensor, eps: float) -> Tensor:
-    """−y·ln p, with p clipped to [eps, 1 − eps]."""
+def _surprise(g: Graph, name: str, y: Tensor, p: Tensor, eps: float | None) -> Tensor:
+    """−y·ln p, with p clipped. By default that stops only where 1/p would overflow."""
+    if eps is None:
+        eps = float(np.finfo(p.dtype).tiny)
+        if p.requires_grad:
+            g.check_values(partial(_warn_if_saturated, name, eps), y, p)
     return g.neg(g.xlogy(y, g.clip(p, eps, 1 - eps)))
+
+
+def _warn_if_saturated(name: str, floor: float, y: Array, p: Array) -> None:
+    if y[p < floor].any():
+        checks.warn(
+            f"{name}: the probability of a target has been rounded to 0, so it gets no gradient. "
+            "Pass logits and from_logits=True, or give eps= to clip on purpose"
+        )
 
 
 def _share(g: Graph, y: Tensor, cost: Tensor) -> Tensor:

@@ -61,5 +61,5 @@ def gaussian_kl(
     2.0
     """
     mu, log_var, batch = prepare(g, "gaussian_kl", mean, log_variance, weights, mask, reduction)
-    spread = g.sub(g.sub(g.exp(log_var), 1), log_var)
-    return batch.reduce(g.mul(0.5, g.add(g.mul(mu, mu), spread)))
+    spread = g.mul(0.5, g.sub(g.expm1(log_var), log_var))
+    return batch.reduce(g.add(g.mul(g.mul(0.5, mu), mu), spread))

@@ -1,9 +1,10 @@
-"""Value and gradient against PyTorch, wherever it has the loss."""
+"""Value, gradient and second derivative against PyTorch, wherever it has the loss."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import tape
 from tape import losses
 from tests.losses.table import label, positive, probability, real, sign, value_and_gradient
 
@@ -25,6 +26,13 @@ def compare(ours, theirs, draw_prediction, draw_target, **options):
     assert value.shape == tuple(wanted.shape)
     assert_allclose(value, wanted.detach().numpy(), rtol=1e-10)
     assert_allclose(gradient, x.grad.numpy(), rtol=1e-10, atol=1e-14)
+
+    v, start = rng.normal(size=SHAPE), torch.tensor(a)
+    product = tape.hvp(lambda g, a: g.sum(g.sin(ours(g, a, y, **options))))(a, v)
+    _, wanted = torch.autograd.functional.vhp(
+        lambda x: theirs(x, torch.tensor(y)).sin().sum(), start, torch.tensor(v)
+    )
+    assert_allclose(product, wanted.numpy(), rtol=1e-8, atol=1e-10)
 
 
 def poisson(a, y, **options):

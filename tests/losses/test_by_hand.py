@@ -67,12 +67,16 @@ ROWS = {
         (bce, [inf, -inf], [1, 0], None, 0, [0, 0]),
     "binary_cross_entropy of an infinite logit that is wrong":
         (bce, [-inf], [1], None, inf, [-1]),
-    "binary_cross_entropy clips probabilities at both ends":
-        (bce_on_probabilities, [0, 1], [1, 0], None, -2 * log(1e-7), [0, 0]),
+    "binary_cross_entropy with an eps clips probabilities at both ends":
+        (partial(bce_on_probabilities, eps=1e-7), [0, 1], [1, 0], None, -2 * log(1e-7), [0, 0]),
     "an eps too small to subtract from 1 still clips":
         (partial(bce_on_probabilities, eps=1e-20), [1], [0], None, -log(1e-20), [0]),
-    "cross_entropy clips probabilities":
-        (partial(ce, from_logits=False), [0, 1], 0, None, -log(1e-7), [0, 0]),
+    "cross_entropy with an eps clips probabilities":
+        (partial(ce, from_logits=False, eps=1e-7), [0, 1], 0, None, -log(1e-7), [0, 0]),
+    "cross_entropy keeps the gradient of a tiny probability":
+        (partial(ce, from_logits=False), [1e-30, 1], 0, None, -log(1e-30), [-1e30, 0]),
+    "binary_cross_entropy keeps the gradient of a certainty that is right":
+        (bce_on_probabilities, [0, 1], [0, 1], None, 0, [1, -1]),
     "cross_entropy does not clip logits":
         (ce, [0, 200], 0, None, 200, [-1, 1]),
     "cross_entropy with a dense target does not overflow":

@@ -38,7 +38,7 @@ def test_a_value_outside_the_domain_is_an_error_unless_masked(name, a, y, option
 
 def test_a_probability_rounded_just_above_one_is_clipped():
     loss = losses.binary_cross_entropy(Graph(), [1.000001], [1], from_logits=False)
-    assert 0 < loss.item() < 2e-7
+    assert loss.item() == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"mask": [1, 1]}, {"weights": [1, 1, 1]}, PROBABILITIES])
@@ -83,3 +83,8 @@ def test_a_loss_with_one_term_per_example_needs_outputs(loss, nothing):
 def test_a_column_against_a_vector_names_both_shapes():
     with pytest.raises(ValueError, match=r"mse: the shapes \(2, 1\) and \(2,\) must be equal"):
         losses.mse(Graph(), [[1], [2]], [1, 2])
+
+
+def test_the_usual_call_of_cross_entropy_checks_its_eps_too():
+    with pytest.raises(ValueError, match="eps must be"):
+        losses.cross_entropy(Graph(), [0.5, 0.5], 0, eps=0.6)
