@@ -10,7 +10,8 @@ All three ops take the same arguments, in PyTorch's shapes and gate order, with 
                          and what they hold affects no result and no gradient
     reverse              read each example from its last step to its first
     table                (V, I). Then x holds ids (T, B), and stands for `lookup(table, x)`; each
-                         row that occurs is multiplied by weight_ih just once
+                         row that occurs is multiplied by weight_ih just once. An `Embedding`'s
+                         weight keeps its `padding_idx`: that row gets no gradient from here
 
 They return y (T, B, H) and the last state. States and gradients smaller than 1e-30 (1e-290 in
 float64) become 0, because denormal numbers would slow late training.
@@ -24,7 +25,7 @@ from numpy.typing import ArrayLike
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array, recurrent
-from tape.ops import checks, sequence, unrolled
+from tape.ops import checks, selection, sequence, unrolled
 
 
 @op
@@ -91,9 +92,8 @@ def _layer(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     optional = (*weights[2:], *state)
     given = [one for one in optional if one is not None]
-    source, weight_ih, weight_hh, *rest = inputs = g.operands(
-        x if table is None else table, *weights[:2], *given
-    )
+    source, *parameters = g.operands(x if table is None else table, *weights[:2], *given)
+    weight_ih, weight_hh, *rest = parameters
     bias_ih, bias_hh, *states = [None if one is None else rest.pop(0) for one in optional]
     ids = None if table is None else checks.integers(op, "id", x)
     steps = _check_input(op, source, ids)
@@ -106,6 +106,11 @@ def _layer(
     if ids is not None:
         ids = checks.ids_below(op, "id", ids.reshape(T, B), len(source), valid)
         ids = ids if valid is None else np.where(valid, ids, ids[0, 0])
+        if (padding := selection.padding_row(table)) is not None:
+            picked = np.arange(len(source))
+            if len(source) >= T * B:  # a table of just the rows that the steps read
+                picked, ids = ids.ravel(), np.arange(T * B).reshape(T, B)
+            source = selection.padded_lookup(g, source, picked, padding)
     if not tracing.runs_kernels(source.data):
         weights = weight_ih, weight_hh, bias_ih, bias_hh
         return unrolled.layer(g, kind, source, ids, steps, weights, states, valid, bool(reverse))
@@ -134,7 +139,7 @@ def _layer(
                 one.accumulate(dx.reshape(one.shape))
 
     results = run.y.reshape(*steps, H), *[last.reshape(*steps[1:], H) for last in run.state]
-    return g.record(op, results, inputs, backward)
+    return g.record(op, results, (source, *parameters), backward)
 
 
 def _check_input(op: str, source: Tensor, ids: Array | None) -> tuple[int, ...]:

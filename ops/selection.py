@@ -1,5 +1,6 @@
 """Picking rows by id, and entries by size."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,10 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.kernels import Array
 from tape.ops import checks
+from tape.ops.arithmetic import stop_gradient, where
+
+# An embedding's `padding_idx` by the id of its weight, which is all that `table=` is handed.
+_padding_rows: dict[int, int | None] = {}
 
 
 @op
@@ -34,6 +39,27 @@ def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
         source.accumulate(dy, at=rows[()])
 
     return g.record("lookup", tracing.take_rows(source.data, rows), (source,), backward)
+
+
+def padded_lookup(g: Tape, table: Tensor, ids: ArrayLike, padding_idx: int | None) -> Tensor:
+    """As `lookup`, but one row gets no gradient this way."""
+    rows = lookup(g, table, ids)
+    if padding_idx is None or not g.recording:
+        return rows
+    learns = np.expand_dims(tracing.as_array(ids) != padding_idx, -1)
+    return where(g, learns, rows, stop_gradient(g, rows))
+
+
+def padding_row(table: Any) -> int | None:
+    """The `padding_idx` of the embedding whose weight this is, if there is one."""
+    return _padding_rows.get(id(table))
+
+
+def set_padding_row(table: Tensor, row: int | None) -> None:
+    if row != padding_row(table):
+        if id(table) not in _padding_rows:
+            weakref.finalize(table, _padding_rows.pop, id(table))
+        _padding_rows[id(table)] = row
 
 
 @op

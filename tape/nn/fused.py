@@ -38,6 +38,11 @@ class _Stack(Module):
         self.num_layers = build.size("num_layers", num_layers)
         self.bias = build.flag("bias", bias)
         self.dropout = checks.setting(build.layer, "dropout", dropout, 0, 1)
+        if self.dropout and self.num_layers == 1:
+            checks.warn(
+                f"{build.layer}: dropout acts between layers, so with num_layers=1 it does "
+                "nothing. Leave it out, and apply g.dropout to the output"
+            )
         self.bidirectional = build.flag("bidirectional", bidirectional)
         self._names: list[list[str]] = []  # of the weights, for each row of the state
         rows, suffixes = self._gates * H, ("", "_reverse")[: 1 + self.bidirectional]

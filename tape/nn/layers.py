@@ -10,7 +10,7 @@ from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.module import Module
-from tape.ops import checks
+from tape.ops import checks, selection
 from tape.ops.checks import shape_of
 
 Activation = str | Callable[[Graph, Tensor], Tensor] | None
@@ -58,8 +58,8 @@ class Linear(Module):
 class Embedding(Module):
     """The rows of a table, for one id or an array of them: (*ids.shape, embedding_dim).
 
-    The row `padding_idx` starts as zeros and gets no gradient from this layer. With `sparse=True`
-    an optimizer updates only the rows that were used.
+    The row `padding_idx` starts as zeros and gets no gradient from this layer, nor from one that
+    takes `table=embedding.weight`. With `sparse=True` an optimizer updates only the rows used.
 
     >>> tape.nn.Embedding(10, 2, padding_idx=0)(Graph(), [0]).data.tolist()
     [[0.0, 0.0]]
@@ -77,10 +77,8 @@ class Embedding(Module):
             raise ValueError(f"Embedding: padding_idx must be below {V}, not {padding_idx}")
         self.padding_idx = None if padding_idx is None else int(padding_idx) % V
         values = build.rng.standard_normal((V, self.embedding_dim))
-        self._learns = None  # (V, 1), false at the padding row
         if self.padding_idx is not None:
             values[self.padding_idx] = 0
-            self._learns = np.arange(V)[:, None] != self.padding_idx
         kind = Tensor
         if sparse:
             from tape.sparse import SparseTensor
@@ -88,11 +86,24 @@ class Embedding(Module):
             kind = SparseTensor
         self.weight = kind(values, dtype=build.dtype, name="weight")
 
+    @property
+    def weight(self) -> Tensor:
+        """The table. It is marked as it is handed out, since it may have been tied or copied."""
+        table: Tensor = vars(self)["weight"]
+        selection.set_padding_row(table, self.padding_idx)
+        return table
+
+    @weight.setter
+    def weight(self, table: Tensor) -> None:
+        vars(self)["weight"] = table
+        selection.set_padding_row(table, self.padding_idx)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.weight = state["weight"]
+
     def forward(self, g: Graph, ids: ArrayLike) -> Tensor:
-        rows = g.lookup(self.weight, ids)
-        if self._learns is None or not g.recording:
-            return rows
-        return g.where(g.lookup(self._learns, ids), rows, g.stop_gradient(rows))
+        return selection.padded_lookup(g, vars(self)["weight"], ids, self.padding_idx)
 
 
 class ElementwiseMultiplication(Module):

@@ -1,6 +1,10 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
+import tape
 from tape import Graph, nn
 from tests.nn.comparing import assert_agree, flatten, ours, random
 
@@ -147,3 +151,55 @@ def test_a_wrong_argument_is_named_before_anything_is_recorded(shape, options, m
     with pytest.raises((TypeError, ValueError), match=message):
         nn.LSTM(5, 4)(g, np.ones(shape), **options)
     assert len(g) == 0
+
+
+@KINDS
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("V", [3, 20])  # fewer rows than steps, and more
+def test_a_table_keeps_its_embeddings_padding_row(name, sparse, V):
+    embed = nn.Embedding(V, 2, padding_idx=1, sparse=sparse, rng=0, dtype=float)
+    layer = getattr(nn, name)(2, 3, bidirectional=True, rng=0, dtype=float)
+
+    def shortcut(g, ids):
+        return layer(g, ids, lengths=[3, 2], table=embed.weight)[0]
+
+    def long_way(g, ids):
+        return layer(g, embed(g, ids), lengths=[3, 2])[0]
+
+    def penalty(run):
+        return lambda g, ids: tape.grad(lambda g, w: g.sum(g.sin(g.mul(w, run(g, ids)))))(g, 0.5)
+
+    def results(run):
+        return ours(lambda g: run(g, np.array([[1, 2], [0, 1], [2, 0]])), embed)
+
+    for form in (lambda run: run, tape.compile, penalty):
+        assert_agree(found := results(form(shortcut)), results(form(long_way)))
+        assert found[-1][:3].any(1).tolist() == [True, False, True]
+
+
+def tied_to_another(embed):
+    embed.weight = nn.Linear(2, 3, rng=0).weight
+    return embed
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        tied_to_another,
+        copy.deepcopy,
+        lambda embed: pickle.loads(pickle.dumps(embed)),
+        lambda embed: embed.with_parameters({"weight": tape.Tensor(np.ones((3, 2), "f"))}),
+    ],
+)
+def test_the_padding_row_follows_the_weight_and_a_tied_read_out_trains_it(changed):
+    embed, layer = changed(nn.Embedding(3, 2, padding_idx=0, rng=0)), nn.LSTM(2, 2, rng=0)
+    for is_read_out in (False, True):
+        g = Graph()
+        y, _ = layer(g, [0, 1], table=embed.weight)
+        g.backward(g.sum(g.linear(y, embed.weight) if is_read_out else y))
+        assert embed.weight.grad[0].any() == is_read_out
+
+
+def test_dropout_between_the_layers_of_one_layer_is_loud():
+    with pytest.warns(UserWarning, match="num_layers=1"):
+        nn.LSTM(2, 2, dropout=0.5)
