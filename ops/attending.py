@@ -13,7 +13,6 @@ from tape.ops.normalization import softmax
 from tape.ops.products import matmul
 from tape.ops.shape import reshape, stack, transpose
 
-Shape = tuple[int, ...]
 _NAME = "dot_product_attention"
 _CURE = "Pass an additive mask as bias=, and any other as booleans"
 
@@ -92,7 +91,7 @@ def _composed(
         earlier = np.arange(S) <= np.arange(T)[:, None] + offset
         mask = earlier if mask is None else mask & earlier
     if mask is not None:  # padding may hold NaN, which a weight of 0 would let through
-        asking, seen = mask.any(-1)[..., None], mask.any(-2)[..., None]
+        asking, seen = (np.expand_dims(mask.any(axis), -1) for axis in (-1, -2))
         q, k, v = where(g, asking, q, 0), where(g, seen, k, 0), where(g, seen, v, 0)
     keys = transpose(g, k, [*range(k.ndim - 2), -1, -2])
     scores = matmul(g, mul(g, q, scale), keys)  # scaled afterwards, it would overflow sooner
@@ -103,7 +102,9 @@ def _composed(
     return matmul(g, softmax(g, scores), v)
 
 
-def _checked_layout(q: Tensor, k: Tensor, v: Tensor, time_axis: int) -> tuple[list[int], Shape]:
+def _checked_layout(
+    q: Tensor, k: Tensor, v: Tensor, time_axis: int
+) -> tuple[list[int], tuple[int, ...]]:
     """The order of axes that gives (..., time, D), and the scores' shape (..., T, S)."""
     problem = f"{_NAME}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
     axis = checks.one_axis(_NAME, time_axis, q.ndim)
@@ -130,7 +131,7 @@ def _checked_offset(causal: bool, offset: int | None, T: int, S: int) -> int | N
     return checks.whole_number(_NAME, "offset", 0 if offset is None else offset) if causal else None
 
 
-def _checked_mask(g: Tape, mask: Any, scores: Shape) -> Array:
+def _checked_mask(g: Tape, mask: Any, scores: tuple[int, ...]) -> Array:
     """The mask as booleans (..., T or 1, S or 1)."""
     values = arrays.real(g.data_of(mask))
     _require_fit("mask", values.shape, scores)
@@ -141,7 +142,7 @@ def _checked_mask(g: Tape, mask: Any, scores: Shape) -> Array:
     return np.atleast_2d(values.astype(bool))
 
 
-def _require_fit(what: str, shape: Shape, scores: Shape) -> None:
+def _require_fit(what: str, shape: tuple[int, ...], scores: tuple[int, ...]) -> None:
     if checks.common_shape(f"{_NAME}'s {what}", shape, scores) != scores:
         raise ValueError(f"{_NAME}: the {what} {shape} does not fit the scores {scores}")
 

@@ -85,6 +85,6 @@ def add_at(x: Array, key: Any, values: Array) -> None:
     if picks <= LONG or x.dtype != np.float32:
         np.add.at(x, key, values)
         return
-    axes = [np.broadcast_to(axis, x.shape)[key] for axis in np.indices(x.shape, sparse=True)]
+    axes = [np.broadcast_to(axis, x.shape)[key] for axis in np.ix_(*map(np.arange, x.shape))]
     used, places = np.unique(np.ravel_multi_index(axes, x.shape), return_inverse=True)
     x.flat[used] += np.bincount(places.ravel(), values.ravel())
