@@ -56,8 +56,13 @@ class Graph(RandomTape):
                 self._gc_pause = None
 
     def __enter__(self: G) -> G:
-        entered.set((*entered.get(), self))
-        return self
+        outside = entered.get()
+        try:
+            entered.set((*outside, self))
+            return self
+        except BaseException:  # Ctrl-C, after which `__exit__` is not called
+            entered.set(outside)
+            raise
 
     def __exit__(self, *_: object) -> None:
         entered.set(entered.get()[:-1])

@@ -8,21 +8,28 @@ never turned off, and its setting is then put back.
 """
 
 import gc
+import weakref
 
 _THRESHOLD = 100_000  # new objects between collections
+_found = 0  # the threshold to put back, if any
+_owner: "weakref.ref[GCPause] | None" = None
 
 
 class GCPause:
     """Raises the collector's first threshold for as long as it lives."""
 
-    __slots__ = ("_found",)
-
     def __init__(self) -> None:
-        found = gc.get_threshold()
-        self._found = found if 0 < found[0] < _THRESHOLD else None
-        if self._found:
-            gc.set_threshold(_THRESHOLD, *found[1:])
+        global _found, _owner
+        first, *others = gc.get_threshold()
+        is_orphaned = first == _THRESHOLD and _found and _owner and _owner() is None  # by Ctrl-C
+        if 0 < first < _THRESHOLD or is_orphaned:
+            _found, _owner = _found if is_orphaned else first, weakref.ref(self, _resume)
+            gc.set_threshold(_THRESHOLD, *others)
 
-    def __del__(self) -> None:
-        if self._found and gc.get_threshold()[0] == _THRESHOLD:  # or else the user has set it since
-            gc.set_threshold(self._found[0], *gc.get_threshold()[1:])
+
+def _resume(_: object) -> None:
+    global _found
+    first, *others = gc.get_threshold()
+    if first == _THRESHOLD:  # or else the user has set it since
+        gc.set_threshold(_found, *others)
+    _found = 0
