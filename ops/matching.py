@@ -13,6 +13,7 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import activations, arithmetic, products, reductions, shape
+from tape.tracing import primitives
 from tape.tracing.primitives import Key, joined_key
 
 
@@ -33,8 +34,8 @@ def cast(g: Tape, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
 def add_at(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
     """A copy of x with `values` added to x[key], every share of them. dx = dy."""
     x, values = g.operands(x, values)
-    y = x.data.copy()
-    np.add.at(y, key, values.data)
+    parts, ids = primitives.split_key(key)
+    y: Array = primitives.add_at(x.data, values.data, *ids, key=parts)
 
     def backward(dy: Array) -> None:
         x.accumulate(dy)

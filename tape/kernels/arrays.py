@@ -3,6 +3,8 @@
 A reduction takes x (a, b, c) and reduces its middle axis into y (a, c).
 """
 
+import numpy as np
+
 from tape.kernels import Array, rows
 from tape.kernels.jit import kernel
 
@@ -40,6 +42,11 @@ def add_at(table: Array, ids: Array, values: Array) -> bool:
             return False
         rows.add(values[i], table[ids[i]])
     return True
+
+
+def add_many(table: Array, ids: Array, values: Array) -> None:
+    """`add_at` from Python, for so many ids that float32 sums could drift."""
+    rows.scatter_add(values, np.arange(len(table))[ids], table)
 
 
 @kernel

@@ -231,6 +231,8 @@ class Lowering:
         y = self._writable(node, 0)
         if ids:
             self._by_rows(arrays.add_at, y, self.dense(ids[0]), self.dense(values))
+            if math.prod(ids[0].shape) > rows.LONG:  # it may need memory for wider sums
+                self.calls[-1] = Call("add_at", arrays.add_many, self.calls[-1].arguments, "")
         elif node.primitive is primitives.put:
             self.copy(self.views[values], y.sliced(node.params["key"]))
         else:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array, blas, entrywise
+from tape.kernels import Array, blas, entrywise, rows
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, as_array
 
 Key = tuple[Any, ...]  # an index, with a slice as a triple and ARRAY in place of each array
@@ -104,7 +104,7 @@ def updating(name: str, update: Callable[..., None]) -> Primitive:
 
 # The values have the shape of x[key].
 put = updating("put", lambda x, y, *arrays, key: operator.setitem(x, joined_key(key, arrays), y))
-add_at = updating("add_at", lambda x, y, *arrays, key: np.add.at(x, joined_key(key, arrays), y))
+add_at = updating("add_at", lambda x, y, *arrays, key: rows.add_at(x, joined_key(key, arrays), y))
 
 
 def _reduced(x: Any, axes: Shape) -> Shape:

@@ -13,6 +13,7 @@ from tape.core import Tape, Tensor, gradients, validation
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.machine import Plan, Regions, Stage
+from tape.ops.selection import padding_row, set_padding_row
 from tape.tracing import Traced
 from tape.tracing.program import Node
 from tape.transforms.recording import CompileError, Leaf, Recorder
@@ -253,7 +254,9 @@ def _stand_in(g: Recorder, x: Any, caller: Tape) -> Any:
     """What the function gets in place of one of its arguments."""
     if isinstance(x, Tensor):
         wanted = validation.wants_gradient(caller, x) and g.recording
-        return g.stand_in(x, wanted, Leaf) if wanted and x.is_leaf else g.stand_in(x, wanted)
+        y = g.stand_in(x, wanted, Leaf) if wanted and x.is_leaf else g.stand_in(x, wanted)
+        set_padding_row(y, padding_row(x))
+        return y
     array = np.asarray(x)
     traced = g.program.input(array.shape, array.dtype)
     traced.weak, traced.writable = type(x) in (bool, int, float), False

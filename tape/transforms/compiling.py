@@ -18,6 +18,7 @@ from numpy import ndarray
 from tape import trees
 from tape.core import Tape, Tensor, validation
 from tape.graph import Graph
+from tape.ops.selection import padding_row
 from tape.tracing import Untraceable
 from tape.transforms import recording
 from tape.transforms.closures import rebound
@@ -258,7 +259,9 @@ def _described(leaves: list[Any], structure: Any, user: Tape) -> tuple[list[Any]
         kind = type(x)
         if kind is Tensor or issubclass(kind, Tensor):
             data, wanted = x.data, x.requires_grad and validation.wants_gradient(user, x)
-            kinds.append((Tensor, data.shape, data.dtype, wanted, wanted and x.is_leaf))
+            kinds.append(
+                (Tensor, data.shape, data.dtype, wanted, wanted and x.is_leaf, padding_row(x))
+            )
         elif kind is int or kind is float:
             kinds.append(kind)
         elif kind is ndarray or issubclass(kind, (np.generic, np.memmap)):

@@ -22,7 +22,7 @@ from tape import trees
 from tape.core import Entry, Operand, Tensor, Watcher, arrays, validation
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.ops import matching
+from tape.ops import matching, selection
 from tape.tracing import Traced, Untraceable
 from tape.tracing.trace import Primitive, Trace
 from tape.transforms.stand_ins import StandIn, users_line
@@ -156,6 +156,7 @@ class InnerGraph(Graph):
     def argument(self, x: Tensor) -> Tensor:
         """A stand-in for an operand of the outer graph, to differentiate by."""
         y = self._standing_for(x, True)
+        selection.set_padding_row(y, selection.padding_row(x))
         self._varying.add(y)
         return y
 

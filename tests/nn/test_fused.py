@@ -203,3 +203,17 @@ def test_the_padding_row_follows_the_weight_and_a_tied_read_out_trains_it(change
 def test_dropout_between_the_layers_of_one_layer_is_loud():
     with pytest.warns(UserWarning, match="num_layers=1"):
         nn.LSTM(2, 2, dropout=0.5)
+
+
+def test_the_padding_row_follows_a_weight_that_is_an_argument():
+    layer = nn.LSTM(2, 2, rng=0)
+
+    def loss(g, table):
+        return g.sum(layer(g, [0, 1], table=table)[0])
+
+    step = tape.compile(loss)
+    for padding_idx in (0, None, 1):
+        weight = nn.Embedding(3, 2, padding_idx, rng=0).weight
+        step(weight)
+        for grad in (weight.grad, tape.grad(loss)(Graph(), weight).data):
+            assert grad.any(1).tolist() == [padding_idx != 0, padding_idx != 1, False]

@@ -29,7 +29,6 @@ def test_on_the_plain_tape(pick, kind):
 
 
 @every_pick
-@pytest.mark.xfail(reason="the machine adds picks one by one", strict=True)
 def test_compiled(pick):
     x = Tensor(np.ones((3, 2), np.float32))
     tape.compile(lambda g, ids: g.mean(pick(g, x, ids)))(IDS)
@@ -37,7 +36,6 @@ def test_compiled(pick):
 
 
 @every_pick
-@pytest.mark.xfail(reason="a traced gradient adds picks one by one", strict=True)
 def test_in_a_gradient_that_is_itself_differentiated(pick):
     def loss(g, x):
         return g.mean(g.mul(0.5, g.power(pick(g, x, IDS), 2)))
