@@ -66,6 +66,19 @@ def run(table: Array, bases: Array, arena: Array, first: int, last: int) -> int:
     return -1
 
 
+@kernel
+def repeat(
+    table: Array, bases: Array, arena: Array, first: int, last: int, steps: Array, count: int
+) -> int:
+    """`run` again and again, moving each region by its step. Return how many runs succeeded."""
+    for done in range(count):
+        if run(table, bases, arena, first, last) >= 0:
+            return done
+        for region in range(len(bases)):
+            bases[region] += steps[region]
+    return count
+
+
 @functools.cache
 def addresses(function: Any, signature: tuple[Any, ...]) -> tuple[int, int]:
     """Of the adapter and of the kernel, which is compiled for these types."""

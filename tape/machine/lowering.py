@@ -59,10 +59,13 @@ class Lowering:
     ) -> None:
         self.calls: list[Call] = []
         self.constants: list[tuple[Buffer, Array]] = []
+        self.fixed: set[Buffer] = set()  # what is packed from these is packed `once`
+        self.once: list[Call] = []
         self.views: dict[Node, Any] = {}
         self._until, self._given, self._now = until, given, 0
         self._homes: dict[Node, tuple[Node, Any]] = {}  # the concatenation, and the key in it
         self._targets: dict[Node, View] = {}
+        self._offered: set[Buffer] = set()
         self._copies: dict[Any, View] = {}  # dense or packed, by node
         for node in nodes:
             if node.primitive is primitives.concatenate:
@@ -80,6 +83,24 @@ class Lowering:
             view.buffer.until = max(view.buffer.until, self._until.get(node, -1))
 
     # Where results go
+
+    def compute_in(self, node: Node, view: View) -> None:
+        """Offer a dense view that nothing reads as the place for a node's result."""
+        view.buffer.until = math.inf
+        self._offered.add(view.buffer)
+        source = node.inputs[0] if node.primitive is primitives.reshape else node
+        self._targets.setdefault(source, view.dense(*source.shape))
+
+    def write_back(self, updates: list[tuple[Node, View]]) -> None:
+        """Copy nodes into views, which may hold each other's values."""
+        targets, copies = {view.buffer for _, view in updates} - self._offered, []
+        for node, target in updates:
+            view = self.views[node]
+            if view.buffer in targets and not (view.buffer is target.buffer and view.is_dense):
+                self.copy(view, view := View.new(node.shape, node.dtype))
+            copies.append((view, target))
+        for view, target in copies:
+            self.copy(view, target)
 
     def _target(self, node: Node, dense: bool = True) -> View:
         """Memory for a node's result."""
@@ -170,7 +191,13 @@ class Lowering:
         y = xs[0]
         is_alike = (y.shape, y.dtype) == (node.shape, node.dtype)
         overlaps = any(x.buffer is y.buffer and x != y for x in xs)
-        if not is_alike or overlaps or node in self._homes or not self._is_spent(y):
+        if (
+            not is_alike
+            or overlaps
+            or node in self._homes
+            or node in self._targets
+            or not self._is_spent(y)
+        ):
             y = self._target(node, dense=False)
         self._loop(node.primitive.name, formula, y, xs)
         return y  # type: ignore[no-any-return]
@@ -285,6 +312,8 @@ class Lowering:
             if (b, "packed") not in self._copies:
                 self._emit(products.pack, matrix, transposed, panels := _panels(k, n, node))
                 self._copies[b, "packed"] = panels
+                if matrix.buffer in self.fixed:
+                    self.once.append(self.calls.pop())
             self._emit(products.multiply, self.dense(a), self._copies[b, "packed"], y, False)
         elif transposed:
             self._emit(products.matvec, matrix, self.dense(a).dense(k), y.dense(n))

@@ -49,18 +49,20 @@ class Regions:
 class Plan:
     """Runs a program's stages. Python copies the inputs into an arena, and the outputs out of it.
 
-    The inputs in `pointed` are read where they lie, each as a region. The last stage writes each
-    node of `updates` into the region that it maps to. If `repeatable`, a stage spoils no value of
-    an earlier one, and so may run again.
+    The inputs in `pointed` are read where they lie, each as a region. Each of `updates` pairs a node
+    with the region that the last stage writes it into. If `repeatable`, a stage spoils no value of
+    an earlier one, and so may run again. The body of a loop names the regions that are `fixed`
+    while it is repeated: what is packed from those is packed in a stage before all others.
     """
 
     def __init__(
-        self, stages: Sequence[Stage], pointed: Sequence[Node], updates: dict[Node, Node],
-        repeatable: bool = False,
+        self, stages: Sequence[Stage], pointed: Sequence[Node], updates: list[tuple[Node, Node]],
+        repeatable: bool = False, fixed: Sequence[Node] | None = None,
     ) -> None:  # fmt: skip
         everything = [node for stage in stages for node in stage.nodes]
         outputs = [node for stage in stages for node in stage.outputs]
-        needed = passes.needed(everything, [*outputs, *updates])
+        results = [*outputs, *[node for node, _ in updates]]
+        needed = passes.needed(everything, results)
         orders = [passes.merge_products([x for x in one.nodes if x in needed]) for one in stages]
         self.region = {node: i for i, node in enumerate(pointed, CONSTANTS + 1)}
         given = {
@@ -70,24 +72,33 @@ class Plan:
         }
         nodes = [node for order in orders for node in order]
         until: dict[Node, float] = {x: i for i, node in enumerate(nodes) for x in node.inputs}
-        until |= dict.fromkeys([*outputs, *updates, *given.keys() - updates.values()], math.inf)
+        until |= dict.fromkeys(
+            [*results, *given.keys() - {target for _, target in updates}], math.inf
+        )
         for order in orders[1:] if repeatable else ():
             own = set(order)
             until |= {x: math.inf for node in order for x in node.inputs if x not in own}
 
         lowering, positions = Lowering(nodes, until, given), itertools.count()
+        lowering.fixed = {given[x].buffer for x in fixed or ()}
+        for node, target in updates:
+            if target not in needed:
+                lowering.compute_in(node, given[target])
         self._views = {x: view for x, view in given.items() if x in needed and x not in self.region}
         self._calls: list[list[Call]] = []
         for stage, order in zip(stages, orders, strict=True):
             for node in order:
                 lowering.lower(node, next(positions))
             self._views |= {node: lowering.keep(node) for node in stage.outputs}
-            for node, target in updates.items() if stage is stages[-1] else ():
-                lowering.copy(lowering.views[node], given[target])
+            if stage is stages[-1]:
+                lowering.write_back([(node, given[target]) for node, target in updates])
             self._calls.append(lowering.calls)
             lowering.calls = []
         self._names = [stage.name for stage in stages]
-        self._lay_out(lowering, repeatable)
+        if fixed is not None:
+            self._names.insert(0, "once")
+            self._calls.insert(0, lowering.once)
+        self._lay_out(lowering, repeatable or fixed is not None)
         self._encode()
         self._description = self._described()
         del self._calls
@@ -163,6 +174,29 @@ class Plan:
                 if call := self._failures.get(failed):
                     call.explain(*_arrays(call, arena, regions))  # type: ignore[misc]
                 raise RuntimeError("a kernel of a compiled function failed")
+
+    def repeat(self, count: int, memory: Sequence[tuple[Array, bool]]) -> None:
+        """Run a loop's body. Each region has an array, whose first axis may count the steps."""
+        arena, regions, steps = (
+            self.new_arena(),
+            self.regions.copy(),
+            np.zeros_like(self.regions.bases),
+        )
+        for region, (array, is_sequence) in enumerate(memory, CONSTANTS + 1):
+            regions.point(region, array)
+            steps[region] = array.strides[0] if is_sequence else 0
+
+        def point_at(step: int) -> None:
+            for region, (array, is_sequence) in enumerate(memory, CONSTANTS + 1):
+                regions.point(region, array[step, ...] if is_sequence else array)
+
+        self.run(0, arena, regions)
+        done, body = 0, self._steps[1]
+        if len(body) == 1 and type(body[0]) is tuple:
+            done = machine.repeat(self._table, regions.bases, arena, *body[0], steps, count)
+        for step in range(done, count):  # with Python between the kernels, or to raise an error
+            point_at(step)
+            self.run(1, arena, regions)
 
     def __str__(self) -> str:
         return self._description

@@ -14,6 +14,7 @@ from tape.graph import Graph
 from tape.nn.module import Module, members
 from tape.ops import checks
 from tape.ops.checks import shape_of
+from tape.transforms.compiling import Compiled
 
 
 class Recurrent(Module):
@@ -22,7 +23,9 @@ class Recurrent(Module):
     x is (T, B, features) or (T, features). The state has the cell's own form: a tensor, or nested
     tuples, lists and dicts of them, with the batch axis first. `lengths` holds B integers from 1
     to T. Later steps are padding: their outputs are 0, and what they hold affects no result and no
-    gradient.
+    gradient. `reverse` reads each example from its last step to its first.
+
+    A cell from `tape.compile` is recorded once for any length, and the whole loop is one entry.
 
     >>> layer = tape.nn.Recurrent(tape.nn.DeltaRNNCell(3, 4))
     >>> y, h = layer(Graph(), np.ones((10, 2, 3)), lengths=[10, 7])
@@ -30,10 +33,14 @@ class Recurrent(Module):
     ((10, 2, 4), (2, 4))
     """
 
-    def __init__(self, cell: Callable[..., tuple[Tensor, Any]]) -> None:
+    reverse = False  # for a module that was pickled without it
+
+    def __init__(self, cell: Callable[..., tuple[Tensor, Any]], reverse: bool = False) -> None:
         if isinstance(cell, type) or not callable(cell):
             raise TypeError(f"Recurrent: takes a cell, such as GRUCell(3, 4), not {cell!r}")
-        self.cell = cell
+        if not isinstance(reverse, bool | np.bool_):
+            raise TypeError(f"Recurrent: reverse must be True or False, not {reverse!r}")
+        self.cell, self.reverse = cell, bool(reverse)
 
     def forward(
         self, g: Graph, x: Operand, state: Any = None, lengths: ArrayLike | None = None
@@ -45,39 +52,59 @@ class Recurrent(Module):
                 f"Recurrent: x has shape {x.shape}, but it must be (time, batch, features) or "
                 "(time, features), with at least one step"
             )
-        valid = None if lengths is None else _valid_steps(g, lengths, x)
+        valid, order = _schedule(g, lengths, x, self.reverse)
+        if isinstance(self.cell, Compiled):
+            result = self.cell.scan(g, _step, x, state, valid, order)
+            if result is not None:
+                return result
+        if self.reverse:
+            x = g.index(x, order)
         if valid is not None:
             # The cell still runs on padding, and a NaN there would reach its weights' gradients
             # as 0·NaN. It may not be safe on zeros either, so it gets the example's first step.
             x = _select(g, valid, x, g.stop_gradient(g.index(x, 0)))
         outputs = []
-        for t in range(len(x)):
-            result = self.cell(g, g.index(x, t), state)
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise TypeError("Recurrent: a cell must return a pair, (output, state)")
-            outputs.append(result[0])
-            if valid is None or t == 0:  # every example has a first step
-                state = result[1]
-            else:
-                state = _select_state(g, g.index(valid, t), result[1], state)
-        y = g.stack(outputs)
-        return y if valid is None else _select(g, valid, y, 0), state
+        for t in range(len(x)):  # every example has a first step
+            y, state = _step(
+                self.cell, g, g.index(x, t), None if valid is None or t == 0 else valid[t], state
+            )
+            outputs.append(y)
+        y = g.stack(outputs) if valid is None else _select(g, valid, g.stack(outputs), 0)
+        return g.index(y, order) if self.reverse else y, state
 
 
-def _valid_steps(g: Graph, lengths: Any, x: Tensor) -> Tensor:
-    """(T, B), or (T,) for one example: zero at padding, and positive before it."""
+def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tensor, Any]:
+    """One call of the cell. An example that is not `valid` keeps its state."""
+    result = cell(g, x, state)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError("Recurrent: a cell must return a pair, (output, state)")
+    y, new = result
+    if valid is None:
+        return y, new
+    _require_batch_first(y, valid)
+    return y, _select_state(g, valid, new, state)
+
+
+def _schedule(g: Graph, lengths: Any, x: Tensor, reverse: bool) -> tuple[Any, Any]:
+    """Which steps are no padding, (T, B) or (T,); and the index that puts x in reading order."""
     T, batch = len(x), x.shape[1:-1][:1]
+    if lengths is None:
+        return None, np.s_[:: -1 if reverse else 1]
     if shape_of(lengths) not in ([batch] if batch else [(), (1,)]):
         raise ValueError(
             f"Recurrent: lengths has shape {shape_of(lengths)}, but x of shape {x.shape} "
             "needs one length for each example"
         )
     g.check_values(partial(checks.require_lengths, "Recurrent", T), lengths)
-    steps = np.arange(T, dtype=x.dtype)
-    return g.relu(g.sub(lengths, steps[:, None] if batch else steps))
+    counts = checks.integers("Recurrent", "length", g.data_of(lengths)).reshape(batch)
+    steps = np.arange(T).reshape(T, *[1] * len(batch))
+    valid = steps < counts
+    if not reverse:
+        return valid, np.s_[:]
+    return valid, (np.where(valid, counts - 1 - steps, steps), *map(np.arange, batch))
 
 
-def _select_state(g: Graph, valid: Tensor, new: Any, old: Any) -> Any:
+def _select_state(g: Graph, valid: Any, new: Any, old: Any) -> Any:
     """`_select` for each part of a state. A dict's parts are paired by key."""
     now, before = _by_keys(new), _by_keys(old)
     if now.keys() != before.keys():
@@ -92,14 +119,18 @@ def _by_keys(state: Any) -> dict[tuple[Any, ...], Any]:
     return dict(zip(keys, parts, strict=True))
 
 
-def _select(g: Graph, valid: Tensor, new: Any, old: Any) -> Any:
+def _select(g: Graph, valid: Any, new: Any, old: Any) -> Any:
     """`new` where `valid`, which covers its first axes, and `old` elsewhere."""
     if new is None:
         return None
+    _require_batch_first(new, valid)
+    return g.where(valid.reshape(valid.shape + (1,) * (new.ndim - valid.ndim)), new, old)
+
+
+def _require_batch_first(new: Any, valid: Any) -> None:
     if not isinstance(new, Tensor) or new.shape[: valid.ndim] != valid.shape:
         found = f"one of shape {new.shape}" if isinstance(new, Tensor) else type(new).__name__
         raise ValueError(
             "Recurrent: with lengths, a cell's output and state must be tensors that have the "
             f"batch axis first, or tuples of them, not {found}"
         )
-    return g.where(g.reshape(valid, valid.shape + (1,) * (new.ndim - valid.ndim)), new, old)

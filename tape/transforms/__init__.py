@@ -4,7 +4,9 @@ stand_ins     tensors whose values and gradients are traced arrays
 nested        a graph inside a graph, whose backward pass is itself on a tape
 derivatives   `grad`, `jacobian`, `jvp`, `hessian` and `hvp`
 recording     a graph that writes a function down as a program
-compiled      such a program with its inputs bound, ready to run
+recorded      such a program, and what its inputs and outputs stand for
+compiled      running one, as a whole step or as an entry of a graph
+scanning      running one at each step of a sequence
 compiling     `compile`, and its cache of those
 freshness     noticing that a module has changed since it was recorded
 closures      pointing a function at the copies of what it closes over

@@ -20,10 +20,11 @@ from tape.core import Tape, Tensor, validation
 from tape.graph import Graph
 from tape.ops.selection import padding_row
 from tape.tracing import Untraceable
-from tape.transforms import recording
+from tape.transforms import recording, scanning
 from tape.transforms.closures import rebound
-from tape.transforms.compiled import FINISHED, Recording, loss_in
+from tape.transforms.compiled import FINISHED, Runner
 from tape.transforms.freshness import Snapshot, is_module
+from tape.transforms.recorded import Recorded, Use, loss_in
 from tape.transforms.recording import CompileError, NotCompilable, OpWatcher, Recorder
 from tape.transforms.stand_ins import users_line
 
@@ -76,7 +77,7 @@ def compile(
 
 
 class _Plan(NamedTuple):
-    recording: Recording
+    runner: Any
     modules: Snapshot
 
 
@@ -113,51 +114,82 @@ class Compiled:
             return self._inline(g, args[1:], named)
         leaves, structure = trees.flatten((*args, *named.values()) if named else args)
         inputs, kinds = _described(leaves, structure, user)
-        key = structure, kinds, tuple(named), mode
+        key = structure, kinds, tuple(named), mode, None
         with self._lock:
-            plan = self._plans.pop(key, None)
-            if type(plan) is _Plan and plan.modules.is_current() and plan.recording.bind(inputs):
-                self._plans[key], self._changes = plan, 0
-                return plan.recording.run(inputs, g or self._like)
-            stop = None
-            if type(plan) is not str:
-                self._note_change(plan is not None)
-                try:
-                    plan = self._record(key, inputs, g)
-                except CompileError:
-                    raise
-                except (NotCompilable, Untraceable, Exception) as error:
-                    stop = error
-                else:
-                    self._keep(key, plan)
-                    return plan.recording.run(inputs, g or self._like)
-            else:
-                self._keep(key, plan)
-        return self._run_plain(g, args, named, key, stop)
+            plan = self._plan(key, inputs, user)
+            if type(plan) is _Plan:
+                return plan.runner.run(inputs, g or self._like)
+        return self._run_plain(g, args, named, key, None if type(plan) is str else plan)
 
-    def _record(self, key: Any, inputs: list[Any], caller: Graph | None) -> _Plan:
-        structure, kinds, names, mode = key
+    def scan(
+        self, g: Graph, step: Callable[..., Any], x: Tensor, state: Any, valid: Any, order: Any
+    ) -> tuple[Tensor, Any] | None:
+        """For `nn.Recurrent`: `step(cell, g, x[t], valid[t], state)` at each t, as one entry of g.
+
+        None means that the caller must loop by itself.
+        """
+
+        def steps_for(*args: Any) -> scanning.Steps | None:
+            leaves, structure = trees.flatten(args)
+            inputs, kinds = _described(leaves, structure, g)
+            key = structure, kinds, (), (g.recording, g.training), step
+            plan = self._plan(key, inputs, g)
+            if isinstance(plan, BaseException):
+                self._keep(key, str(plan))
+            return plan.runner if type(plan) is _Plan else None
+
+        if type(g) is not Graph or g.watcher is not None:
+            return None
+        with self._lock:
+            return scanning.scan(g, steps_for, x, state, valid, order)
+
+    def _plan(self, key: Any, inputs: list[Any], user: Tape) -> Any:
+        """A plan that is bound to these inputs; or the reason for none, or what stopped a recording."""
+        plan = self._plans.pop(key, None)
+        if type(plan) is str or (plan and plan.modules.is_current() and plan.runner.bind(inputs)):
+            self._plans[key], self._changes = plan, 0
+            return plan
+        self._note_change(plan is not None)
+        try:
+            plan = self._record(key, inputs, user)
+        except CompileError:
+            raise
+        except (NotCompilable, Untraceable, Exception) as stop:
+            return stop
+        self._keep(key, plan)
+        return plan
+
+    def _record(self, key: Any, inputs: list[Any], user: Tape) -> _Plan:
+        structure, kinds, names, mode, step = key
+        fn = functools.partial(step, self._fn) if step else self._fn
 
         def call(g: Graph, stand_ins: list[Any]) -> Any:
             rest = iter(stand_ins)
             leaves = (next(rest) if isinstance(kind, tuple | type) else kind for kind in kinds)
             values = trees.rebuild(structure, leaves)
             count = len(values) - len(names)
-            return self._fn(g, *values[:count], **dict(zip(names, values[count:], strict=True)))
+            return fn(g, *values[:count], **dict(zip(names, values[count:], strict=True)))
 
         g = Recorder(*mode or (self._backward, self._like.training))
         if is_module(owner := getattr(self._fn, "__self__", None)):
             g.modules[id(owner)] = owner, dict(vars(owner))
+        use = Use.CELL if step else Use.ENTRY if mode else Use.STEP
         try:
-            found = Recording(g, call, self._name, inputs, caller)
+            found = Recorded(g, call, self._name, inputs, user, use)
+            nones = [i for i, kind in enumerate(kinds[2:]) if kind is None]  # in a cell's state
+            runner: Any = (
+                scanning.Steps(found, inputs, structure[2][-1], nones)
+                if step
+                else Runner(found, inputs)
+            )
         except BaseException:  # the function will run again, and must not find our stand-ins
             g.finish()
             for module, attributes in g.modules.values():
                 vars(module).clear()
                 vars(module).update(attributes)
             raise
-        found.bind(inputs)
-        return _Plan(found, Snapshot(module for module, _ in g.modules.values()))
+        runner.bind(inputs)
+        return _Plan(runner, Snapshot(module for module, _ in g.modules.values()))
 
     def _run_plain(
         self, caller: Graph | None, args: Any, named: Any, key: Any, stop: BaseException | None
@@ -240,10 +272,12 @@ class Compiled:
 
     def __str__(self) -> str:
         lines = [repr(self)] if self._plans else [f"<compiled {self._name}, not called yet>"]
-        for (structure, kinds, _, mode), plan in list(self._plans.items()):
+        for (structure, kinds, _, mode, step), plan in list(self._plans.items()):
             text = f"on the plain tape, because {plan}" if type(plan) is str else plan[0]
             arguments = repr(trees.rebuild(structure, map(_spelled, kinds))).replace("'", "")
-            lines.append(f"{self._name}{arguments}{' on a graph' if mode else ''}: {text}")
+            lines.append(
+                f"{self._name}{arguments}{' over time' if step else ' on a graph' if mode else ''}: {text}"
+            )
         return "\n".join(lines)
 
 

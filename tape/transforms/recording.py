@@ -191,6 +191,7 @@ class Recorder(Graph):
     def finish(self) -> None:
         """Let go of all results. Any that the function has kept is a constant from now on."""
         self._entries.clear()
+        self.closed_over.clear()
         self._pass.finished, self._gc_pause = True, None
 
     @contextlib.contextmanager

@@ -498,7 +498,7 @@ def test_a_dropped_plan_is_freed_at_once(w):
     step = tape.compile(lambda g, x: g.sum(g.dropout(x, 0.5)) * g.sum(w))
     step(np.ones(100, np.float32))
     (plan,) = step._plans.values()
-    arena = weakref.ref(plan.recording._arena)
+    arena = weakref.ref(plan.runner._arena)
     del plan
     gc.disable()
     try:
