@@ -9,16 +9,16 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import recipe, trees
-from benchmarks.contenders import TITLES
+from benchmarks import ops, recipe, trees
+from benchmarks.contenders import PEERS
 from benchmarks.processes import BenchmarkError, Process, cpus
 from benchmarks.race import Settings, entrants, race
 from benchmarks.report import Results, markdown
-from benchmarks.studies import STUDIES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.studies import STUDIES, single_ops
+from benchmarks.workloads import GROUPS, WORKLOADS
 
 DEFAULT = [*WORKLOADS, *STUDIES]
-PEERS = [name for name in TITLES if name != "tape"]
+ON_REQUEST = ["ops", "recipe"]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace, results: Results) -> None:
     threads = tuple(sorted({1, args.threads}))
-    settings = Settings(tuple(args.peers), args.rounds, args.seconds, threads)
+    settings = Settings(tuple(args.peers), args.rounds, args.seconds, threads, args.against)
     for name in dict.fromkeys(args.workloads):
         print(f"{name} ...", file=sys.stderr)
         try:
@@ -55,6 +55,8 @@ def _run(args: argparse.Namespace, results: Results) -> None:
                 results.races[name] = race(entrants(w, settings), settings)
             elif name in STUDIES:
                 results.findings += STUDIES[name](settings)
+            elif name == "ops":
+                results.ops.update(single_ops(settings, ops.cases_of(args.ops)))
             else:
                 results.findings += recipe.run(settings, args.text, args.train)
         except BenchmarkError as error:
@@ -77,9 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add, usual = parser.add_argument, " (default: %(default)s)"
     add("workloads", nargs="*", metavar="WORKLOAD", default=DEFAULT,
-        help=f"by default {', '.join(DEFAULT)}; on request, recipe")  # fmt: skip
+        help=f"by default {', '.join(DEFAULT)}; cells names all cells-*; "
+             f"on request, {', '.join(ON_REQUEST)}")  # fmt: skip
     add("--peers", type=_names, default=[name for name in PEERS if find_spec(name)],
         help=f"none, or some of {','.join(PEERS)} (default: those installed)")  # fmt: skip
+    add("--against", type=Path, metavar="FOLDER", help="another checkout of tape, to race too")
+    add("--ops", type=_names, help="the ops that ops times, such as gelu,mul (default: all)")
     add("--rounds", type=int, default=Settings.rounds, help="turns for each contender" + usual)
     add("--seconds", type=float, default=Settings.seconds, help="length of a turn" + usual)
     add("--threads", type=int, help="the count to try besides 1 (default: all CPUs)")
@@ -100,8 +105,9 @@ def _check(args: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail minutes later, and complete the arguments."""
     if sys.platform != "linux":
         raise ValueError("pinning processes to CPUs and reading their memory needs Linux")
+    args.workloads = [one for name in args.workloads for one in GROUPS.get(name, [name])]
     for name in args.workloads:
-        if name not in (known := [*DEFAULT, "recipe"]):
+        if name not in (known := [*DEFAULT, *GROUPS, *ON_REQUEST]):
             raise ValueError(f"there is no workload {name!r}; choose from {', '.join(known)}")
     for name in args.peers:
         if name not in PEERS:
@@ -122,6 +128,14 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--chart needs matplotlib")
     if args.chart and not set(args.workloads) & set(WORKLOADS):
         raise ValueError(f"--chart needs one of {', '.join(WORKLOADS)} to draw")
+    ops.cases_of(args.ops)
+    if args.ops and "ops" not in args.workloads:
+        raise ValueError("--ops is for the study ops: python -m benchmarks ops --ops ...")
+    if "ops" in args.workloads and "torch" not in args.peers:
+        raise ValueError("ops needs PyTorch among the peers")
+    for part in ("tape/__init__.py", "benchmarks/worker.py") if args.against else ():
+        if not (args.against / part).is_file():  # else the installed tape would run in its name
+            raise ValueError(f"--against: {args.against} is no checkout of tape: it lacks {part}")
     if args.trees:
         args.trees = str(Path(args.trees).resolve())  # workers run in another folder
         trees.load(replace(WORKLOADS["tree"], trees=args.trees))

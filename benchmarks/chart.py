@@ -10,6 +10,7 @@ from benchmarks.contenders import TITLES
 from benchmarks.report import Results, best, duration
 
 _COLOURS = {"tape": "#0b63c5", "torch": "#e69f5c", "jax": "#8fbf9f", "dynet": "#b5a8cf"}
+_COLOURS["other"] = "#9dc1e8"
 _PANELS = {"One thread": 1, "Each at its best thread count": None}
 _GAP = 0.9  # between workloads, in bars
 

@@ -1,6 +1,7 @@
 """The seeded weights and data of a workload, which every contender starts from."""
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ Step = Callable[[Any], float]  # does the work for one batch, and returns its su
 
 class Problem(NamedTuple):
     weights: Weights
-    batches: list[Any]  # (ids, targets), each (T, B); or trees; or uniform numbers, to sample by
+    batches: list[Any]  # (ids, targets), each (T, B), and any lengths; trees; or numbers to draw by
     words: float  # tokens in a mean step
     stride: int = 1  # steps that are timed together, where batches differ in size
 
@@ -34,11 +35,20 @@ def make(w: Workload) -> Problem:
     if w.saturated:  # gates, gradients and moments then reach down through the denormal numbers
         for layer in range(w.layers):
             weights[f"bias{layer}"] *= 100 * w.H**0.5
+    if w.cell == "norm":
+        for name in "gain_x", "gain_h", "gain_c":
+            weights[name] += 1
     if w.kind == "sample":
         return Problem(weights, rng.random(1000).tolist(), 1)
     count = max(3, 100_000 // (w.T * w.B))  # too many to learn by heart in a run
     frequency = 1 / np.arange(1, w.V + 1)  # uneven, as in text, so that updates move the loss
     texts = rng.choice(w.V, (count, w.T + 1, w.B), p=frequency / frequency.sum())
+    if w.kind == "padded":  # one example fills T, and the rest 4% to 14% of it
+        lengths = np.append(w.T, np.linspace(0.04 * w.T, 0.14 * w.T, w.B - 1).round().clip(1))
+        # The targets are another text's, since the second direction reads the next token.
+        pairs = zip(texts[:, 1:], np.roll(texts[:, 1:], 1, 0), strict=True)
+        batches = [(*pair, rng.permutation(lengths.astype(int))) for pair in pairs]
+        return Problem(weights, batches, float(lengths.sum()))
     return Problem(weights, [(text[:-1], text[1:]) for text in texts], w.T * w.B)
 
 
@@ -49,12 +59,14 @@ def draw(probabilities: Array, uniform: float) -> tuple[int, float]:
 
 
 def _sequence_shapes(w: Workload) -> dict[str, tuple[int, ...]]:
-    width = GATES[w.cell] * w.H
-    shapes: dict[str, tuple[int, ...]] = {"out": (w.V, w.H), "out_bias": (w.V,)}
-    for layer in range(w.layers):
-        shapes[f"ih{layer}"] = width, w.H if layer else w.E
-        shapes[f"hh{layer}"] = width, w.H
-        shapes[f"bias{layer}"] = (width,)
+    width, top = GATES[w.cell] * w.H, len(w.directions) * w.H
+    shapes: dict[str, tuple[int, ...]] = {"out": (w.V, top), "out_bias": (w.V,)}
+    for layer, suffix in product(range(w.depth), w.directions):
+        shapes[f"ih{layer}{suffix}"] = width, top if layer else w.E
+        shapes[f"hh{layer}{suffix}"] = width, w.H
+        shapes[f"bias{layer}{suffix}"] = (width,)
+    if w.cell == "norm":
+        shapes |= {"gain_x": (width,), "gain_h": (width,), "gain_c": (w.H,), "bias_c": (w.H,)}
     if w.cell == "mlstm":
         shapes |= {"mx": (w.H, w.E), "mh": (w.H, w.H)}
     return shapes
@@ -70,7 +82,7 @@ def _weights(w: Workload, V: int, shapes: dict[str, Any], rng: np.random.Generat
 def layer_state(w: Workload, weights: Weights) -> Weights:
     """The state dict of a fused layer. DyNet's has one bias, so bias_hh is 0 and stays frozen."""
     state = {}
-    for layer in range(w.layers):
+    for layer in [f"{number}{suffix}" for number in range(w.depth) for suffix in w.directions]:
         state[f"weight_ih_l{layer}"] = weights[f"ih{layer}"]
         state[f"weight_hh_l{layer}"] = weights[f"hh{layer}"]
         state[f"bias_ih_l{layer}"] = weights[f"bias{layer}"]

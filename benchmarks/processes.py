@@ -24,13 +24,15 @@ def cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
-def python(arguments: list[str], threads: int, env: dict[str, str], **streams: Any) -> Any:
-    """Start Python, pinned to `threads` CPUs, with every thread pool told so."""
+def python(
+    arguments: list[str], threads: int, env: dict[str, str], root: Path = ROOT, **streams: Any
+) -> Any:
+    """Start Python in a checkout, pinned to `threads` CPUs, with every thread pool told so."""
     pools = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
     allowed = cpus()[-threads:]
     return subprocess.Popen(
         [sys.executable, *arguments],
-        cwd=ROOT,
+        cwd=root,
         env={**os.environ, **dict.fromkeys(pools, str(threads)), **env},
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
         text=True,
@@ -38,14 +40,24 @@ def python(arguments: list[str], threads: int, env: dict[str, str], **streams: A
     )
 
 
+def printed_by(code: str, threads: int = 1, root: Path = ROOT) -> str:
+    child = python(["-c", code], threads, {}, root, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    printed, errors = child.communicate()
+    if child.returncode:
+        raise BenchmarkError(f"`{code}` failed in {root}:\n{errors}")
+    return str(printed)
+
+
 class Process(contextlib.AbstractContextManager["Process"]):
     """A worker. It is suspended between questions, so its idle threads cannot spin."""
 
-    def __init__(self, name: str, threads: int, env: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, name: str, threads: int, env: dict[str, str] | None = None, root: Path = ROOT
+    ) -> None:
         self.name = name
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._child = python(["-m", "benchmarks.worker"], threads, env or {}, **pipes)
+        self._child = python(["-m", "benchmarks.worker"], threads, env or {}, root, **pipes)
 
     def send(self, command: str, *arguments: Any) -> None:
         self._child.send_signal(signal.SIGCONT)

@@ -1,12 +1,14 @@
 """Timing the contenders of a workload in alternation, once they agree on its loss."""
 
+import json
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
 from benchmarks.contenders import SINGLE_THREADED, TITLES, ways
-from benchmarks.processes import BenchmarkError, Process, cpus
+from benchmarks.processes import ROOT, BenchmarkError, Process, cpus, printed_by
 from benchmarks.workloads import Workload, flops
 
 TOLERANCE = 5e-5  # relative: above float32 rounding, and below leaving one tensor untrained
@@ -19,6 +21,7 @@ class Settings:
     rounds: int = 7
     seconds: float = 0.25  # for each lane in each round
     threads: tuple[int, ...] = field(default_factory=lambda: tuple(sorted({1, len(cpus())})))
+    against: Path | None = None  # another checkout of tape
 
 
 @dataclass
@@ -49,22 +52,40 @@ class Lane:
 
 
 def entrants(w: Workload, settings: Settings) -> list[Lane]:
+    entries = {"tape": ways("tape", w), "other": _ways_in(settings.against, w)}
+    entries |= {peer: ways(peer, w) for peer in w.peers if peer in settings.peers}
     return [
         Lane(w, contender, way, threads)
         for threads in settings.threads
-        for contender in ("tape", *[peer for peer in w.peers if peer in settings.peers])
+        for contender in entries
         if threads == 1 or contender not in SINGLE_THREADED
-        for way in ways(contender, w)
+        for way in entries[contender]
     ]
+
+
+def _ways_in(checkout: Path | None, w: Workload) -> list[str]:
+    """The ways in which another checkout writes a workload: none, if it has none of that name."""
+    code = (
+        "import json; from benchmarks.contenders import ways; "
+        f"from benchmarks.workloads import WORKLOADS; w = WORKLOADS.get({w.name!r}); "
+        "print(json.dumps(ways('tape', w) if w else []))"
+    )
+    return json.loads(printed_by(code, root=checkout)) if checkout else []
 
 
 def race(lanes: list[Lane], settings: Settings) -> list[Lane]:
     """Fill the lanes in. Returns all of tape's, and each peer's fastest at each thread count."""
     fill_cache(lanes[0].workload)
+    if theirs := [lane.way for lane in lanes if lane.contender == "other"]:
+        fill_cache(lanes[0].workload, theirs, settings.against or ROOT)
     with ExitStack() as stack:
-        running = [(lane, stack.enter_context(Process(str(lane), lane.threads))) for lane in lanes]
+        running = []
+        for lane in lanes:
+            root = settings.against if lane.contender == "other" else None
+            process = Process(str(lane), lane.threads, root=root or ROOT)
+            running.append((lane, stack.enter_context(process)))
         for lane, process in running:  # imports are not timed, so they can overlap
-            process.send("load", lane.contender)
+            process.send("load", "tape" if lane.contender == "other" else lane.contender)
         for lane, process in running:
             lane.version = process.receive()
         for lane, process in running:
@@ -83,11 +104,11 @@ def race(lanes: list[Lane], settings: Settings) -> list[Lane]:
     return [one for one in finished if one is min(_rivals(one, finished), key=lambda x: x.median)]
 
 
-def fill_cache(w: Workload) -> None:
+def fill_cache(w: Workload, written: list[str] | None = None, root: Path = ROOT) -> None:
     """Have Numba compile tape's kernels in a process that is not measured."""
-    with Process("tape", 1) as process:
+    with Process("tape", 1, root=root) as process:
         process.ask("load", "tape")
-        for way in ways("tape", w):
+        for way in dict.fromkeys(written or ways("tape", w)):
             process.build(w, way)
             process.ask("run", 2)
 
@@ -103,7 +124,7 @@ def compare_losses(reference: Lane, lane: Lane) -> None:
 
 def _rivals(lane: Lane, lanes: list[Lane]) -> list[Lane]:
     """The lanes that differ from this one in their way alone, and itself. Ours stand alone."""
-    if lane.contender == "tape":
+    if lane.contender in ("tape", "other"):
         return [lane]
     key = lane.workload, lane.contender, lane.threads
     return [one for one in lanes if (one.workload, one.contender, one.threads) == key]

@@ -24,6 +24,7 @@ class Results:
     peak_gflops: dict[int, float] = field(default_factory=dict)  # by thread count
     races: dict[str, list[Lane]] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    ops: dict[str, dict[str, float]] = field(default_factory=dict)  # seconds, by contender
     errors: dict[str, str] = field(default_factory=dict)
 
 
@@ -60,6 +61,14 @@ def markdown(results: Results) -> str:
             for what, values, decimals in results.findings
         ]
         parts += ["### Other measures", _table(["Measure", *map(TITLES.__getitem__, names)], rows)]
+    if results.ops:
+        ratios = {case: times["torch"] / times["tape"] for case, times in results.ops.items()}
+        rows = [
+            [case, *map(duration, results.ops[case].values()), f"{ratios[case]:.2f}×"]
+            for case in sorted(ratios, key=ratios.__getitem__)
+        ]
+        header = ["Op", "tape", "PyTorch", "tape's speed"]
+        parts += ["### Ops, forward and backward, on one thread", _table(header, rows)]
     if results.errors:
         parts.append(f"**Failed: {', '.join(results.errors)}.**")
     return "\n\n".join(parts)

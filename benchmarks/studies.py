@@ -1,20 +1,23 @@
-"""What a race does not show: memory, start-up, late training, and sharing a machine."""
+"""What a race does not show: memory, start-up, late training, sharing, recording and single ops."""
 
-import subprocess
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
 from benchmarks.contenders import TITLES, ways
-from benchmarks.processes import BenchmarkError, Process, python
+from benchmarks.ops import CASES
+from benchmarks.processes import BenchmarkError, Process, printed_by
 from benchmarks.race import Lane, Settings, fill_cache, race
 from benchmarks.workloads import WORKLOADS, Workload
 
 SMALL, MEDIUM, LARGE = WORKLOADS["online"], WORKLOADS["char-rnn"], WORKLOADS["wide"]
+CELL = WORKLOADS["cells-slstm-1"]
 
 
 class Finding(NamedTuple):
@@ -79,7 +82,41 @@ def sharing(settings: Settings) -> Iterator[Finding]:
     yield Finding(f"{what} (×; 2 is a fair share)", ratios)
 
 
-STUDIES = {"memory": memory, "start": start, "late": late, "sharing": sharing}
+def recording(settings: Settings) -> Iterator[Finding]:
+    contenders = ["tape", "jax"] if "jax" in settings.peers else ["tape"]
+    fill_cache(CELL)
+    for T in 20, 2048:
+        w, count = replace(CELL, T=T), min(settings.rounds, 3)
+        rounds = [{name: _recording_time(name, w) for name in contenders} for _ in range(count)]
+        what = f"The first step of `{w.name}` at T={T}, less a later one (ms)"
+        yield Finding(what, {n: 1e3 * median(one[n] for one in rounds) for n in contenders}, 0)
+
+
+STUDIES = {study.__name__: study for study in (memory, start, late, sharing, recording)}
+
+
+def single_ops(settings: Settings, cases: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
+    """The median seconds of each case, for tape and PyTorch on one thread."""
+    with Process("tape", 1) as ours, Process("PyTorch", 1) as theirs:
+        pair = [("tape", ours), ("torch", theirs)]
+        for name, process in pair:
+            process.ask("load", name)
+        for case in cases:
+            compare_norms(case, ours.ask("check_op", case), theirs.ask("check_op", case))
+            times: dict[str, list[float]] = {"tape": [], "torch": []}
+            for number in range(settings.rounds):
+                for name, process in reversed(pair) if number % 2 else pair:
+                    times[name].append(process.ask("time_op", case, settings.seconds))
+            yield case, {name: median(turns) for name, turns in times.items()}
+
+
+def compare_norms(case: str, ours: list[float], theirs: list[float]) -> None:
+    close = partial(math.isclose, rel_tol=CASES[case].tolerance)
+    if len(ours) != len(theirs) or not all(map(close, ours, theirs)):
+        raise BenchmarkError(
+            f"the results and gradients of {case} have norms {ours} in tape, "
+            f"but {theirs} in PyTorch: they are not doing the same work"
+        )
 
 
 def _with_torch(settings: Settings) -> list[str]:
@@ -107,13 +144,18 @@ def _added_memory(name: str, w: Workload, threads: int) -> float:
         return float(process.ask("peak_memory") - before)
 
 
+def _recording_time(name: str, w: Workload) -> float:
+    # A model of other sizes runs first. It loads the kernels, and leaves no plan that would fit.
+    with _ready(name, replace(w, T=10, H=w.H // 2), 1) as process:
+        process.ask("run", 2)
+        process.build(w, ways(name, w)[0])
+        first, *later = process.ask("check")["seconds"]
+        return float(first - median(later))
+
+
 def _import_time(name: str, threads: int) -> float:
     code = f"from time import perf_counter as now; t = now(); import {name}; print(now() - t)"
-    child = python(["-c", code], threads, {}, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    printed, errors = child.communicate()
-    if child.returncode:
-        raise BenchmarkError(f"import {name} failed:\n{errors}")
-    return float(printed)
+    return float(printed_by(code, threads))
 
 
 def _first_step(name: str, threads: int, env: dict[str, str]) -> float:

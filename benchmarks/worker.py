@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import problems
+from benchmarks import ops, problems
 from benchmarks.workloads import Workload
 
 CHECKED = 0, 1, 2, 0  # the batches of the first steps; the repeat shows what the updates did
@@ -57,6 +57,25 @@ class Commands:
                 return spent / (self.done - before)
             if spent < seconds / 10:  # so that this loop costs a short step nothing
                 steps *= 2
+
+    def check_op(self, name: str) -> list[float]:
+        """The norms of an op's results and gradients, which do not depend on their layout."""
+        arrays = self._op(name, ops.Clock())
+        return [float(np.linalg.norm(array.astype(np.float64))) for array in arrays]
+
+    def time_op(self, name: str, seconds: float) -> float:
+        """The mean time of an op and its backward, over `seconds` or a little more."""
+        clock, calls, end = ops.Clock(), 0, perf_counter() + seconds
+        self._op(name, ops.Clock())  # the other process has had the caches
+        while not calls or perf_counter() < end:
+            self._op(name, clock)
+            calls += 1
+        return clock.seconds / calls
+
+    def _op(self, name: str, clock: ops.Clock) -> Any:
+        case = ops.CASES[name]
+        arrays = [ops.draw(spec, seed) for seed, spec in enumerate(case.inputs)]
+        return self.library.op(case, arrays, clock)
 
     def memory(self) -> float:
         return _megabytes("VmRSS")

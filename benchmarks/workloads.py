@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-GATES = {"lstm": 4, "gru": 3, "mlstm": 4}
+GATES = {"lstm": 4, "gru": 3, "mlstm": 4, "nested": 4, "norm": 4, "slstm": 4}
 SENTIMENTS = 5  # the classes of a tree's node
 ADAM_LR, ADAGRAD_LR = 0.002, 0.01
 
@@ -12,7 +12,7 @@ class Workload:
     """One step of work. `kind` says how it is written, and each contender builds it from that."""
 
     name: str
-    kind: str  # layers, by-hand, compiled, mlstm, tree or sample
+    kind: str  # layers, padded, by-hand, compiled, mlstm, cells, tree or sample
     B: int
     T: int
     H: int
@@ -24,6 +24,16 @@ class Workload:
     saturated: bool = False  # as late in training: most gates are stuck at 0 or 1
     trees: str | None = None  # a folder of SST files; without one, the trees are random
 
+    @property
+    def depth(self) -> int:
+        """How many layers' weights it has. A nested LSTM's inner cell counts as the second."""
+        return self.layers + (self.cell == "nested")
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        """What each direction adds to the names of its weights."""
+        return ("", "_reverse") if self.kind == "padded" else ("",)
+
 
 WORKLOADS = {
     w.name: w
@@ -33,14 +43,22 @@ WORKLOADS = {
         Workload("wide", "layers", B=64, T=50, H=512),
         Workload("char-rnn-gru", "layers", B=50, T=50, H=128, layers=2, cell="gru"),
         Workload("wide-gru", "layers", B=64, T=50, H=512, cell="gru"),
+        Workload("padded", "padded", B=32, T=100, H=128, peers=("torch",)),
+        Workload("padded-gru", "padded", B=32, T=100, H=128, cell="gru", peers=("torch",)),
         Workload("by-hand", "by-hand", B=1, T=25, H=100, peers=("torch", "dynet")),
         Workload("compiled", "compiled", B=1, T=25, H=100, peers=("torch", "jax")),
         Workload("mlstm", "mlstm", B=32, T=50, H=256, cell="mlstm"),
+        *[
+            Workload(f"cells-{cell}-{B}", "cells", B=B, T=50, H=256, cell=cell, peers=("jax",))
+            for cell in ("mlstm", "nested", "norm", "slstm")
+            for B in (1, 32)
+        ],
         # T is the mean number of words, and V the vocabulary, of the random trees.
         Workload("tree", "tree", B=1, T=19, H=128, V=18_000, E=128, peers=("torch", "dynet")),
         Workload("sample", "sample", B=1, T=1, H=256),
     ]
 }
+GROUPS = {"cells": [name for name, w in WORKLOADS.items() if w.kind == "cells"]}
 
 
 def flops(w: Workload, words: float, projects_table: bool) -> float:
@@ -54,5 +72,5 @@ def flops(w: Workload, words: float, projects_table: bool) -> float:
         return 6 * (leaves + joins + SENTIMENTS * w.H * (2 * words - 1))
     width = (GATES[w.cell] + (w.cell == "mlstm")) * w.H
     first = width * w.E * (min(w.V, words) if projects_table else words)
-    rest = (width * w.H * (2 * w.layers - 1) + w.V * w.H) * words
-    return (2 if w.kind == "sample" else 6) * (first + rest)
+    rest = (width * w.H * (2 * w.depth - 1) + w.V * w.H) * words
+    return (2 if w.kind == "sample" else 6) * len(w.directions) * (first + rest)

@@ -1,6 +1,8 @@
 """The benchmark harness, at tiny sizes. Nothing here asserts a speed."""
 
 import json
+import re
+import shutil
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -8,12 +10,12 @@ from importlib.util import find_spec
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import problems, trees
+from benchmarks import problems, studies, trees
 from benchmarks.contenders import ways, with_tape
-from benchmarks.processes import BenchmarkError, Process
-from benchmarks.race import TOLERANCE, Lane, Settings, compare_losses, race
+from benchmarks.processes import ROOT, BenchmarkError, Process
+from benchmarks.race import TOLERANCE, Lane, Settings, compare_losses, entrants, race
 from benchmarks.worker import CHECKED
-from benchmarks.workloads import WORKLOADS, flops
+from benchmarks.workloads import GROUPS, WORKLOADS, flops
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness needs Linux")
 
@@ -55,7 +57,7 @@ def test_a_race_with_pytorch_reports_a_ratio(tiny, capsys):
     assert "×) |" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [name for name, w in TINY.items() if "torch" in w.peers])
 def test_pytorch_has_the_same_losses(name):
     torch = pytest.importorskip("torch")
     from benchmarks.contenders import with_torch
@@ -64,6 +66,55 @@ def test_pytorch_has_the_same_losses(name):
     with torch.enable_grad():  # restores the mode, which `sample` switches off
         expected = first_losses(with_torch, w, ways("torch", w)[0])
     assert first_losses(with_tape, w, ways("tape", w)[0]) == pytest.approx(expected, rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["mlstm-32", "nested-1", "norm-32", "slstm-1"])
+def test_jax_has_the_same_losses_on_each_cell(name):
+    pytest.importorskip("jax")
+    w = TINY[f"cells-{name}"]
+    with Process("JAX", 1) as process:  # apart, since JAX's threads make later forks unsafe
+        process.ask("load", "jax")
+        process.build(w, "scan, table")
+        expected = process.ask("check")["losses"]
+    assert first_losses(with_tape, w, "Recurrent") == pytest.approx(expected, rel=TOLERANCE)
+
+
+def test_cells_names_eight_workloads(monkeypatch):
+    asked = []
+    monkeypatch.setattr(command, "_run", lambda args, results: asked.extend(args.workloads))
+    assert command.main(["cells"]) == 0
+    assert asked == GROUPS["cells"] and len(asked) == 8
+
+
+def test_the_padded_batch_is_mostly_padding_and_is_credited_with_none():
+    problem = problems.make(WORKLOADS["padded"])
+    ids, _, lengths = problem.batches[0]
+    assert 1 - lengths.sum() / ids.size == pytest.approx(0.88, abs=0.005)
+    assert (lengths.max(), problem.words) == (len(ids), lengths.sum())
+
+
+def test_ops_are_listed_slowest_first(capsys):
+    pytest.importorskip("torch")
+    assert command.main(["ops", "--ops", "mul,split,conv1d", "--peers", "torch", *BRIEF]) == 0
+    ratios = [float(x) for x in re.findall(r"([\d.]+)× \|", capsys.readouterr().out)]
+    assert len(ratios) == 4 and ratios == sorted(ratios)
+    with pytest.raises(BenchmarkError, match="not doing the same work"):
+        studies.compare_norms("mul", [1.0, 2.0], [1.0, 2.001])
+
+
+def test_another_checkout_runs_its_own_code_and_sits_out_what_it_lacks(tmp_path):
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    (tmp_path / "tape").symlink_to(ROOT / "tape")
+    for name, line in [
+        ("workloads.py", "del WORKLOADS['online']"),
+        ("contenders/with_tape.py", "VERSION = 'theirs'"),
+    ]:
+        with (tmp_path / "benchmarks" / name).open("a") as file:
+            print(line, file=file)
+    settings = Settings(rounds=1, seconds=0.01, threads=(1,), against=tmp_path)
+    assert {lane.contender for lane in entrants(TINY["online"], settings)} == {"tape"}
+    ours, theirs = race(entrants(TINY["by-hand"], settings), settings)
+    assert ours.version != theirs.version == "theirs" and theirs.peak_memory > 0
 
 
 def test_other_updates_fail_the_race():
@@ -111,6 +162,10 @@ def test_a_bad_tree_is_refused_by_line(tmp_path, line):
         (["--rounds", "0"], "above 0"),
         (["--json", "no/such/folder.json"], "cannot write"),
         (["--trees", "no/such/folder"], "No such file"),
+        (["ops", "--ops", "gleu"], "no op 'gleu'"),
+        (["--ops", "gelu"], "is for the study ops"),
+        (["ops", "--peers", "none"], "needs PyTorch"),
+        (["--against", "no/such/folder"], "is no checkout"),
         (["recipe"], "needs --text"),
     ],
 )

@@ -1,11 +1,14 @@
 """One file for each library. Only a worker process imports one.
 
 Each has `VERSION`, and `build(workload, weights, way)`, which returns the function for one step.
+tape and PyTorch also have `op(case, arrays, clock)`, which runs one op forward and backward, and
+returns its results and gradients.
 """
 
 from benchmarks.workloads import Workload
 
-TITLES = {"tape": "tape", "torch": "PyTorch", "jax": "JAX", "dynet": "DyNet"}
+PEERS = {"torch": "PyTorch", "jax": "JAX", "dynet": "DyNet"}
+TITLES = {"tape": "tape", "other": "other tape", **PEERS}  # "other" is another checkout
 SINGLE_THREADED = {"dynet"}
 
 # The ways to write each kind of workload. Where there are several, the fastest one counts.
@@ -16,6 +19,8 @@ _WAYS = {
         "by-hand": ["op by op"],
         "compiled": ["compiled"],
         "mlstm": ["compiled, table"],
+        "padded": ["fused, table"],
+        "cells": ["Recurrent"],
         "tree": ["op by op", "compiled cell"],
         "sample": ["compiled"],
     },
@@ -24,6 +29,7 @@ _WAYS = {
         "by-hand": ["op by op"],
         "compiled": ["op by op"],
         "mlstm": ["hoisted, table"],
+        "padded": ["packed"],
         "tree": ["op by op"],
         "sample": ["fused cell"],
     },
@@ -31,6 +37,7 @@ _WAYS = {
         "layers": ["scan", "scan, table"],
         "compiled": ["scan"],
         "mlstm": ["scan", "scan, table"],
+        "cells": ["scan", "scan, table", "scan, unrolled"],
         "sample": ["jit"],
     },
     "dynet": {

@@ -1,5 +1,6 @@
 """JAX: one jitted step with donated buffers, and a scan that holds only the recurrent product."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.nn import log_softmax, sigmoid, softmax
+from jax.nn import log_sigmoid, log_softmax, sigmoid, softmax, standardize
 
 from benchmarks.problems import Step, Weights, draw
 from benchmarks.workloads import ADAM_LR, Workload
@@ -27,21 +28,29 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
 
 def train(w: Workload, p: Parameters, way: str) -> Step:
     def loss(p: Parameters, ids: Array, targets: Array) -> Array:
+        def embedded(f: Callable[[Array], Array]) -> Array:
+            return f(p["table"])[ids] if "table" in way else f(p["table"][ids])
+
         def project(weight: Array) -> Array:
-            return (p["table"] @ weight)[ids] if "table" in way else p["table"][ids] @ weight
+            return embedded(lambda x: x @ weight)
 
         if w.B == 1:  # vectors are quicker than one-row matrices
             ids, targets = ids[:, 0], targets[:, 0]
         zeros = jnp.zeros((*ids.shape[1:], w.H))
         y = zeros
         for layer in range(w.layers):
-            inputs: Any = (y @ p[f"ih{layer}"] if layer else project(p["ih0"])) + p[f"bias{layer}"]
-            if w.cell == "gru":
-                _, y = jax.lax.scan(partial(gru, p[f"hh{layer}"]), zeros, inputs)
-            elif w.cell == "lstm":
-                _, y = jax.lax.scan(partial(lstm, p[f"hh{layer}"]), (zeros, zeros), inputs)
+            if w.cell == "norm":  # the input's norm is hoisted with its product
+                x = embedded(lambda x: standardize(x @ p["ih0"]) * p["gain_x"])
             else:
-                _, y = jax.lax.scan(partial(mlstm, p), (zeros, zeros), (inputs, project(p["mx"])))
+                x = y @ p[f"ih{layer}"] if layer else project(p["ih0"])
+            x = x + p[f"bias{layer}"]
+            cell, parts = CELLS[w.cell]
+            _, y = jax.lax.scan(
+                partial(cell, p[f"hh{layer}"] if w.cell in ("lstm", "gru") else p),
+                (zeros,) * parts if parts > 1 else zeros,
+                (x, project(p["mx"])) if w.cell == "mlstm" else x,
+                unroll=5 if "unrolled" in way else 1,
+            )
         scores = log_softmax(y @ p["out"] + p["out_bias"])
         return -jnp.take_along_axis(scores, targets[..., None], -1).sum()
 
@@ -85,6 +94,40 @@ def gru(weight: Array, h: Array, x: Array) -> tuple[Array, Array]:
     n = jnp.tanh(xn + sigmoid(xr + hr) * hn)
     h = n + sigmoid(xz + hz) * (h - n)
     return h, h
+
+
+def nested(p: Parameters, state: Any, x: Array) -> tuple[Any, Array]:
+    h, c, d = state
+    i, f, u, o = jnp.split(x + h @ p["hh0"], 4, -1)
+    inner = (sigmoid(i) * jnp.tanh(u)) @ p["ih1"] + p["bias1"]
+    (c, d), _ = lstm(p["hh1"], (sigmoid(f) * c, d), inner)
+    h = sigmoid(o) * jnp.tanh(c)
+    return (h, c, d), h
+
+
+def norm(p: Parameters, state: Any, x: Array) -> tuple[Any, Array]:
+    h, c = state
+    i, f, u, o = jnp.split(x + standardize(h @ p["hh0"]) * p["gain_h"], 4, -1)
+    c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(u)
+    h = sigmoid(o) * jnp.tanh(standardize(c) * p["gain_c"] + p["bias_c"])
+    return (h, c), h
+
+
+def slstm(p: Parameters, state: Any, x: Array) -> tuple[Any, Array]:
+    h, c, n, m = state
+    i, f, u, o = jnp.split(x + h @ p["hh0"], 4, -1)
+    f = log_sigmoid(f) + m
+    m = jnp.maximum(f, i)
+    i, f = jnp.exp(i - m), jnp.exp(f - m)
+    c, n = f * c + i * jnp.tanh(u), f * n + i
+    h = sigmoid(o) * c / n
+    return (h, c, n, m), h
+
+
+CELLS: dict[str, tuple[Any, int]] = {  # each with the number of parts in its state
+    "gru": (gru, 1), "lstm": (lstm, 2), "mlstm": (mlstm, 2),
+    "nested": (nested, 3), "norm": (norm, 2), "slstm": (slstm, 4),
+}  # fmt: skip
 
 
 def sample(w: Workload, p: Parameters) -> Step:

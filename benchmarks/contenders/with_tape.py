@@ -1,15 +1,18 @@
 """tape, through its public API and as its manual advises."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import tape
+from benchmarks.ops import Case, Clock, gradients_for
 from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
 from benchmarks.trees import Tree
 from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, Workload
 from tape import Graph, Tensor, losses, nn, optim
+from tape.core.engine import replay
 
 VERSION = tape.__version__
 Loss = Callable[..., Tensor]  # of a graph and a batch
@@ -20,21 +23,20 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
         return sample(w, weights)
     if w.kind == "tree":
         return tree_lstm(w, weights, way)
-    model = {"layers": layers, "by-hand": by_hand, "compiled": by_hand, "mlstm": mlstm}[w.kind]
-    loss, parameters = model(w, weights)
+    models = {"by-hand": by_hand, "compiled": by_hand, "mlstm": mlstm, "cells": cells}
+    loss, parameters = (models | {"layers": layers, "padded": layers})[w.kind](w, weights)
     adam = optim.Adam(parameters, lr=ADAM_LR)
 
-    def on_the_tape(ids: Array, targets: Array) -> Tensor:
+    def on_the_tape(*batch: Array) -> Tensor:
         g = Graph()
-        total = loss(g, ids, targets)
+        total = loss(g, *batch)
         g.backward(total)
         return total
 
     run = tape.compile(loss) if "compiled" in way else on_the_tape
 
-    def step(batch: tuple[Array, Array]) -> float:
-        ids, targets = batch
-        total = run(ids[:, 0], targets[:, 0]) if w.B == 1 else run(ids, targets)
+    def step(batch: tuple[Array, ...]) -> float:
+        total = run(batch[0][:, 0], batch[1][:, 0]) if w.B == 1 else run(*batch)
         adam.step()
         return float(total)
 
@@ -42,8 +44,10 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
 
 
 def layers(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
-    embedding, read_out = nn.Embedding(w.V, w.E), nn.Linear(w.H, w.V)
-    rnn = (nn.LSTM if w.cell == "lstm" else nn.GRU)(w.E, w.H, num_layers=w.layers)
+    embedding, read_out = nn.Embedding(w.V, w.E), nn.Linear(len(w.directions) * w.H, w.V)
+    rnn = (nn.LSTM if w.cell == "lstm" else nn.GRU)(
+        w.E, w.H, num_layers=w.layers, bidirectional=w.kind == "padded"
+    )
     embedding.load_state_dict({"weight": weights["table"]})
     read_out.load_state_dict({"weight": weights["out"], "bias": weights["out_bias"]})
     rnn.load_state_dict(layer_state(w, weights))
@@ -54,7 +58,13 @@ def layers(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
         y, _ = rnn(g, ids, table=embedding.weight)
         return losses.cross_entropy(g, read_out(g, y), targets, reduction="sum")
 
-    return loss, [embedding, rnn, read_out]
+    def padded(g: Graph, ids: Array, targets: Array, lengths: Array) -> Tensor:
+        y, _ = rnn(g, ids, lengths=lengths, table=embedding.weight)
+        valid = np.flatnonzero(np.arange(w.T)[:, None] < lengths)
+        logits = read_out(g, g.lookup(g.reshape(y, (w.T * w.B, -1)), valid))
+        return losses.cross_entropy(g, logits, targets.ravel()[valid], reduction="sum")
+
+    return padded if w.kind == "padded" else loss, [embedding, rnn, read_out]
 
 
 def by_hand(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
@@ -96,6 +106,59 @@ def mlstm(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
         return losses.cross_entropy(g, logits, targets, reduction="sum")
 
     return loss, list(p.values())
+
+
+def cells(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
+    p = _parameters(weights)
+    cell: Any
+    if w.cell == "mlstm":
+        cell = _sharing(nn.MultiplicativeLSTMCell(w.E, w.H), p, 0)
+        cell.weight_im, cell.weight_hm = p["mx"], p["mh"]
+    elif w.cell == "nested":
+        cell = nn.NestedLSTMCell(w.E, w.H)
+        cell.outer, cell.inner = _sharing(cell.outer, p, 0), _sharing(cell.inner, p, 1)
+    else:
+        cell = partial(norm if w.cell == "norm" else slstm, p)
+    rnn = nn.Recurrent(tape.compile(cell))
+    zeros = np.zeros((w.B, w.H) if w.B > 1 else w.H, np.float32)
+    state = {"norm": (zeros,) * 2, "slstm": (zeros,) * 4}.get(w.cell)
+
+    def loss(g: Graph, ids: Array, targets: Array) -> Tensor:
+        y, _ = rnn(g, g.lookup(p["table"], ids), state)
+        logits = g.linear(y, p["out"], p["out_bias"])
+        return losses.cross_entropy(g, logits, targets, reduction="sum")
+
+    return loss, list(p.values())
+
+
+def _sharing(cell: Any, p: dict[str, Tensor], layer: int) -> Any:
+    """The cell, with that layer's weights and, like its peer, one bias."""
+    cell.weight_ih, cell.weight_hh = p[f"ih{layer}"], p[f"hh{layer}"]
+    cell.bias_ih, cell.bias_hh = p[f"bias{layer}"], None
+    return cell
+
+
+def norm(p: dict[str, Tensor], g: Graph, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """An LSTM with layer norm on both products and on the memory (Ba et al. 2016)."""
+    h, c = state
+    from_x = g.add(g.mul(g.instance_norm(g.linear(x, p["ih0"])), p["gain_x"]), p["bias0"])
+    from_h = g.mul(g.instance_norm(g.linear(h, p["hh0"])), p["gain_h"])
+    i, f, u, o = g.split(g.add(from_x, from_h), 4)
+    c = g.add(g.mul(g.sigmoid(f), c), g.mul(g.sigmoid(i), g.tanh(u)))
+    h = g.mul(g.sigmoid(o), g.tanh(g.add(g.mul(g.instance_norm(c), p["gain_c"]), p["bias_c"])))
+    return h, (h, c)
+
+
+def slstm(p: dict[str, Tensor], g: Graph, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """An exponential input gate, with a normaliser n and a stabiliser m (Beck et al. 2024)."""
+    h, c, n, m = state
+    i, f, u, o = g.split(g.add(g.linear(x, p["ih0"], p["bias0"]), g.linear(h, p["hh0"])), 4)
+    f = g.sub(m, g.softplus(g.neg(f)))  # m + log σ(f)
+    m = g.maximum(f, i)
+    i, f = g.exp(g.sub(i, m)), g.exp(g.sub(f, m))
+    c, n = g.add(g.mul(f, c), g.mul(i, g.tanh(u))), g.add(g.mul(f, n), i)
+    h = g.div(g.mul(g.sigmoid(o), c), n)
+    return h, (h, c, n, m)
 
 
 def tree_lstm(w: Workload, weights: Weights, way: str) -> Step:
@@ -150,6 +213,22 @@ def sample(w: Workload, weights: Weights) -> Step:
         return probability
 
     return step
+
+
+def op(case: Case, arrays: list[Array], clock: Clock) -> list[Array]:
+    g = Graph()
+    xs = [g.wrap(array, True) if array.dtype == np.float32 else array for array in arrays]
+    with clock:
+        y = case.tape(g, *xs)
+    ys = y if isinstance(y, tuple | list) else (y,)
+    results, entries = [y.data for y in ys], list(g)
+    for y, dy in zip(ys, gradients_for(results), strict=True):
+        y.accumulate(dy)  # as `g.backward` would, but this copy is no part of the op
+    with clock:
+        for entry in reversed(entries):
+            replay(entry.outputs, entry.backward)
+        gradients = [x.grad for x in xs if isinstance(x, Tensor) and x.has_grad]
+    return results + gradients
 
 
 def _parameters(weights: Weights) -> dict[str, Tensor]:

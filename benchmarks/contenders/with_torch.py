@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn, sigmoid, tanh
 from torch.nn.functional import cross_entropy, embedding, linear
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
+from benchmarks.ops import Case, Clock, gradients_for
 from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
 from benchmarks.trees import Tree
 from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, Workload
@@ -19,6 +21,7 @@ torch.sparse.check_sparse_tensor_invariants.disable()  # the default, but it war
 def build(w: Workload, weights: Weights, way: str) -> Step:
     builders = {
         "layers": layers,
+        "padded": layers,
         "by-hand": by_hand,
         "compiled": by_hand,
         "mlstm": mlstm,
@@ -30,7 +33,9 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
 
 def layers(w: Workload, weights: Weights) -> Step:
     p = _parameters({name: weights[name] for name in ("table", "out", "out_bias")})
-    rnn = (nn.LSTM if w.cell == "lstm" else nn.GRU)(w.E, w.H, w.layers)
+    rnn = (nn.LSTM if w.cell == "lstm" else nn.GRU)(
+        w.E, w.H, w.layers, bidirectional=w.kind == "padded"
+    )
     rnn.load_state_dict(_parameters(layer_state(w, weights)))
     for name, parameter in rnn.named_parameters():
         parameter.requires_grad = "bias_hh" not in name
@@ -38,7 +43,13 @@ def layers(w: Workload, weights: Weights) -> Step:
     def loss(ids: Tensor, targets: Tensor) -> Tensor:
         return _read_out(p, rnn(embedding(ids, p["table"]))[0], targets)
 
-    return _with_adam(loss, [*p.values(), *rnn.parameters()])
+    def packed(ids: Tensor, targets: Tensor, lengths: Tensor) -> Tensor:
+        # The ids are packed, so that no padding is embedded or read out, and nothing is unpacked.
+        both = pack_padded_sequence(torch.stack([ids, targets], -1), lengths, enforce_sorted=False)
+        x = PackedSequence(embedding(both.data[:, 0], p["table"]), both.batch_sizes)
+        return _read_out(p, rnn(x)[0].data, both.data[:, 1])
+
+    return _with_adam(packed if w.kind == "padded" else loss, [*p.values(), *rnn.parameters()])
 
 
 def by_hand(w: Workload, weights: Weights) -> Step:
@@ -118,6 +129,24 @@ def sample(w: Workload, weights: Weights) -> Step:
     return step
 
 
+def op(case: Case, arrays: list[Array], clock: Clock) -> list[Array]:
+    def arranged(array: Array, is_sequence: bool = True) -> Tensor:
+        x = torch.from_numpy(array)
+        return x.movedim(0, -1).contiguous() if case.time_last and is_sequence else x
+
+    xs = [arranged(array, not number) for number, array in enumerate(arrays)]
+    leaves = [x.requires_grad_() for x in xs if x.is_floating_point()]
+    with clock:
+        y = case.torch(torch, *xs)
+    ys = y if isinstance(y, tuple) else (y,)
+    results = [(y.movedim(-1, 0) if case.time_last else y).detach().numpy() for y in ys]
+    if ys[0].requires_grad:
+        dys = [arranged(dy).clone() for dy in gradients_for(results)]  # tape copies them too
+        with clock:
+            torch.autograd.backward(ys, dys)
+    return results + [x.grad.numpy() for x in leaves if x.grad is not None]
+
+
 def _parameters(weights: Weights) -> dict[str, Tensor]:
     return {name: torch.tensor(array, requires_grad=True) for name, array in weights.items()}
 
@@ -127,10 +156,10 @@ def _read_out(p: dict[str, Tensor], hs: Tensor, targets: Tensor) -> Tensor:
     return cross_entropy(logits, targets.flatten(), reduction="sum")
 
 
-def _with_adam(loss: Callable[[Tensor, Tensor], Tensor], parameters: Iterable[Tensor]) -> Step:
+def _with_adam(loss: Callable[..., Tensor], parameters: Iterable[Tensor]) -> Step:
     adam = torch.optim.Adam([p for p in parameters if p.requires_grad], lr=ADAM_LR, fused=True)
 
-    def step(batch: tuple[Array, Array]) -> float:
+    def step(batch: tuple[Array, ...]) -> float:
         return _update(loss(*map(torch.from_numpy, batch)), [adam])
 
     return step
