@@ -17,6 +17,7 @@ They return y (T, B, H) and the last state. States and gradients smaller than 1e
 float64) become 0, because denormal numbers would slow late training.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,8 @@ def _layer(
         if one is not None and one.shape != (*steps[1:], H):
             raise ValueError(f"{op}: a state has shape {one.shape}; this x needs {(*steps[1:], H)}")
     T, B = steps[0], steps[1] if len(steps) == 2 else 1
-    valid = None if lengths is None else _valid_steps(op, lengths, T, B)
+    lengths = None if lengths is None else _checked_lengths(op, lengths, T, B)
+    valid = None if lengths is None else np.arange(T)[:, None] < lengths
     if ids is not None:
         ids = checks.ids_below(op, "id", ids.reshape(T, B), len(source), valid)
         ids = ids if valid is None else np.where(valid, ids, ids[0, 0])
@@ -114,22 +116,29 @@ def _layer(
     if not tracing.runs_kernels(source.data):
         weights = weight_ih, weight_hh, bias_ih, bias_hh
         return unrolled.layer(g, kind, source, ids, steps, weights, states, valid, bool(reverse))
-    rows, index, used = _input_rows(source.data, ids, (T, B), valid)
+    if lengths is None:
+        layout = sequence.unpadded(T, B, bool(reverse))
+    else:
+        layout = sequence.packed(T, lengths, bool(reverse))
+    rows, index, used = _input_rows(source.data, ids, None if lengths is None else layout.places)
 
     def values(one: Tensor | None, *shape: int) -> Array:
         return np.zeros(shape, rows.dtype) if one is None else one.data.reshape(shape)
 
     run = sequence.Run(
-        kind, rows, index, len(rows) < T * B, weight_ih.data, weight_hh.data,
+        kind, layout, rows, index, weight_ih.data, weight_hh.data,
         values(bias_ih, len(weight_hh)), values(bias_hh, len(weight_hh)),
-        [values(one, B, H) for one in states], bool(reverse),
+        [values(one, B, H) for one in states],
     )  # fmt: skip
 
     def backward(dy: Array, *dstates: Array) -> None:
-        d = run.backward(dy.reshape(T, B, H), [dstate.reshape(B, H) for dstate in dstates])
+        d = run.backward(dy.reshape(T * B, H), [dstate.reshape(B, H) for dstate in dstates])
         if source.requires_grad:
             drows = tracing.product(d.projected, weight_ih.data)
-            source.accumulate(drows.reshape(source.shape) if used is None else drows, at=used)
+            if used is None:
+                source.accumulate(drows.reshape(source.shape), fresh=True)
+            else:
+                source.accumulate(drows, at=used if source.ndim == 2 else (used // B, used % B))
         weight_ih.accumulate_product(d.projected, rows)
         weight_hh.accumulate_product(*d.weight_hh)
         for one, dx in zip(
@@ -182,28 +191,28 @@ def _check_weights(
     return H
 
 
-def _valid_steps(op: str, lengths: Any, T: int, B: int) -> Array:
-    """(T, B), false at padding."""
+def _checked_lengths(op: str, lengths: Any, T: int, B: int) -> Array:
     counts = checks.integers(op, "length", lengths)
     if counts.ndim > 1 or counts.size != B:
         raise ValueError(f"{op}: lengths has shape {counts.shape}, but the batch size is {B}")
     tracing.check(checks.require_lengths, op, T, counts)
-    return np.arange(T)[:, None] < counts.reshape(B)
+    return counts.reshape(B)
 
 
 def _input_rows(
-    source: Array, ids: Array | None, shape: tuple[int, int], valid: Array | None
-) -> tuple[Array, Array, Array | None]:
-    """The rows to project, the row of each step (−1 at padding), and their ids in the table."""
-    index, used = np.arange(shape[0] * shape[1]).reshape(shape), None
+    source: Array, ids: Array | None, places: Array | None
+) -> tuple[Array, Array | None, Array | None]:
+    """The rows to project; which each step reads, if they are fewer; and where they are in source.
+
+    `places` are the steps that are no padding, if there is any.
+    """
+    used = places
     if ids is None:
-        rows = source.reshape(index.size, source.shape[-1])
-        if valid is not None:  # padding may hold NaN, and 0·NaN would reach weight_ih's gradient
-            rows = np.where(valid.reshape(-1, 1), rows, 0)
+        source = source.reshape(math.prod(source.shape[:-1]), source.shape[-1])
     else:
-        used = ids.ravel()
-        if len(source) < ids.size and not tracing.is_traced(ids):
+        used = ids.ravel() if places is None else tracing.take_rows(ids.ravel(), places)
+        if len(source) < len(used) and not tracing.is_traced(used):
             occurs = np.bincount(used, minlength=len(source)) > 0
-            used, index = np.flatnonzero(occurs), (occurs.cumsum() - 1)[ids]
-        rows = tracing.take_rows(source, used)
-    return rows, index if valid is None else np.where(valid, index, -1), used
+            index, used = (occurs.cumsum() - 1)[used], np.flatnonzero(occurs)
+            return tracing.take_rows(source, used), index, used
+    return source if used is None else tracing.take_rows(source, used), None, used

@@ -1,11 +1,13 @@
-"""One recurrent layer over one sequence, forward and backward, on arrays.
+"""One recurrent layer over one batch of sequences, forward and backward, on arrays.
 
 Only the product with the previous state must be done step by step. The inputs' product and the
-weights' gradients are each one large product, outside the time loop.
+weights' gradients are each one large product, outside the time loop. Padding costs nothing, as the
+steps that count are packed into rows.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,34 @@ _ROWS_PER_THREAD = 4  # fewer would not fill a register tile
 _WORTH_PACKING = 16  # rows over the whole sequence
 
 
+class Layout(NamedTuple):
+    """Where each step of each example is; see `kernels.recurrent`."""
+
+    starts: Array
+    lengths: Array
+    places: Array
+    order: Array | None  # the examples, longest first; None if there is no padding
+
+
+@functools.lru_cache(16)
+def unpadded(T: int, B: int, reverse: bool) -> Layout:
+    """The rows are those of x itself."""
+    starts = np.arange(T)[:: -1 if reverse else 1] * B
+    return Layout(starts, np.full(B, T, np.intp), np.arange(T * B), None)
+
+
+def packed(T: int, lengths: Array, reverse: bool) -> Layout:
+    """If the lengths are traced, their sum is not known, and there are spare rows at the end."""
+    order = np.argsort(-lengths, kind="stable")
+    lengths, steps = lengths[order], np.arange(T)[:, None]
+    counts = (is_step := steps < lengths).sum(1)
+    times = np.where(is_step, lengths - 1 - steps if reverse else steps, 0)
+    places = (times * len(order) + order).ravel()[np.argsort(~is_step.ravel(), kind="stable")]
+    if not tracing.is_traced(lengths):
+        places = places[: counts.sum()]
+    return Layout(counts.cumsum() - counts, lengths, places, order)
+
+
 class Gradients(NamedTuple):
     """For `x`, the weights and the first state. That of `weight_hh` is leftᵀ @ right."""
 
@@ -23,54 +53,59 @@ class Gradients(NamedTuple):
     weight_hh: tuple[Array, Array]
     bias_ih: Array
     bias_hh: Array
-    state: tuple[Array, ...]
+    state: list[Array]
 
 
 class Run:
-    """A forward pass, which leaves `y` and `state`, and keeps what `backward` needs.
+    """A forward pass, which leaves `y` (T·B, H) and `state`, and keeps what `backward` needs.
 
-    Step t of example b reads row `index[t, b]` of `x`. Either each step has its own row, in
-    order, or (`shared`) `x` is a table that is smaller than the sequence, and is projected once.
+    x has a row for each of the layout's. Or else it is a smaller table, which is projected once,
+    and `index` picks from it.
     """
 
     def __init__(
-        self, kind: int, x: Array, index: Array, shared: bool, weight_ih: Array, weight_hh: Array,
-        bias_ih: Array, bias_hh: Array, state: list[Array], reverse: bool,
+        self, kind: int, layout: Layout, x: Array, index: Array | None, weight_ih: Array,
+        weight_hh: Array, bias_ih: Array, bias_hh: Array, state: list[Array],
     ) -> None:  # fmt: skip
-        (T, B), (width, H), self._like = index.shape, weight_hh.shape, weight_hh
-        self._layout = kind, reverse, index, weight_hh.astype(x.dtype, "C", copy=False)
-        self._table_rows = len(x) if shared else 0
-        hs = self._scratch((T + 1, B, H))
-        cs = self._scratch((T + 1, B, H)) if kind >= recurrent.GRU else hs
-        self._saved = self._scratch((T, B, width)), hs, cs
-        start, end = (T, 0) if reverse else (0, T)
+        starts, lengths, places, order = self._layout = layout
+        (width, H), N, B = weight_hh.shape, len(places), len(lengths)
+        weight = self._weight = weight_hh.astype(x.dtype, "C", copy=False)
+        self._kind, self._table_rows = kind, 0 if index is None else len(x)
+        hs = self._scratch(N + B, H)
+        cs = self._scratch(N + B, H) if kind >= recurrent.GRU else hs
+        saved = self._saved = self._scratch(N, width), hs, cs
+        start = int(starts[0]) if order is None else 0
         for history, first in zip((hs, cs), state, strict=False):
-            history[start] = first
+            history[start : start + B] = self._sorted(first)
+        if index is None:
+            index = places if order is None else np.arange(N)
+        self._shared = kind, starts, lengths, places, index, weight, *saved
 
-        inputs = tracing.product(x, weight_ih.T, self._scratch((len(x), width)))
+        inputs = tracing.product(x, weight_ih.T, self._scratch(len(x), width))
         bias = bias_ih + bias_hh
         if kind == recurrent.GRU:  # the reset gate scales one of the candidate's two biases
             bias = np.concatenate([bias[: 2 * H], bias_hh[2 * H :], bias_ih[2 * H :]])
-        self.y = tracing.empty((T, B, H), x)
-        args = *self._layout, self._panels(True), *self._saved, inputs, bias, self.y
-        written = *self._saved, self.y
-        self._split(lambda i, j: tracing.launch(recurrent.forward, *args, i, j, writes=written))
-        self.state = [history[end].copy() for history in (hs, cs)[: len(state)]]
+        y = self.y = tracing.empty((len(starts) * B, H), weight)
+        if order is not None:
+            y.fill(0)
+        args = *self._shared, self._panels(True), inputs, bias, y
+        self._split(lambda i, j: tracing.launch(recurrent.forward, *args, i, j, writes=(*saved, y)))
+        self.state = [self._unsorted(history[N:]).copy() for history in (hs, cs)[: len(state)]]
 
     def backward(self, dy: Array, dstate: list[Array]) -> Gradients:
-        kind, reverse, _, _ = self._layout
-        gates, hs, _ = self._saved
-        (T, B, width), H, dtype = gates.shape, hs.shape[2], gates.dtype
-        dstate = [d.astype(dtype, "C") for d in dstate]
-        dz = self._scratch(gates.shape)
-        dx = self._scratch(gates.shape) if kind == recurrent.GRU else dz
+        (gates, hs, _), is_gru = self._saved, self._kind == recurrent.GRU
+        (N, width), dtype = gates.shape, gates.dtype
+        dstate = [self._sorted(d).astype(dtype, "C") for d in dstate]
+        dz = self._scratch(N, width)
+        dx = self._scratch(N, width) if is_gru else dz
         arriving = dy.astype(dtype, "C", copy=False), dstate[0], dstate[-1]
-        args = *self._layout, self._panels(False), *self._saved, *arriving, dz, dx
+        args = *self._shared, self._panels(False), *arriving, dz, dx
         parts: dict[int, Array] = {}
 
         def run(first: int, last: int) -> None:
-            totals = parts[first] = self._scratch((max(self._table_rows, 1) + 1, width))
-            totals.fill(0)
+            totals = parts[first] = np.zeros_like(
+                dz, float, shape=(max(self._table_rows, 1) + 1, width)
+            )
             written = *dstate, dz, dx, totals
             tracing.launch(recurrent.backward, *args, totals, first, last, writes=written)
 
@@ -79,29 +114,51 @@ class Run:
         for first in sorted(parts):  # in a fixed order, so that rounding repeats
             totals += parts[first]
         dbias = totals[:-1].sum(0) if self._table_rows else totals[0]
-        previous = hs[1:] if reverse else hs[:-1]
         return Gradients(
-            projected=totals[:-1] if self._table_rows else dx.reshape(T * B, width),
-            weight_hh=(dz.reshape(T * B, width), previous.reshape(T * B, H)),
+            projected=totals[:-1].astype(dtype) if self._table_rows else dx,
+            weight_hh=(dz, hs[:N]),
             bias_ih=dbias,
-            bias_hh=totals[-1] if kind == recurrent.GRU else dbias,
-            state=tuple(dstate),
+            bias_hh=totals[-1] if is_gru else dbias,
+            state=list(map(self._unsorted, dstate)),
         )
 
+    def _sorted(self, state: Any) -> Any:
+        order = self._layout.order
+        return state if order is None else tracing.take_rows(state, order)
+
+    def _unsorted(self, state: Any) -> Any:
+        order = self._layout.order
+        return state if order is None else state[np.argsort(order)]
+
     def _panels(self, transposed: bool) -> Array:
-        _, _, index, weight = self._layout
-        if index.shape[1] == 1 or index.size < _WORTH_PACKING:
+        weight, (_, lengths, places, _) = self._weight, self._layout
+        if len(lengths) == 1 or len(places) < _WORTH_PACKING:
             return np.empty((0, 0, 0), weight.dtype)
         k, n = weight.shape[::-1] if transposed else weight.shape
-        panels = self._scratch(products.panels_shape(k, n, weight.dtype))
+        panels = self._scratch(*products.panels_shape(k, n, weight.dtype))
         tracing.launch(products.pack, weight, transposed, panels, writes=(panels,))
         return panels
 
-    def _scratch(self, shape: tuple[int, ...]) -> Array:
-        return tracing.empty(shape, self._like, scratch=True)
+    def _scratch(self, *shape: int) -> Array:
+        array = tracing.empty(shape, self._weight, True)
+        if tracing.is_traced(self._layout.lengths):  # spare rows must add nothing to a gradient
+            array.fill(0)
+        return array
 
     def _split(self, job: Callable[[int, int], None]) -> None:
-        """Run `job` on parts of the batch. A trace takes it whole."""
-        _, _, index, weight = self._layout
-        work = 0 if tracing.is_traced(weight) else index.size * weight.size
-        threads.split(job, index.shape[1], work, _ROWS_PER_THREAD)
+        """Run `job` on parts of the batch that have about as many steps. A trace takes it whole."""
+        _, lengths, places, order = self._layout
+        work = len(places) * self._weight.size
+        if work < threads.WORTH_SPLITTING or tracing.is_traced(self._weight):
+            job(0, len(lengths))
+        elif order is None:
+            threads.split(job, len(lengths), work, _ROWS_PER_THREAD)
+        else:
+            before = lengths.cumsum() - lengths
+
+            def by_steps(*bounds: int) -> None:
+                first, last = before.searchsorted(bounds).tolist()
+                if first < last:
+                    job(first, last)
+
+            threads.split(by_steps, len(places), work)

@@ -115,8 +115,6 @@ def test_an_op_on_long_inputs(case):
     arguments = ops.leaves(case.arguments(*case.arrays()))
     sizes = sorted({size for x in arguments for size in getattr(x, "shape", ())})
     found = {n: faults(*lengthened(case, n, LONG)) for n in sizes if can_be_long(case, n)}
-    if any(found.values()) and case.op in {"matmul", "linear", "conv1d", *INNER_PRODUCTS}:
-        pytest.xfail(f"the kernels of products and recurrent layers add up in float32: {found}")
     assert not any(found.values()), found
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from tape import tracing
@@ -95,17 +96,16 @@ def forget(x: Tensor) -> None:
 def add_at(x: Tensor, key: Any, dx: ArrayLike) -> None:
     """grad[key] += dx, where an entry that `key` picks several times gets every share."""
     grad = receiving(x)
-    if grad.ndim and arrays.is_rows(key, len(grad)):
-        values = arrays.gradient_for(dx, key.shape + grad.shape[1:], "accumulate")
-        values = np.ascontiguousarray(values, grad.dtype).reshape(key.size, -1)
-        rows.scatter_add(values, key.astype(np.intp).ravel(), grad.reshape(len(grad), -1))
+    if type(key) is ndarray and key.dtype.kind in "iu":
+        rows.add_at(grad, key, arrays.gradient_for(dx, key.shape + grad.shape[1:], "accumulate"))
         return
     part = grad[key]
-    values = arrays.gradient_for(dx, part.shape, "accumulate")
-    if isinstance(part, np.ndarray) and np.may_share_memory(part, grad):  # nothing is picked twice
-        part += values
+    if type(dx) is not ndarray or dx.shape != part.shape:
+        dx = arrays.gradient_for(dx, part.shape, "accumulate")
+    if type(part) is ndarray and part.base is (grad if grad.base is None else grad.base):
+        part += dx  # a view, so nothing is picked twice
     else:
-        rows.add_at(grad, key, values)
+        rows.add_at(grad, key, dx)
 
 
 def add_product(x: Tensor, left: Array, right: Array) -> None:

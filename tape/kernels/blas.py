@@ -1,30 +1,47 @@
 """Products of any size. The large ones go to NumPy's BLAS, on our threads.
 
 Our own kernel keeps the small ones, and those of a whole sequence with a small weight, where it is
-as fast as BLAS with AVX2 and a sixth faster with AVX-512.
+at least as fast as BLAS.
 
 BLAS's own threads spin while they wait, which starves ours and any other process. So for the
 length of a product it is held to one thread, and we split the rows ourselves.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
 from tape.kernels import Array, products, threads, workspace
 from tape.kernels.blas_threads import one_thread
 
-CACHED = 1 << 16  # entries of a left side that our own kernel can read transposed at full speed
+_CACHED = 1 << 16  # entries of a weight that stays in the cache
 _FEW_ROWS = 3  # mat-vecs that cost less than packing the matrix
 _UNTHREADED = 1 << 16  # multiply-adds below which BLAS starts no thread, and packing does not pay
-_BATCH = 256  # outer products that are packed and added at a time
+LONG = 1 << 14  # terms of a float32 sum beyond which its rounding errors could add up
 
 
 def _is_small_weight(matrix: Array) -> bool:
     """Whether it stays in the cache, and is neither too thin for a tile nor too long for a run."""
-    return matrix.size <= CACHED and min(matrix.shape) >= 32 and max(matrix.shape) <= 512
+    return matrix.size <= _CACHED and min(matrix.shape) >= 32 and max(matrix.shape) <= 512
+
+
+def _is_long(a: Array) -> bool:
+    return a.shape[-1] > LONG and a.dtype.itemsize == 4
+
+
+def _in_parts(function: Callable[..., Array], a: Array, b: Array, out: Array | None) -> Array:
+    """A product over a long inner axis, as a float64 sum of shorter ones."""
+    parts = (slice(start, start + LONG // 4) for start in range(0, a.shape[-1], LONG // 4))
+    total = sum((function(a[..., part], b[..., part, :]) for part in parts), np.zeros(1))
+    y = np.empty(total.shape, a.dtype) if out is None else out
+    y[...] = total
+    return y
 
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """a @ b for matrices of one dtype and any strides. `out` must be C-contiguous."""
+    if _is_long(a):
+        return _in_parts(product, a, b, out)
     (m, k), n = a.shape, b.shape[1]
     y = np.empty((m, n), a.dtype) if out is None else out
     by_rows = m == 1 or (m <= _FEW_ROWS and m * n * k >= _UNTHREADED)
@@ -55,40 +72,24 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
 
 def on_one_thread(a: Array, b: Array, out: Array | None = None) -> Array:
     """a @ b by BLAS, in the calling thread. Either may be a stack of matrices."""
+    if _is_long(a):
+        return _in_parts(on_one_thread, a, b, out)
     with one_thread:
         return np.matmul(a, b, out=out)
 
 
 def add_product(a: Array, b: Array, out: Array) -> None:
     """out += a @ b. This is how a weight gets its gradient, and so `a` is usually a transpose."""
-    if (
-        0 < a.size <= CACHED
-        and a.flags.f_contiguous
-        and a.size * b.shape[1] < threads.WORTH_SPLITTING
-    ):
-        _add_outer_products(a.T, b, out)
-    elif _is_small_weight(out) and a.flags.f_contiguous:
-        _add_in_batches(a.T, b, out)
-    else:
+    (m, k), n = a.shape, b.shape[1]
+    if not (a.flags.f_contiguous and m * k * n) or _is_long(a) or out.size > 4 * _CACHED:
         out += product(a, b, workspace.empty(out.shape, out.dtype))
-
-
-def _add_outer_products(left: Array, right: Array, out: Array) -> None:
-    panels = workspace.empty(products.panels_shape(len(right), out.shape[1], out.dtype), out.dtype)
-    products.add_outer_products(left, np.ascontiguousarray(right), panels, out)
-
-
-def _add_in_batches(left: Array, right: Array, out: Array) -> None:
-    """out += leftᵀ @ right. Each thread sums its own rows of the two, a batch at a time."""
-    sums: dict[int, Array] = {}
+        return
+    left, right = a.T, np.ascontiguousarray(b)
 
     def add(first: int, last: int) -> None:
-        total = sums[first] = workspace.empty(out.shape, out.dtype)
-        total.fill(0)
-        for start in range(first, last, _BATCH):
-            rows = slice(start, min(start + _BATCH, last))
-            _add_outer_products(left[rows], right[rows], total)
+        scratch = [
+            workspace.empty(x, a.dtype) for x in products.outer_products_scratch(k, n, a.dtype)
+        ]
+        products.add_outer_products(left, right, *scratch, out, first, last)
 
-    threads.split(add, len(left), len(left) * out.size)
-    for first in sorted(sums):  # in a fixed order, so that rounding repeats
-        out += sums[first]
+    threads.split(add, m, m * n * k, least=16)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tape.kernels import Array, workspace
 from tape.kernels.jit import inlined, kernel
+from tape.kernels.tile import prefetch, tile
 from tape.kernels.vector import (
     BYTES,
     entry,
@@ -25,9 +26,15 @@ from tape.kernels.vector import (
 # For `multiply`. Numba would compile it anew for each of Python's own True and False.
 ASSIGN, ADD = np.False_, np.True_
 
-_TILE = 6  # rows of a tile: 12 AVX2 registers of sums, 2 of the right side and 1 of the left
-_DEPTH = 256  # of the inner axis at a time, so that a panel stays in the first-level cache
-_ROWS = 96  # of the left side at a time, so that they stay in the second
+# A tile has 6 rows. With AVX-512's 32 registers it is 4 vectors wide, which takes 24 for its sums.
+# Elsewhere a vector is several registers, and one is as wide as fits.
+_HEIGHT = 6
+_6X4, _6X2, _6X1 = (tile(_HEIGHT, width) for width in (4, 2, 1))
+_5X4, _5X1, _4X4, _4X1 = tile(5, 4), tile(5, 1), tile(4, 4), tile(4, 1)
+# A block takes so much of the inner axis, and so many rows of the left side. One panel then stays in
+# the first-level cache. Four do not, and then it is best to go deeper: with AVX-512 the second-level
+# cache is large enough for that.
+_DEPTH, _DEEPER, _ROWS = 256, 512, 96
 
 
 @kernel
@@ -108,15 +115,22 @@ def packed(matrix: Array, transposed: bool) -> Array:
 
 
 @kernel
+def _pack_columns(matrix: Array, column: int, panels: Array) -> None:
+    width = lanes(matrix)
+    for first in range(0, len(matrix), 8):  # a few rows at a time: both sides are then read in runs
+        for panel in range(len(panels)):
+            for p in range(first, min(first + 8, len(matrix))):
+                prefetch(matrix, (p + 16) * matrix.shape[1] + column + panel * width)
+                store(panels[panel], p * width, load(matrix[p], column + panel * width))
+
+
+@kernel
 def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
     """Cut `matrix`, or its transpose, into panels. Columns past its edge are zeros."""
     count, k, _ = panels.shape
     width = lanes(matrix)
     if not transposed:
-        for first in range(0, k, 8):  # a few rows at a time: both sides are then read in runs
-            for panel in range(count):
-                for p in range(first, min(first + 8, k)):
-                    store(panels, (panel * k + p) * width, load(matrix[p], panel * width))
+        _pack_columns(matrix, np.intp(0), panels)
         return
     for panel in range(count):
         target, first = panels[panel], panel * width
@@ -128,101 +142,93 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
                 target[p, column] = entry(matrix, (first + column) * k + p)
 
 
-@inlined
-def _added(sums: Any, x: Any, right: Any) -> Any:
-    return sums[0] + x * right[0], sums[1] + x * right[1]
+@kernel
+def _block(a: Array, left: Any, panels: Array, start: int, depth: int, c: Array, rows: Any) -> None:
+    """Some rows of c (+)= those of the left side @ the panels, from `start` on the inner axis.
 
-
-@inlined
-def _finish(row: Array, j: int, sums: Any, both: Any, adding: bool) -> None:
-    store(row, j, load(row, j) + sums[0] if adding else sums[0])
-    if both:
-        j += lanes(row)
-        store(row, j, load(row, j) + sums[1] if adding else sums[1])
-
-
-@inlined
-def _tile(height: Any, rows: int, left: Any, right: Any, c: Array, i: int, j: int) -> None:
-    """c[i : i+rows, j:] (+)= some rows of the left side @ one panel or two.
-
-    `left` is an array, the flat index to start at, and the steps to the next row and column.
-    `right` is two panels, whether to use both, and whether to add. `both` and `height` ≥ `rows`
-    are constants at each call, so unused sums compile away and the others stay in registers.
+    `rows` is the first, their count, and whether to add. They come in groups: `left` is where the
+    first starts in `a`, the steps to the next row, column and group, and the size of a group.
     """
-    a, at, down, across = left
-    panel, other, both, add = right
-    second, fourth = min(1, rows - 1) * down, min(3, rows - 1) * down
-    s0 = s1 = s2 = s3 = s4 = s5 = splat(a, 0), splat(a, 0)
-    for p in range(len(panel)):
-        v = load_whole(panel, p * lanes(a)), load_whole(other, p * lanes(a))
-        s0 = _added(s0, entry(a, at), v)
-        s1 = _added(s1, entry(a, at + second), v)
-        if height > 2:
-            s2 = _added(s2, entry(a, at + 2 * down), v)
-            s3 = _added(s3, entry(a, at + fourth), v)
-        if height > 4:
-            s4 = _added(s4, entry(a, at + 4 * down), v)
-        if height > 5:
-            s5 = _added(s5, entry(a, at + 5 * down), v)
-        at += across
-    _finish(c[i], j, s0, both, add)
-    if rows > 1:
-        _finish(c[i + 1], j, s1, both, add)
-    if height > 2:
-        _finish(c[i + 2], j, s2, both, add)
-    if height > 2 and rows > 3:
-        _finish(c[i + 3], j, s3, both, add)
-    if height > 4:
-        _finish(c[i + 4], j, s4, both, add)
-    if height > 5:
-        _finish(c[i + 5], j, s5, both, add)
+    (at, down, across, leap, group), (i, count, adding) = left, rows
+    panel, gap = 0, panels.shape[1] * lanes(a)
+    while panel < len(panels):
+        width = min(len(panels) - panel, 4 if fits_one_register() else 1)
+        width -= width == 3
+        first, turn = panel * gap + start * lanes(a), 0
+        # While these panels are in use, the first few tiles each fetch one of those that come next.
+        following = first + width * gap
+        if panel + width == len(panels):
+            following = (start + depth) % panels.shape[1] * lanes(a)
+        for done in range(0, count, group):
+            size = min(group, count - done)
+            tiles, row = (size + _HEIGHT - 1) // _HEIGHT, 0
+            for number in range(tiles):  # their heights are even: 25 rows are 5 of 5
+                height = size // tiles + (number < size % tiles)
+                x = at + done // group * leap + row * down, down, across
+                y = first, gap, depth, following + turn * gap if turn < width else first
+                z = i + done + row, panel * lanes(a), height, adding
+                _tile(height, width, a, x, panels, y, c, z)
+                row, turn = row + height, turn + 1
+        panel += width
 
 
 @inlined
-def _column(left: Any, right: Any, c: Array, i: int, j: int) -> None:
-    """The tiles of up to `_ROWS` rows from row i. Their heights are even: 25 rows are 5 of 5."""
-    a, at, down, across = left
-    block = min(_ROWS, len(c) - i)
-    tiles = (block + _TILE - 1) // _TILE
-    least, taller = block // tiles, block % tiles
-    for tile in range(tiles):
-        rows, left = least + (tile < taller), (a, at + i * down, down, across)
-        if rows == 6:
-            _tile(np.intp(6), rows, left, right, c, i, j)
-        elif rows == 5:
-            _tile(np.intp(5), rows, left, right, c, i, j)
-        elif rows > 2:
-            _tile(np.intp(4), rows, left, right, c, i, j)
+def _tile(
+    height: int, width: int, a: Array, x: Any, panels: Array, y: Any, c: Array, z: Any
+) -> None:
+    if fits_one_register() and width == 4:
+        if height == 6:
+            _6X4(a, x, panels, y, c, z)
+        elif height == 5:
+            _5X4(a, x, panels, y, c, z)
         else:
-            _tile(np.intp(2), rows, left, right, c, i, j)
-        i += rows
-
-
-@inlined
-def _tiles(a: Array, down: Any, across: Any, panels: Array, c: Array, adding: Any) -> None:
-    """Twelve registers of sums keep the multipliers busy. With AVX-512 that takes two panels."""
-    count, k, _ = panels.shape
-    paired = count - count % 2 if fits_one_register() else 0
-    for i in range(0, len(c), _ROWS):
-        for start in range(0, k, _DEPTH):
-            left, add = (a, start * across, down, across), adding or start > 0
-            stop = start + _DEPTH
-            for index in range(0, paired, 2):
-                one, other = panels[index, start:stop], panels[index + 1, start:stop]
-                _column(left, (one, other, np.True_, add), c, i, index * lanes(a))
-            for index in range(paired, count):
-                one = panels[index, start:stop]
-                _column(left, (one, one, np.False_, add), c, i, index * lanes(a))
+            _4X4(a, x, panels, y, c, z)
+    elif fits_one_register() and width == 2:
+        _6X2(a, x, panels, y, c, z)
+    elif height == 6:
+        _6X1(a, x, panels, y, c, z)
+    elif height == 5:
+        _5X1(a, x, panels, y, c, z)
+    else:
+        _4X1(a, x, panels, y, c, z)
 
 
 @kernel
 def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
     """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
-    _tiles(a, a.shape[1], np.intp(1), panels, c, adding)
+    k, zero = a.shape[1], np.intp(0)
+    depth = _depth(k)
+    for i in range(0, len(c), _ROWS):
+        for start in range(0, k, depth):
+            left = i * k + start, k, zero + 1, zero, zero + _ROWS
+            rows = i, min(_ROWS, len(c) - i), np.intp(adding or start > 0)
+            _block(a, left, panels, start, min(depth, k - start), c, rows)
+
+
+@inlined
+def _depth(size: int) -> int:
+    """Of equal blocks along an inner axis of this size."""
+    most = _DEEPER if fits_one_register() else _DEPTH
+    parts = (size + most - 1) // most
+    return (size + parts - 1) // parts
+
+
+def outer_products_scratch(k: int, n: int, dtype: np.dtype[np.floating]) -> list[tuple[int, ...]]:
+    """The shapes of the two arrays that `add_outer_products` packs into."""
+    return [panels_shape(min(k, _DEEPER), columns, dtype) for columns in (_ROWS, n)]
 
 
 @kernel
-def add_outer_products(left: Array, right: Array, panels: Array, c: Array) -> None:
-    """c += leftᵀ @ right, packing `right` into `panels`. For a `left` that fits in the cache."""
-    pack(right, np.False_, panels)
-    _tiles(left, np.intp(1), left.shape[1], panels, c, ADD)
+def add_outer_products(
+    left: Array, right: Array, lefts: Array, rights: Array, c: Array, first: int, last: int
+) -> None:
+    """Rows first..last of c += leftᵀ @ right. Both sides are packed, a batch of rows at a time."""
+    width, depth = lanes(c), _depth(len(left))
+    layout = np.intp(0), np.intp(1), width, lefts.shape[1] * width, width
+    for start in range(0, len(left), depth):
+        batch = left[start : start + depth]
+        _pack_columns(right[start : start + depth], np.intp(0), rights)
+        for i in range(first, last, _ROWS):
+            count = min(_ROWS, last - i)
+            _pack_columns(batch, i, lefts[: (count + width - 1) // width])
+            _block(lefts, layout, rights, np.intp(0), len(batch), c, (i, count, np.intp(1)))

@@ -1,13 +1,15 @@
 """The time loops of the fused RNN, GRU and LSTM, for some rows of a batch.
 
-Rows of a batch never meet, so each thread runs its own through the whole sequence. With G gates:
+Examples never meet, so each thread runs its own through the whole sequence. They come longest first,
+and padding takes no part: step s of example b has the row `starts[s] + b`, of N in all. With G gates:
 
+    lengths  (B,)         the steps of each example
+    places   (N,)         where each row is in y and dy, which have T·B
     inputs   (R, G·H)     inputs times their weight, computed beforehand as one product
-    index    (T, B)       the row of `inputs` for each step and example; −1 marks padding
-    gates    (T, B, G·H)  what backward needs of each step
-    hs, cs   (T+1, B, H)  the state before and after each step; a GRU keeps its candidate in cs
-
-Padding passes the state and its gradient on unchanged, and has an output of 0.
+    index    (N,)         the row of `inputs` for each
+    gates    (N, G·H)     what backward needs of each step
+    hs, cs   (N + B, H)   the state before each step, and then each example's last. A GRU keeps its
+                          candidate in cs
 """
 
 from tape.kernels import Array, products, rows
@@ -115,69 +117,72 @@ def _lstm_step_backward(
     rows.fill(dh, 0.0)
 
 
+@inlined
+def _running(lengths: Array, step: int, first: int, last: int) -> int:
+    """The end of the examples that have this step."""
+    while last > first and lengths[last - 1] <= step:
+        last -= 1
+    return last
+
+
+@inlined
+def _next_row(starts: Array, lengths: Array, gates: Array, step: int, b: int) -> int:
+    return (starts[step + 1] if step + 1 < lengths[b] else len(gates)) + b  # type: ignore[no-any-return]
+
+
 @kernel
 def forward(
-    kind: int, reverse: bool, index: Array, weight: Array, panels: Array,
-    gates: Array, hs: Array, cs: Array, inputs: Array, bias: Array, y: Array,
+    kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
+    gates: Array, hs: Array, cs: Array, panels: Array, inputs: Array, bias: Array, y: Array,
     first: int, last: int,
 ) -> None:  # fmt: skip
-    """Run rows first..last. `panels` is W_hhᵀ packed, or empty to use `weight` a row at a time."""
-    for step in range(len(index)):
-        t = len(index) - 1 - step if reverse else step
-        before, after = (t + 1, t) if reverse else (t, t + 1)
-        if len(panels):
-            states, sums = hs[before, first:last], gates[t, first:last]
-            products.multiply(states, panels, sums, products.ASSIGN)
-        for b in range(first, last):
-            h0, h, z = hs[before, b], hs[after, b], gates[t, b]
-            if index[t, b] < 0:
-                rows.copy(h0, h)
-                if kind == LSTM:
-                    rows.copy(cs[before, b], cs[after, b])
-                rows.fill(y[t, b], 0.0)
-                continue
-            if not len(panels):
-                products.matvec(weight, h0, z)
-            x = inputs[index[t, b]]
+    """Run examples first..last. `panels` is W_hhᵀ packed, or empty to use `weight` row by row."""
+    for step in range(lengths[first]):
+        start, end = starts[step], _running(lengths, step, first, last)
+        if together := len(panels) > 0 and end - first > 1:
+            part = slice(start + first, start + end)
+            products.multiply(hs[part], panels, gates[part], products.ASSIGN)
+        for b in range(first, end):
+            row, after = start + b, _next_row(starts, lengths, gates, step, b)
+            x, z, h = inputs[index[row]], gates[row], hs[after]
+            if not together:
+                products.matvec(weight, hs[row], z)
             if kind == LSTM:
-                _lstm_step(x, bias, z, cs[before, b], h, cs[after, b])
+                _lstm_step(x, bias, z, cs[row], h, cs[after])
             elif kind == GRU:
-                _gru_step(x, bias, z, h0, h, cs[after, b])
+                _gru_step(x, bias, z, hs[row], h, cs[row])
             else:
                 _rnn_step(kind == RELU, x, bias, z, h)
-            rows.copy(h, y[t, b])
+            rows.copy(h, y[places[row]])
 
 
 @kernel
 def backward(
-    kind: int, reverse: bool, index: Array, weight: Array, panels: Array,
-    gates: Array, hs: Array, cs: Array, dy: Array, dh: Array, dc: Array,
+    kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
+    gates: Array, hs: Array, cs: Array, panels: Array, dy: Array, dh: Array, dc: Array,
     dz: Array, dx: Array, totals: Array, first: int, last: int,
 ) -> None:  # fmt: skip
     """Turn `dh` and `dc` from the last state's gradients into the first's. `panels` is W_hh.
 
-    `dz` and `dx` (T, B, G·H) get the gradients of W_hh·h and of the inputs; but for a GRU they are
-    one array. The last row of `totals` gains the sum of a GRU's dz. The others gain that of dx: by
-    row of `inputs`, or all in one if there is just one.
+    `dz` and `dx` (N, G·H) get the gradients of W_hh·h and of the inputs; but for a GRU they are
+    one array. `totals` is float64. Its last row gains the sum of a GRU's dz. The others gain that
+    of dx: by row of `inputs`, or all in one if there is just one.
     """
-    for step in range(len(index)):
-        t = step if reverse else len(index) - 1 - step
-        before, after = (t + 1, t) if reverse else (t, t + 1)
-        for b in range(first, last):
-            z, d = gates[t, b], dz[t, b]
-            if index[t, b] < 0:
-                rows.fill(d, 0.0)
-                rows.fill(dx[t, b], 0.0)
-                continue
+    for step in range(lengths[first] - 1, -1, -1):
+        start, end = starts[step], _running(lengths, step, first, last)
+        together = len(panels) > 0 and end - first > 1
+        for b in range(first, end):
+            row, after = start + b, _next_row(starts, lengths, gates, step, b)
+            z, d, arriving = gates[row], dz[row], dy[places[row]]
             if kind == LSTM:
-                _lstm_step_backward(z, cs[before, b], cs[after, b], dy[t, b], dh[b], dc[b], d)
+                _lstm_step_backward(z, cs[row], cs[after], arriving, dh[b], dc[b], d)
             elif kind == GRU:
-                _gru_step_backward(z, hs[before, b], cs[after, b], dy[t, b], dh[b], d, dx[t, b])
-                rows.add(d, totals[len(totals) - 1])
+                _gru_step_backward(z, hs[row], cs[row], arriving, dh[b], d, dx[row])
+                rows.add_up(dz[row : row + 1], totals[len(totals) - 1])
             else:
-                _rnn_step_backward(kind == RELU, hs[after, b], dy[t, b], dh[b], d)
-            rows.add(dx[t, b], totals[index[t, b] if len(totals) > 2 else 0])
-            if not len(panels):
+                _rnn_step_backward(kind == RELU, hs[after], arriving, dh[b], d)
+            rows.add_up(dx[row : row + 1], totals[index[row] if len(totals) > 2 else 0])
+            if not together:
                 products.add_vecmat(d, weight, dh[b])
-        if len(panels):
-            products.multiply(dz[t, first:last], panels, dh[first:last], products.ADD)
+        if together:
+            products.multiply(dz[start + first : start + end], panels, dh[first:end], products.ADD)

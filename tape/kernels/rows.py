@@ -79,8 +79,22 @@ def scatter_add(values: Array, ids: Array, table: Array) -> None:
     table[used] += sums
 
 
+def _is_ids(part: Any) -> bool:
+    return isinstance(part, np.ndarray) and part.dtype.kind in "iu"
+
+
 def add_at(x: Array, key: Any, values: Array) -> None:
     """`np.add.at` for values of the shape of x[key], in float64 if it may pick an entry often."""
+    ids = key if isinstance(key, tuple) else (key,)
+    if x.flags.carray and x.dtype.kind == "f" and values.size and ids and all(map(_is_ids, ids)):
+        leading = x.shape[: len(ids)]  # whole rows are picked
+        rows = np.ravel(
+            np.arange(math.prod(leading)).reshape(leading)[key] if len(ids) > 1 else key
+        )
+        if all_below(rows := rows.astype(np.intp), math.prod(leading)):
+            values = np.ascontiguousarray(values, x.dtype).reshape(len(rows), -1)
+            scatter_add(values, rows, x.reshape(-1, values.shape[1]))
+            return
     picks = math.prod(map(np.size, key)) if isinstance(key, tuple) else np.size(key)
     if picks <= LONG or x.dtype != np.float32:
         np.add.at(x, key, values)

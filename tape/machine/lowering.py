@@ -302,6 +302,8 @@ class Lowering:
         a, b = node.inputs
         if len(node.shape) != 2 or node.dtype not in _FLOATS or 0 in a.shape + b.shape:
             return None
+        if a.shape[1] > blas.LONG:
+            return None
         (m, k), n, y, right = a.shape, b.shape[1], self._target(node), self.views[b]
         if n == 1 and m > 1:
             self._emit(products.matvec, self.dense(a), self.dense(b).dense(k), y.dense(m))
@@ -322,16 +324,15 @@ class Lowering:
         return y
 
     def _plus_product(self, node: Node) -> View | None:
-        """A large one is left to BLAS, and to our threads."""
+        """A large one is left to our threads."""
         _, a, b = node.inputs
         (m, k), n, left = a.shape, b.shape[1], self.views[a].T
-        if not (
-            left.is_dense and 0 < m * k <= blas.CACHED and 0 < m * k * n < threads.WORTH_SPLITTING
-        ):
+        if not (left.is_dense and k <= blas.LONG and 0 < m * k * n < threads.WORTH_SPLITTING):
             return None
         y = self._writable(node, 0)
         factors = left.dense(k, m), self.dense(b)
-        self._emit(products.add_outer_products, *factors, _panels(k, n, node), y.dense(m, n))
+        scratch = [View.new(x, y.dtype) for x in products.outer_products_scratch(k, n, y.dtype)]
+        self._emit(products.add_outer_products, *factors, *scratch, y.dense(m, n), 0, m)
         return y
 
     # Others' kernels, and Python

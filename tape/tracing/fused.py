@@ -95,6 +95,8 @@ def matvec(matrix: Any, x: Any) -> Array:
     """matrix @ x, with the least overhead. The caller has checked the sizes."""
     if type(matrix) is not ndarray or type(x) is not ndarray:
         return x @ matrix.T  # type: ignore[no-any-return]
+    if len(x) > blas.LONG:
+        return product(x[None], matrix.T)[0]  # type: ignore[no-any-return]
     y = np.empty(len(matrix), matrix.dtype)
     products.matvec(np.ascontiguousarray(matrix), x.ravel(), y)
     return y
@@ -104,6 +106,8 @@ def vecmat(x: Any, matrix: Any) -> Array:
     """x @ matrix, likewise."""
     if type(matrix) is not ndarray or type(x) is not ndarray or x.size != len(matrix):
         return x @ matrix  # type: ignore[no-any-return]
+    if len(x) > blas.LONG:
+        return product(x[None], matrix)[0]  # type: ignore[no-any-return]
     y = np.empty(matrix.shape[1], matrix.dtype)
     products.vecmat(x.ravel(), np.ascontiguousarray(matrix), y)
     return y

@@ -59,7 +59,6 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("case", PRODUCTS.values(), ids=PRODUCTS)
-@pytest.mark.xfail(reason="the kernels of products and recurrent layers add up in float32")
 def test_a_long_product_does_not_drift(case):
     def results(dtype):
         g, xs = Graph(), [Tensor(np.full(shape, 0.1, "f"), dtype=dtype) for shape in case[1:]]
