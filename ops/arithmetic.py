@@ -1,6 +1,7 @@
 """Arithmetic, entry by entry, with NumPy's broadcasting."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def add(g: Tape, a: Operand, b: Operand) -> Tensor:
         accumulate(a, dy)
         accumulate(b, dy)
 
-    return g.record("add", broadcast("add", np.add, a, b), (a, b), backward)
+    return g.record("add", broadcast("add", operator.add, a, b), (a, b), backward)
 
 
 @op
@@ -41,7 +42,7 @@ def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
         accumulate(a, dy)
         accumulate(b, -dy)
 
-    return g.record("sub", broadcast("sub", np.subtract, a, b), (a, b), backward)
+    return g.record("sub", broadcast("sub", operator.sub, a, b), (a, b), backward)
 
 
 @op
@@ -59,7 +60,7 @@ def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
         if b.requires_grad:
             accumulate(b, a.data * dy, fresh=True)
 
-    return g.record("mul", broadcast("mul", np.multiply, a, b), (a, b), backward)
+    return g.record("mul", broadcast("mul", operator.mul, a, b), (a, b), backward)
 
 
 @op

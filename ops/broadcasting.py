@@ -1,6 +1,6 @@
 """Broadcasting, forward and backward. A value that was used many times gets the sum of its dy."""
 
-import numpy as np
+from collections.abc import Callable
 
 from tape import tracing
 from tape.core import Tensor
@@ -8,10 +8,10 @@ from tape.kernels import Array
 from tape.ops import checks
 
 
-def broadcast(op: str, function: np.ufunc, a: Tensor, b: Tensor) -> Array:
+def broadcast(op: str, function: Callable[[Array, Array], Array], a: Tensor, b: Tensor) -> Array:
     """function(a, b) on the values, with an error that names `op` if the shapes do not fit."""
     try:
-        return function(a.data, b.data)  # type: ignore[no-any-return]
+        return function(a.data, b.data)
     except ValueError:
         checks.common_shape(op, a.shape, b.shape)
         raise

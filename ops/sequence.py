@@ -71,6 +71,7 @@ class Run:
         (width, H), N, B = weight_hh.shape, len(places), len(lengths)
         weight = self._weight = weight_hh.astype(x.dtype, "C", copy=False)
         self._kind, self._table_rows = kind, 0 if index is None else len(x)
+        self._has_spare_rows = tracing.is_traced(lengths)
         hs = self._scratch(N + B, H)
         cs = self._scratch(N + B, H) if kind >= recurrent.GRU else hs
         saved = self._saved = self._scratch(N, width), hs, cs
@@ -131,8 +132,8 @@ class Run:
         return state if order is None else state[np.argsort(order)]
 
     def _panels(self, transposed: bool) -> Array:
-        weight, (_, lengths, places, _) = self._weight, self._layout
-        if len(lengths) == 1 or len(places) < _WORTH_PACKING:
+        weight, places = self._weight, self._layout.places
+        if len(places) < _WORTH_PACKING:
             return np.empty((0, 0, 0), weight.dtype)
         k, n = weight.shape[::-1] if transposed else weight.shape
         panels = self._scratch(*products.panels_shape(k, n, weight.dtype))
@@ -141,7 +142,7 @@ class Run:
 
     def _scratch(self, *shape: int) -> Array:
         array = tracing.empty(shape, self._weight, True)
-        if tracing.is_traced(self._layout.lengths):  # spare rows must add nothing to a gradient
+        if self._has_spare_rows:  # spare rows must add nothing to a gradient
             array.fill(0)
         return array
 

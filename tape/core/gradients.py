@@ -53,12 +53,13 @@ def current(x: Tensor) -> Array:
     """The whole gradient. Users may replace `.data`, and it follows to a new dtype or shape."""
     grad, data = x._grad, x.data
     fits = grad is not None and grad.dtype is data.dtype and grad.shape == data.shape
-    if fits and grad.flags.carray and x not in pending:
+    fits = fits and grad.flags.carray
+    if fits and x not in pending:
         return grad  # type: ignore[no-any-return]
     with lock:
         if x._grad is None or x._grad.shape != data.shape:
             x._grad = np.zeros(data.shape, data.dtype)
-        else:  # it may have come read-only, from another process
+        elif not fits:  # it may have come read-only, from another process
             x._grad = np.require(x._grad, data.dtype, ["C", "A", "W", "E"])
         if factors := pending.pop(x, None):
             add_products(x._grad, factors)
@@ -129,14 +130,16 @@ def add_product(x: Tensor, left: Array, right: Array) -> None:
 
 def add_products(grad: Array, factors: list[tuple[Array, Array]]) -> None:
     """Add all the products to `grad` as one."""
-    if grad.size:
-        left, right = (
-            (side[0] if len(side) == 1 else np.concatenate(side, None)).astype(
-                grad.dtype, copy=False
-            )
-            for side in zip(*factors, strict=True)
-        )
-        tracing.add_product(left.reshape(-1, len(grad)).T, right.reshape(-1, grad.shape[1]), grad)
+    if not grad.size:
+        return
+    left, right = factors[0]
+    if len(factors) > 1 or left.ndim == 1:
+        lefts, rights = zip(*factors, strict=True)
+        left = np.concatenate(lefts, None).reshape(-1, len(grad))
+        right = np.concatenate(rights, None).reshape(-1, grad.shape[1])
+    if left.dtype is not grad.dtype or right.dtype is not grad.dtype:
+        left, right = left.astype(grad.dtype), right.astype(grad.dtype)
+    tracing.add_product(left.T, right, grad)
 
 
 def settle_all() -> None:

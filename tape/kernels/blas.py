@@ -40,9 +40,9 @@ def _in_parts(function: Callable[..., Array], a: Array, b: Array, out: Array | N
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """a @ b for matrices of one dtype and any strides. `out` must be C-contiguous."""
-    if _is_long(a):
-        return _in_parts(product, a, b, out)
     (m, k), n = a.shape, b.shape[1]
+    if k > LONG and _is_long(a):
+        return _in_parts(product, a, b, out)
     y = np.empty((m, n), a.dtype) if out is None else out
     by_rows = m == 1 or (m <= _FEW_ROWS and m * n * k >= _UNTHREADED)
     if by_rows and b.flags.f_contiguous:
@@ -55,13 +55,12 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
         product(b.T, a.T, y.reshape(1, m))
     elif m * n * k < _UNTHREADED:
         np.matmul(a, b, out=y)
-    elif (
-        (m * n * k < threads.WORTH_SPLITTING or _is_small_weight(b))
-        and a.flags.c_contiguous
-        and b.flags.forc
-    ):
+    elif m * n * k < threads.WORTH_SPLITTING and a.flags.c_contiguous and b.flags.forc:
         transposed = b.flags.f_contiguous
-        panels = products.packed(b.T if transposed else b, transposed)
+        panels = workspace.empty(products.panels_shape(k, n, a.dtype), a.dtype)
+        products.pack_and_multiply(a, b.T if transposed else b, transposed, panels, y)
+    elif _is_small_weight(b) and a.flags.c_contiguous and b.flags.forc:
+        panels = products.packed(b.T if b.flags.f_contiguous else b, b.flags.f_contiguous)
         threads.split(
             lambda i, j: products.multiply(a[i:j], panels, y[i:j], products.ASSIGN), m, m * n * k
         )
@@ -81,15 +80,18 @@ def on_one_thread(a: Array, b: Array, out: Array | None = None) -> Array:
 def add_product(a: Array, b: Array, out: Array) -> None:
     """out += a @ b. This is how a weight gets its gradient, and so `a` is usually a transpose."""
     (m, k), n = a.shape, b.shape[1]
-    if not (a.flags.f_contiguous and m * k * n) or _is_long(a) or out.size > 4 * _CACHED:
+    if not (a.flags.f_contiguous and m * k * n) or k > LONG or out.size > 4 * _CACHED:
         out += product(a, b, workspace.empty(out.shape, out.dtype))
         return
     left, right = a.T, np.ascontiguousarray(b)
 
-    def add(first: int, last: int) -> None:
-        scratch = [
-            workspace.empty(x, a.dtype) for x in products.outer_products_scratch(k, n, a.dtype)
-        ]
-        products.add_outer_products(left, right, *scratch, out, first, last)
+    shapes = products.outer_products_scratch(k, n, a.dtype)
 
-    threads.split(add, m, m * n * k, least=16)
+    def add(first: int, last: int) -> None:
+        lefts, rights = workspace.empty(shapes[0], a.dtype), workspace.empty(shapes[1], a.dtype)
+        products.add_outer_products(left, right, lefts, rights, out, first, last)
+
+    if m * n * k < threads.WORTH_SPLITTING:
+        add(0, m)
+    else:
+        threads.split(add, m, m * n * k, least=16)

@@ -4,6 +4,7 @@ BLAS repacks its right-hand matrix at every call, which for the few rows of one 
 as much as the arithmetic. `pack` does that once, and `multiply` can then be called many times.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ ASSIGN, ADD = np.False_, np.True_
 # Elsewhere a vector is several registers, and one is as wide as fits.
 _HEIGHT = 6
 _6X4, _6X2, _6X1 = (tile(_HEIGHT, width) for width in (4, 2, 1))
+_1X4, _1X1 = tile(1, 4), tile(1, 1)
 _5X4, _5X1, _4X4, _4X1 = tile(5, 4), tile(5, 1), tile(4, 4), tile(4, 1)
 # A block takes so much of the inner axis, and so many rows of the left side. One panel then stays in
 # the first-level cache. Four do not, and then it is best to go deeper: with AVX-512 the second-level
@@ -100,6 +102,7 @@ def vecmat(x: Array, matrix: Array, y: Array) -> None:
     add_vecmat(x, matrix, y)
 
 
+@functools.lru_cache(256)
 def panels_shape(k: int, n: int, dtype: np.dtype[np.floating]) -> tuple[int, int, int]:
     """The shape of a packed (k, n) matrix: panels of k rows, each one vector wide."""
     width = BYTES // dtype.itemsize
@@ -151,9 +154,10 @@ def _block(a: Array, left: Any, panels: Array, start: int, depth: int, c: Array,
     """
     (at, down, across, leap, group), (i, count, adding) = left, rows
     panel, gap = 0, panels.shape[1] * lanes(a)
+    has_lone_row = count % group == 1
     while panel < len(panels):
         width = min(len(panels) - panel, 4 if fits_one_register() else 1)
-        width -= width == 3
+        width = width if width == 4 else 2 if width > 1 and not has_lone_row else 1
         first, turn = panel * gap + start * lanes(a), 0
         # While these panels are in use, the first few tiles each fetch one of those that come next.
         following = first + width * gap
@@ -176,7 +180,11 @@ def _block(a: Array, left: Any, panels: Array, start: int, depth: int, c: Array,
 def _tile(
     height: int, width: int, a: Array, x: Any, panels: Array, y: Any, c: Array, z: Any
 ) -> None:
-    if fits_one_register() and width == 4:
+    if height == 1 and width == 4:
+        _1X4(a, x, panels, y, c, z)
+    elif height == 1:
+        _1X1(a, x, panels, y, c, z)
+    elif fits_one_register() and width == 4:
         if height == 6:
             _6X4(a, x, panels, y, c, z)
         elif height == 5:
@@ -205,6 +213,12 @@ def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
             _block(a, left, panels, start, min(depth, k - start), c, rows)
 
 
+@kernel
+def pack_and_multiply(a: Array, b: Array, transposed: bool, panels: Array, c: Array) -> None:
+    pack(b, transposed, panels)
+    multiply(a, panels, c, ASSIGN)
+
+
 @inlined
 def _depth(size: int) -> int:
     """Of equal blocks along an inner axis of this size."""
@@ -213,6 +227,7 @@ def _depth(size: int) -> int:
     return (size + parts - 1) // parts
 
 
+@functools.lru_cache(256)
 def outer_products_scratch(k: int, n: int, dtype: np.dtype[np.floating]) -> list[tuple[int, ...]]:
     """The shapes of the two arrays that `add_outer_products` packs into."""
     return [panels_shape(min(k, _DEEPER), columns, dtype) for columns in (_ROWS, n)]

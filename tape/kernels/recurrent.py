@@ -139,13 +139,13 @@ def forward(
     """Run examples first..last. `panels` is W_hhᵀ packed, or empty to use `weight` row by row."""
     for step in range(lengths[first]):
         start, end = starts[step], _running(lengths, step, first, last)
-        if together := len(panels) > 0 and end - first > 1:
+        if len(panels):
             part = slice(start + first, start + end)
             products.multiply(hs[part], panels, gates[part], products.ASSIGN)
         for b in range(first, end):
             row, after = start + b, _next_row(starts, lengths, gates, step, b)
             x, z, h = inputs[index[row]], gates[row], hs[after]
-            if not together:
+            if not len(panels):
                 products.matvec(weight, hs[row], z)
             if kind == LSTM:
                 _lstm_step(x, bias, z, cs[row], h, cs[after])
@@ -170,7 +170,6 @@ def backward(
     """
     for step in range(lengths[first] - 1, -1, -1):
         start, end = starts[step], _running(lengths, step, first, last)
-        together = len(panels) > 0 and end - first > 1
         for b in range(first, end):
             row, after = start + b, _next_row(starts, lengths, gates, step, b)
             z, d, arriving = gates[row], dz[row], dy[places[row]]
@@ -182,7 +181,7 @@ def backward(
             else:
                 _rnn_step_backward(kind == RELU, hs[after], arriving, dh[b], d)
             rows.add_up(dx[row : row + 1], totals[index[row] if len(totals) > 2 else 0])
-            if not together:
+            if not len(panels):
                 products.add_vecmat(d, weight, dh[b])
-        if together:
+        if len(panels):
             products.multiply(dz[start + first : start + end], panels, dh[first:end], products.ADD)

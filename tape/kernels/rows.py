@@ -85,7 +85,7 @@ def _is_ids(part: Any) -> bool:
 
 def add_at(x: Array, key: Any, values: Array) -> None:
     """`np.add.at` for values of the shape of x[key], in float64 if it may pick an entry often."""
-    ids = key if isinstance(key, tuple) else (key,)
+    ids = key if type(key) is tuple else (key,)
     if x.flags.carray and x.dtype.kind == "f" and values.size and ids and all(map(_is_ids, ids)):
         leading = x.shape[: len(ids)]  # whole rows are picked
         rows = np.ravel(

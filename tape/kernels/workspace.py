@@ -9,9 +9,9 @@ import contextlib
 import math
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from tape.kernels import Array
 
@@ -28,9 +28,9 @@ np.empty(1 << 24, np.uint8)
 _idle: deque[Array] = deque(maxlen=64)
 
 
-def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised array. A large one starts on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * dtype.itemsize
     if size < _SMALL:
         return np.empty(shape, dtype)
     block = _take(size)

@@ -17,6 +17,8 @@ from tape.kernels.jit import inlined
 from tape.tracing import primitives
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
 
+_empty, _contiguous = np.empty, np.ascontiguousarray  # a look-up in `np` is slow
+
 
 def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]:
     """A function of float arrays and numbers that runs as one loop. The first gives the dtype."""
@@ -24,7 +26,7 @@ def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]
 
     def function(x: Any, other: Any = None, *rest: Any) -> Array:
         if type(x) is ndarray:
-            y = np.empty(x.shape, x.dtype)
+            y = _empty(x.shape, x.dtype)
             if other is None:
                 (loops.get(1) or loop(1))(y.ravel(), x.ravel())
                 return y
@@ -97,8 +99,8 @@ def matvec(matrix: Any, x: Any) -> Array:
         return x @ matrix.T  # type: ignore[no-any-return]
     if len(x) > blas.LONG:
         return product(x[None], matrix.T)[0]  # type: ignore[no-any-return]
-    y = np.empty(len(matrix), matrix.dtype)
-    products.matvec(np.ascontiguousarray(matrix), x.ravel(), y)
+    y = _empty(len(matrix), matrix.dtype)
+    products.matvec(_contiguous(matrix), _contiguous(x), y)
     return y
 
 
@@ -108,8 +110,8 @@ def vecmat(x: Any, matrix: Any) -> Array:
         return x @ matrix  # type: ignore[no-any-return]
     if len(x) > blas.LONG:
         return product(x[None], matrix)[0]  # type: ignore[no-any-return]
-    y = np.empty(matrix.shape[1], matrix.dtype)
-    products.vecmat(x.ravel(), np.ascontiguousarray(matrix), y)
+    y = _empty(matrix.shape[1], matrix.dtype)
+    products.vecmat(x.ravel(), _contiguous(matrix), y)
     return y
 
 
@@ -119,8 +121,8 @@ plus_product.twin = lambda y, a, b: y + product(a, b)
 
 def add_product(a: Any, b: Any, out: Any) -> None:
     """out += a @ b, for matrices."""
-    if isinstance(out, Symbol):
-        out[...] = plus_product(out, a, b)  # type: ignore[index]
+    if type(out) is not ndarray:
+        out[...] = plus_product(out, a, b)
     else:
         blas.add_product(a, b, out)
 
@@ -153,6 +155,8 @@ in_range = Primitive("in_range", _in_range, lambda x, **_: (x.shape, x.dtype), e
 
 def checked_ids(ids: Any, count: int, refuse: Callable[[int], NoReturn]) -> Array:
     """The ids, if all are in range(count). Otherwise `refuse` gets the first that is not."""
+    if type(ids) is ndarray:
+        return _in_range(ids, count, refuse)
     return in_range(ids, count=count, refuse=refuse)  # type: ignore[no-any-return]
 
 
@@ -208,9 +212,9 @@ unset = Primitive("unset", np.empty, lambda shape, dtype: (shape, dtype))
 
 def empty(shape: Shape, like: Any, scratch: bool = False) -> Array:
     """An array for a kernel to fill, of the dtype and trace of `like`. No user sees `scratch`."""
-    if type(like) is not ndarray:
+    if type(like) is not ndarray and isinstance(like, Symbol):
         return like.trace.apply(unset, (), {"shape": shape, "dtype": like.dtype})  # type: ignore[no-any-return]
-    return workspace.empty(shape, like.dtype) if scratch else np.empty(shape, like.dtype)
+    return workspace.empty(shape, like.dtype) if scratch else _empty(shape, like.dtype)
 
 
 def _run_kernel(*arrays: Array, function: Any, arguments: Any, written: Any) -> list[Array]:
