@@ -68,14 +68,20 @@ def test_pytorch_has_the_same_losses(name):
     assert first_losses(with_tape, w, ways("tape", w)[0]) == pytest.approx(expected, rel=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["mlstm-32", "nested-1", "norm-32", "slstm-1"])
-def test_jax_has_the_same_losses_on_each_cell(name):
-    pytest.importorskip("jax")
-    w = TINY[f"cells-{name}"]
+@pytest.fixture(scope="module")
+def jax_worker():
+    if not find_spec("jax"):
+        pytest.skip("JAX is not installed")
     with Process("JAX", 1) as process:  # apart, since JAX's threads make later forks unsafe
         process.ask("load", "jax")
-        process.build(w, "scan, table")
-        expected = process.ask("check")["losses"]
+        yield process
+
+
+@pytest.mark.parametrize("name", ["mlstm-32", "nested-1", "norm-32", "slstm-1"])
+def test_jax_has_the_same_losses_on_each_cell(jax_worker, name):
+    w = TINY[f"cells-{name}"]
+    jax_worker.build(w, "scan, table")
+    expected = jax_worker.ask("check")["losses"]
     assert first_losses(with_tape, w, "Recurrent") == pytest.approx(expected, rel=TOLERANCE)
 
 
