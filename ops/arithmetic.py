@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,15 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
-from tape.ops.broadcasting import accumulate, broadcast
+
+
+def _broadcast(name: str, function: Callable[[Array, Array], Array], a: Tensor, b: Tensor) -> Array:
+    """function(a, b) on the values, with an error that names the op if the shapes do not fit."""
+    try:
+        return function(a.data, b.data)
+    except ValueError:
+        checks.common_shape(name, a.shape, b.shape)
+        raise
 
 
 @op
@@ -23,10 +32,10 @@ def add(g: Tape, a: Operand, b: Operand) -> Tensor:
     a, b = g.operands(a, b)
 
     def backward(dy: Array) -> None:
-        accumulate(a, dy)
-        accumulate(b, dy)
+        a.accumulate(dy, broadcast=True)
+        b.accumulate(dy, broadcast=True)
 
-    return g.record("add", broadcast("add", operator.add, a, b), (a, b), backward)
+    return g.record("add", _broadcast("add", operator.add, a, b), (a, b), backward)
 
 
 @op
@@ -39,10 +48,10 @@ def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
     a, b = g.operands(a, b)
 
     def backward(dy: Array) -> None:
-        accumulate(a, dy)
-        accumulate(b, -dy)
+        a.accumulate(dy, broadcast=True)
+        b.accumulate(-dy, broadcast=True)
 
-    return g.record("sub", broadcast("sub", operator.sub, a, b), (a, b), backward)
+    return g.record("sub", _broadcast("sub", operator.sub, a, b), (a, b), backward)
 
 
 @op
@@ -56,11 +65,11 @@ def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            accumulate(a, b.data * dy, fresh=True)
+            a.accumulate(b.data * dy, fresh=True, broadcast=True)
         if b.requires_grad:
-            accumulate(b, a.data * dy, fresh=True)
+            b.accumulate(a.data * dy, fresh=True, broadcast=True)
 
-    return g.record("mul", broadcast("mul", operator.mul, a, b), (a, b), backward)
+    return g.record("mul", _broadcast("mul", operator.mul, a, b), (a, b), backward)
 
 
 @op
@@ -71,13 +80,13 @@ def div(g: Tape, a: Operand, b: Operand) -> Tensor:
     [0.5, 1.5]
     """
     a, b = g.operands(a, b)
-    y = broadcast("div", np.divide, a, b)
+    y = _broadcast("div", np.divide, a, b)
 
     def backward(dy: Array) -> None:
         share = dy / b.data
-        accumulate(a, share)
+        a.accumulate(share, broadcast=True)
         if b.requires_grad:
-            accumulate(b, -y * share)
+            b.accumulate(-y * share, broadcast=True)
 
     return g.record("div", y, (a, b), backward)
 
@@ -105,14 +114,14 @@ def power(g: Tape, a: Operand, b: Operand) -> Tensor:
     [4.0, 9.0]
     """
     a, b = g.operands(a, b)
-    y = broadcast("power", np.power, a, b)
+    y = _broadcast("power", np.power, a, b)
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
             flat = (b.data == 0) & ~(np.abs(a.data) >= np.finfo(a.dtype).tiny)  # not 0·inf
-            accumulate(a, b.data * a.data ** np.where(flat, 0, b.data - 1) * dy)
+            a.accumulate(b.data * a.data ** np.where(flat, 0, b.data - 1) * dy, broadcast=True)
         if b.requires_grad:
-            accumulate(b, y * np.log(np.where(a.data == 0, 1, a.data)) * dy)
+            b.accumulate(y * np.log(np.where(a.data == 0, 1, a.data)) * dy, broadcast=True)
 
     return g.record("power", y, (a, b), backward)
 
@@ -192,9 +201,9 @@ def xlogy(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            accumulate(a, logarithm * dy)
+            a.accumulate(logarithm * dy, broadcast=True)
         if b.requires_grad:
-            accumulate(b, a.data / safe * dy)
+            b.accumulate(a.data / safe * dy, broadcast=True)
 
     return g.record("xlogy", a.data * logarithm, (a, b), backward)
 
@@ -280,9 +289,9 @@ def _choose(g: Tape, op: str, first: Array, a: Tensor, b: Tensor) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            accumulate(a, np.where(first, dy, 0))
+            a.accumulate(np.where(first, dy, 0), broadcast=True)
         if b.requires_grad:
-            accumulate(b, np.where(first, 0, dy))
+            b.accumulate(np.where(first, 0, dy), broadcast=True)
 
     return g.record(op, np.where(first, a.data, b.data), (a, b), backward)
 
@@ -311,7 +320,7 @@ def maximum(g: Tape, a: Operand, b: Operand) -> Tensor:
     [2.0, 5.0]
     """
     a, b = g.operands(a, b)
-    first = broadcast("maximum", np.greater_equal, a, b) | np.isnan(a.data)
+    first = _broadcast("maximum", np.greater_equal, a, b) | np.isnan(a.data)
     return _choose(g, "maximum", first, a, b)
 
 
@@ -323,7 +332,7 @@ def minimum(g: Tape, a: Operand, b: Operand) -> Tensor:
     [1.0, 2.0]
     """
     a, b = g.operands(a, b)
-    first = broadcast("minimum", np.less_equal, a, b) | np.isnan(a.data)
+    first = _broadcast("minimum", np.less_equal, a, b) | np.isnan(a.data)
     return _choose(g, "minimum", first, a, b)
 
 
@@ -344,7 +353,7 @@ def clip(g: Tape, x: Operand, low: Operand | None = None, high: Operand | None =
     def backward(dy: Array) -> None:
         for source, chosen in ((x, ~(below | above)), (floor, below), (ceiling, above)):
             if source.requires_grad:
-                accumulate(source, np.where(chosen, dy, 0))
+                source.accumulate(np.where(chosen, dy, 0), broadcast=True)
 
     y = np.clip(x.data, floor.data, ceiling.data)
     return g.record("clip", y, (x, floor, ceiling), backward)

@@ -16,6 +16,7 @@ from tape.core import Operand, Tape, Tensor, arrays
 from tape.kernels import Array
 
 _ONE_ID = (int, np.int64, np.int32)
+_NUMBERS = {float, *_ONE_ID}
 
 
 def check_values(g: Tape, rule: Any, *values: Any) -> None:
@@ -44,8 +45,10 @@ def warn(message: str) -> None:
 
 def shape_of(x: Any) -> tuple[int, ...]:
     """As `np.shape`, without looking at a value: `tape.compile` records lists of traced numbers."""
-    if type(x) in (int, float):
+    if type(x) in _NUMBERS:
         return ()
+    if type(x) is np.ndarray or isinstance(x, Tensor):
+        return x.shape
     if not isinstance(x, (list, tuple)) or not x:
         return np.shape(x)
     if len(shapes := set(map(shape_of, x))) > 1:

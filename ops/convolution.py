@@ -6,7 +6,6 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
-from tape.ops.broadcasting import accumulate
 
 
 @op
@@ -54,7 +53,7 @@ def conv1d(
         if weight.requires_grad:
             weight.accumulate(tracing.product(drows.T, rows).reshape(weight.shape))
         if biases:
-            accumulate(biases[0], dy)
+            biases[0].accumulate(dy, broadcast=True)
 
     return g.record("conv1d", y + biases[0].data if biases else y, inputs, backward)
 

@@ -8,7 +8,6 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
-from tape.ops.broadcasting import accumulate
 
 
 @op
@@ -33,12 +32,12 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
         dy = dy.reshape(y.shape)
         if a.requires_grad:
             da = tracing.product(dy, right.swapaxes(-1, -2))
-            accumulate(a, da.reshape(a.shape) if right.ndim == 2 else da, fresh=True)
+            a.accumulate(da.reshape(a.shape) if right.ndim == 2 else da, fresh=True, broadcast=True)
         if b.ndim == 2:
             b.accumulate_product(left, dy)
         elif b.requires_grad:
             db = tracing.product(left.swapaxes(-1, -2), dy)
-            accumulate(b, db[:, 0] if b.ndim == 1 else db)
+            b.accumulate(db[:, 0] if b.ndim == 1 else db, broadcast=True)
 
     if right.ndim == 2:
         return g.record("matmul", y.reshape(a.shape[:-1] + b.shape[1:]), (a, b), backward)
@@ -62,7 +61,7 @@ def _matvec(
     def backward(dy: Array) -> None:
         matrix.accumulate_product(dy, vector)
         if x.requires_grad:
-            x.accumulate(tracing.vecmat(dy, weights), fresh=True)
+            tracing.add_vecmat(dy, weights, x.grad_buffer())
         if bias is not None:
             bias.accumulate(dy)
 
@@ -114,7 +113,7 @@ def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) ->
             x.accumulate(tracing.product(drows, weights).reshape(shape), fresh=True)
         weight.accumulate_product(drows, rows)
         if biases:
-            accumulate(biases[0], dy)
+            biases[0].accumulate(dy, broadcast=True)
 
     return g.record("linear", y.reshape(*shape[:-1], len(weights)), inputs, backward)
 

@@ -15,7 +15,7 @@ from tape import tracing
 from tape.kernels import Array, products, recurrent, threads
 
 _ROWS_PER_THREAD = 4  # fewer would not fill a register tile
-_WORTH_PACKING = 16  # rows over the whole sequence
+_WORTH_PACKING = 16  # rows over the whole sequence; a single example gains less from it
 
 
 class Layout(NamedTuple):
@@ -114,7 +114,7 @@ class Run:
         totals = parts.pop(0)
         for first in sorted(parts):  # in a fixed order, so that rounding repeats
             totals += parts[first]
-        dbias = totals[:-1].sum(0) if self._table_rows else totals[0]
+        dbias = (totals[:-1].sum(0) if self._table_rows else totals[0]).astype(dtype)
         return Gradients(
             projected=totals[:-1].astype(dtype) if self._table_rows else dx,
             weight_hh=(dz, hs[:N]),
@@ -133,7 +133,7 @@ class Run:
 
     def _panels(self, transposed: bool) -> Array:
         weight, places = self._weight, self._layout.places
-        if len(places) < _WORTH_PACKING:
+        if len(places) < _WORTH_PACKING * (1 if len(self._layout.lengths) > 1 else 4):
             return np.empty((0, 0, 0), weight.dtype)
         k, n = weight.shape[::-1] if transposed else weight.shape
         panels = self._scratch(*products.panels_shape(k, n, weight.dtype))

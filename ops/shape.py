@@ -11,7 +11,6 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
-from tape.ops.broadcasting import accumulate
 
 Shape = int | Sequence[int]
 
@@ -68,7 +67,7 @@ def broadcast_to(g: Tape, x: Operand, shape: Shape) -> Tensor:
         raise type(error)(f"broadcast_to: cannot stretch shape {x.shape} to {shape}") from None
 
     def backward(dy: Array) -> None:
-        accumulate(x, dy)
+        x.accumulate(dy, broadcast=True)
 
     return g.record("broadcast_to", y, (x,), backward)
 
@@ -204,6 +203,6 @@ def put(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
         suppliers[key] = sources
         x.accumulate(np.where(suppliers < 0, dy, 0))
         if values.requires_grad:
-            accumulate(values, np.where(suppliers[key] == sources, dy[key], 0))
+            values.accumulate(np.where(suppliers[key] == sources, dy[key], 0), broadcast=True)
 
     return g.record("put", y, (x, values), backward)

@@ -75,14 +75,14 @@ class SparseTensor(Tensor):
             self._shape if self._pieces else (self.data if self._grad is None else self._grad).shape
         )
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
+    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it."""
         if not self.requires_grad:
             return
         data = self.data
         if self._grad is not None or not _picks_rows(at, len(data)):
             _ = self.grad  # the pieces come first, so that sums are made in one order
-            super().accumulate(dx, at)
+            super().accumulate(dx, at, fresh, broadcast)
             return
         ids = np.array(at, np.intp)
         shape = ids.shape + data.shape[1:]

@@ -52,6 +52,16 @@ def result(value: Any) -> Array:
     return np.asarray(value) if isinstance(value, np.floating) else floats(value)
 
 
+def summed_to(dx: Any, shape: tuple[int, ...]) -> Any:
+    """`dx`, summed over the axes along which a value of this shape was broadcast."""
+    new = dx.ndim - len(shape)
+    if dx.shape == shape or new < 0:
+        return dx
+    stretched = [new + axis for axis, size in enumerate(shape) if size == 1 != dx.shape[new + axis]]
+    sums = tracing.total(dx, (*range(new), *stretched))
+    return sums.reshape(sums.shape[new:]).astype(dx.dtype)
+
+
 def gradient_for(dx: ArrayLike, shape: tuple[int, ...], caller: str) -> Array:
     """`dx` as a plain array, which must have exactly this shape."""
     return np.asarray(fitting(dx, shape, caller))

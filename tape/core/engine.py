@@ -67,11 +67,13 @@ class Tensor(Operators):
         if value is None:
             self.zero_grad()
         else:
-            gradients.receiving(self)[...] = arrays.gradient_for(value, self.shape, "grad")
+            self.grad[...] = arrays.gradient_for(value, self.shape, "grad")
+            self._reached = True
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
+    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it.
 
+        With `broadcast`, `dx` is first summed over the axes along which this tensor was stretched.
         `fresh` promises that nobody else holds `dx`, which may then be kept in place of a copy.
         """
         if not self.requires_grad:
@@ -81,6 +83,7 @@ class Tensor(Operators):
             return
         data, grad = self.data, self._grad
         if type(dx) is not ndarray or dx.dtype is not data.dtype or dx.shape != data.shape:
+            dx = arrays.summed_to(dx, data.shape) if broadcast else dx
             dx = arrays.gradient_for(dx, data.shape, "accumulate").astype(data.dtype)
         if grad is None:
             self._grad = dx if fresh else dx.copy()
@@ -90,13 +93,8 @@ class Tensor(Operators):
             self.grad[...] += dx
         self._reached = True
 
-    def accumulate_product(self, left: Array, right: Array) -> None:
-        """Add leftᵀ @ right to a matrix's gradient, which for two vectors is their outer product.
-
-        The work may be put off until the backward pass ends, so leave both as they are.
-        """
-        if self.requires_grad:
-            gradients.add_product(self, left, right)
+    accumulate_product = gradients.add_product  # the gradient of a matrix in a product
+    grad_buffer = gradients.receiving  # the gradient, for a kernel to add to in place
 
     def zero_grad(self) -> None:
         """Clear the gradient."""

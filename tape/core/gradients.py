@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numpy import ndarray
+from numpy import ndarray, zeros
 from numpy.typing import ArrayLike
 
 from tape import tracing
@@ -67,10 +67,14 @@ def current(x: Tensor) -> Array:
 
 
 def receiving(x: Tensor, known: Array | None = None) -> Array:
-    """The gradient, for whoever is about to add to it. What it was last time needs no checks."""
-    grad: Array = known if known is not None and x._grad is known else x.grad
-    x._reached = True
-    return grad
+    """The array for a kernel to add a share to. What it was last time needs no checks."""
+    grad, data = x._grad, x.data
+    if grad is None:
+        grad = x.grad if x._reached else zeros(data.shape, data.dtype)
+    elif grad is not known and not (grad.dtype is data.dtype and grad.shape == data.shape and grad.flags.carray):
+        grad = x.grad
+    x._grad, x._reached = grad, True
+    return grad  # type: ignore[no-any-return]
 
 
 def clear(x: Tensor) -> None:
@@ -110,7 +114,12 @@ def add_at(x: Tensor, key: Any, dx: ArrayLike) -> None:
 
 
 def add_product(x: Tensor, left: Array, right: Array) -> None:
-    """Add leftᵀ @ right, later if that pays. A result's own closure will soon need its gradient."""
+    """Add leftᵀ @ right to a matrix's gradient, which for two vectors is their outer product.
+
+    The work may be put off until the backward pass ends, so leave both as they are.
+    """
+    if not x.requires_grad:
+        return
     if left.ndim == 1 == right.ndim:
         shape, is_small = (left.size, right.size), True
     else:
@@ -121,6 +130,7 @@ def add_product(x: Tensor, left: Array, right: Array) -> None:
             f"accumulate_product: factors of shapes {left.shape} and {right.shape} do not fit a "
             f"matrix of shape {x.shape}; they must be (rows, m) and (rows, n) for (m, n)"
         )
+    # A result's own closure will soon need its gradient.
     if is_small and x._origin is None and lock._is_owned():  # type: ignore[attr-defined]
         x._reached = True
         (pending.get(x) or pending.setdefault(x, [])).append((left, right))

@@ -1,6 +1,7 @@
 """The mark of an op, and the one way in which tools see what happens on a tape."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -38,14 +39,20 @@ def op(function: F) -> F:
     if not callable(function):
         raise TypeError(f"tape.op: takes a function of (g, ...), not {type(function).__name__}")
 
-    @functools.wraps(function)
-    def marked(g: Any, *args: Any, **kwargs: Any) -> Any:
-        if g.watcher is not None:
-            return g.watcher.call(function, g, args, kwargs)
-        if kwargs or not 0 < len(args) < 3:
+    def general(g: Any, *args: Any, **kwargs: Any) -> Any:
+        if g.watcher is None:
             return function(g, *args, **kwargs)
-        # Python makes these two calls much more quickly than the general one.
-        return function(g, args[0], args[1]) if len(args) == 2 else function(g, args[0])
+        return g.watcher.call(function, g, args, kwargs)
 
-    marked.is_op = True  # type: ignore[attr-defined]
-    return cast(F, marked)
+    def unary(g: Any, x: Any) -> Any:
+        return function(g, x) if g.watcher is None else general(g, x)
+
+    def binary(g: Any, a: Any, b: Any) -> Any:
+        return function(g, a, b) if g.watcher is None else general(g, a, b)
+
+    # Python calls a function more quickly if it has no *args, and if its code is its own.
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD else "" for p in parameters]
+    marked: Any = unary if names == ["g", "x"] else binary if names == ["g", "a", "b"] else general
+    marked.__code__, marked.is_op = marked.__code__.replace(), True
+    return cast(F, functools.wraps(function)(marked))

@@ -11,7 +11,7 @@ import numpy as np
 
 from tape.kernels import Array, workspace
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.tile import prefetch, tile
+from tape.kernels.tile import prefetch, tile, transpose_square
 from tape.kernels.vector import (
     BYTES,
     entry,
@@ -138,7 +138,11 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
     for panel in range(count):
         target, first = panels[panel], panel * width
         columns = min(width, len(matrix) - first)
-        for p in range(k):
+        whole = columns == width and k >= width
+        for p in range(0, k if whole else 0, width):  # the last square may overlap the one before
+            start = min(p, k - width)
+            transpose_square(matrix, first * k + start, k, target, start * width)
+        for p in range(0 if whole else k):
             if columns < width:
                 store(target, p * width, 0)
             for column in range(columns):

@@ -1,4 +1,4 @@
-"""The innermost step of a matrix product: a few rows by a few vectors, summed in registers."""
+"""The steps of a matrix product that must stay in registers: a tile of sums, and a transposition."""
 
 import functools
 from collections.abc import Callable
@@ -21,6 +21,13 @@ def _prefetch(builder: Any, pointer: Any) -> None:
     builder.call(function, [builder.bitcast(pointer, _BYTES), _I32(0), _I32(2), _I32(1)])
 
 
+def _entry(context: Any, builder: Any, array: Any, index: Any, span: int) -> Any:
+    if context.enable_boundscheck:
+        for entry in (index, builder.add(index, _WORD(span - 1))):
+            cgutils.do_boundscheck(context, builder, entry, array.nitems)
+    return builder.gep(array.data, [index])
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to fetch the entry at a flat index, which need not exist."""
@@ -33,6 +40,29 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(array, types.intp), emit
+
+
+@intrinsic
+def transpose_square(_: Any, source: Any, at: Any, down: Any, target: Any, to: Any) -> Any:
+    """Transpose a square that is one vector wide, from rows `down` apart into consecutive ones."""
+    vector = Vector(source.dtype)
+    n, half = vector.count, vector.count // 2
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def place(kind: Any, array: Any, first: Any, step: Any, row: int) -> Any:
+            index = builder.add(first, builder.mul(step, _WORD(row)))
+            pointer = _entry(context, builder, context.make_array(kind)(context, builder, array), index, n)
+            return builder.bitcast(pointer, context.get_value_type(vector).as_pointer())
+
+        rows = [builder.load(place(source, *args[:3], row), align=1) for row in range(n)]
+        zips = [ir.VectorType(_I32, n)([start + i // 2 + i % 2 * n for i in range(n)]) for start in (0, half)]
+        for _ in range(half.bit_length()):  # each round interleaves the two halves of the rows
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in zips]
+        for number, row in enumerate(rows):
+            builder.store(row, place(target, *args[3:], _WORD(n), number), align=1)
+        return context.get_dummy_value()
+
+    return types.none(source, types.intp, types.intp, target, types.intp), emit
 
 
 @functools.cache
@@ -58,11 +88,7 @@ def tile(height: int, width: int) -> Callable[..., None]:
         n = builder.extract_value(c.shape, 1)
 
         def place(array: Any, first: Any, count: Any, step: Any, span: int = 1) -> Any:
-            index = builder.add(first, builder.mul(count, step))
-            if context.enable_boundscheck:
-                for entry in (index, builder.add(index, _WORD(span - 1))):
-                    cgutils.do_boundscheck(context, builder, entry, array.nitems)
-            return builder.gep(array.data, [index])
+            return _entry(context, builder, array, builder.add(first, builder.mul(count, step)), span)
 
         # A row that does not count repeats the first, and is never stored.
         counts = [builder.icmp_signed(">", rows, _WORD(r)) for r in range(height)]

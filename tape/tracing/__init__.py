@@ -13,6 +13,7 @@ The names below work on plain arrays and traced ones alike, which is why ops use
 from tape.tracing.array import Traced
 from tape.tracing.fused import (
     add_product,
+    add_vecmat,
     call,
     check,
     checked_ids,
@@ -29,7 +30,6 @@ from tape.tracing.fused import (
     take_rows,
     tanh,
     total,
-    vecmat,
 )
 from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels
 
@@ -37,6 +37,7 @@ __all__ = [
     "Traced",
     "Untraceable",
     "add_product",
+    "add_vecmat",
     "as_array",
     "call",
     "check",
@@ -56,5 +57,4 @@ __all__ = [
     "take_rows",
     "tanh",
     "total",
-    "vecmat",
 ]

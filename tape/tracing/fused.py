@@ -104,15 +104,14 @@ def matvec(matrix: Any, x: Any) -> Array:
     return y
 
 
-def vecmat(x: Any, matrix: Any) -> Array:
-    """x @ matrix, likewise."""
-    if type(matrix) is not ndarray or type(x) is not ndarray or x.size != len(matrix):
-        return x @ matrix  # type: ignore[no-any-return]
-    if len(x) > blas.LONG:
-        return product(x[None], matrix)[0]  # type: ignore[no-any-return]
-    y = _empty(matrix.shape[1], matrix.dtype)
-    products.vecmat(x.ravel(), _contiguous(matrix), y)
-    return y
+def add_vecmat(x: Any, matrix: Any, out: Any) -> None:
+    """out += x @ matrix, likewise."""
+    if type(out) is not ndarray or matrix.shape != (x.size, out.size):
+        out += x @ matrix
+    elif len(x) > blas.LONG:
+        out += product(x[None], matrix)[0]
+    else:
+        products.add_vecmat(x.ravel(), _contiguous(matrix), out)
 
 
 plus_product = primitives.updating("plus_product", lambda y, a, b: blas.add_product(a, b, y))
