@@ -12,7 +12,7 @@ import numpy as np
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
-from tape.ops import activations, arithmetic, products, reductions, shape
+from tape.ops import activations, arithmetic, broadcasting, products, reductions, shape
 from tape.tracing import primitives
 from tape.tracing.primitives import Key, joined_key
 
@@ -45,14 +45,17 @@ def add_at(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
 
 
 @op
-def arctan(g: Tape, x: Operand) -> Tensor:
-    """arctan x. dx = dy / (1 + x²)."""
-    (x,) = g.operands(x)
+def entrywise(g: Tape, function: Any, *operands: Operand) -> Tensor:
+    """A ufunc that has no op of its own. Its derivatives are in `SLOPES`."""
+    xs = g.operands(*operands)
+    y = function(*[x.data for x in xs])
 
     def backward(dy: Array) -> None:
-        x.accumulate(dy / (1 + x.data * x.data))
+        slopes = SLOPES[function.name](y, *[x.data for x in xs])
+        for x, slope in zip(xs, slopes if len(xs) > 1 else [slopes], strict=True):
+            broadcasting.accumulate(x, (slope * dy).astype(dy.dtype))
 
-    return g.record("arctan", np.arctan(x.data), (x,), backward)
+    return g.record(function.name, y, xs, backward)
 
 
 @op
@@ -83,7 +86,6 @@ OPS: dict[str, Callable[..., Tensor]] = {
     "log1p": arithmetic.log1p,
     "sin": arithmetic.sin,
     "cos": arithmetic.cos,
-    "arctan": arctan,
     "erf": arithmetic.erf,
     "maximum": arithmetic.maximum,
     "minimum": arithmetic.minimum,
@@ -111,46 +113,52 @@ def _index(key: Key, ids: Any) -> Any:
     return parts[0] if len(parts) == 1 and parts[0] is not None else parts
 
 
-def _logaddexp(a: Any, b: Any) -> Any:
-    larger, smaller = np.where(a >= b, a, b), np.where(a >= b, b, a)
-    return larger + tracing.softplus(smaller - np.where(larger == -np.inf, 0, larger))
+def op_for(primitive: Any) -> Callable[..., Tensor] | None:
+    """The op that computes what a primitive does, if there is one."""
+    if primitive.name in SLOPES:
+        return lambda g, *xs: entrywise(g, primitive, *xs)
+    return OPS.get(primitive.name)
 
 
-def _arctan2(y: Any, x: Any) -> Any:
-    steep = abs(y) > abs(x)
-    angle = np.arctan(np.where(steep, -x, y) / np.where(steep, y, x))
-    return angle + np.where(steep, math.pi / 2, math.pi * (x < 0)) * np.where(y < 0, -1, 1)
+def _bell(x: Any) -> Any:
+    return np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
-def _arcsinh(x: Any) -> Any:
-    sign = np.where(x < 0, -1, 1).astype(x.dtype)
-    return sign * np.log1p(sign * x + x * x / (1 + np.sqrt(1 + x * x)))
+_LOG_2, _HALF_ROOT_PI = math.log(2), math.sqrt(math.pi) / 2
 
-
-# The ufuncs of NumPy and SciPy that come down to those.
-COMPOSED: dict[str, Callable[..., Any]] = {
-    "positive": lambda x: x * 1,
-    "conjugate": lambda x: x * 1,
-    "reciprocal": lambda x: 1 / x,
-    "cbrt": lambda x: np.sign(x) * abs(x) ** (1 / 3),
-    "hypot": lambda a, b: np.sqrt(a * a + b * b),
-    "exp2": lambda x: np.exp(x * math.log(2)),
-    "log2": lambda x: np.log(x) / math.log(2),
-    "log10": lambda x: np.log(x) / math.log(10),
-    "logaddexp": _logaddexp,
-    "tan": lambda x: np.sin(x) / np.cos(x),
-    "sinh": lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
-    "cosh": lambda x: (np.exp(x) + np.exp(-x)) / 2,
-    "arcsin": lambda x: 2 * np.arctan(x / (1 + np.sqrt((1 - x) * (1 + x)))),
-    "arccos": lambda x: 2 * np.arctan(np.sqrt((1 - x) / (1 + x))),
-    "arctan2": lambda y, x: _arctan2(y, x).astype(x.dtype),
-    "arcsinh": _arcsinh,
-    "arccosh": lambda x: np.log(x + np.sqrt((x - 1) * (x + 1))),
-    "arctanh": lambda x: (np.log1p(x) - np.log1p(-x)) / 2,
-    "remainder": lambda a, b: a - b * (a // b),
-    "copysign": lambda a, b: np.where(np.signbit(a) == np.signbit(b), a, -a),
-    "expit": tracing.sigmoid,
-    "erfc": lambda x: 1 - tracing.erf(x),
-    "ndtr": tracing.normal_cdf,
+# For the other ufuncs of NumPy and SciPy: the slope by each input, from the result and the inputs.
+SLOPES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["positive", "conjugate"], lambda y, x: 1),
+    **dict.fromkeys(["deg2rad", "radians"], lambda y, x: math.pi / 180),
+    **dict.fromkeys(["rad2deg", "degrees"], lambda y, x: 180 / math.pi),
+    "reciprocal": lambda y, x: -y * y,
+    "cbrt": lambda y, x: 1 / (3 * y * y),
+    "exp2": lambda y, x: y * _LOG_2,
+    "log2": lambda y, x: 1 / (x * _LOG_2),
+    "log10": lambda y, x: 1 / (x * math.log(10)),
+    "tan": lambda y, x: 1 + y * y,
+    "sinh": lambda y, x: np.cosh(x),
+    "cosh": lambda y, x: np.sinh(x),
+    "arcsin": lambda y, x: 1 / np.sqrt((1 - x) * (1 + x)),
+    "arccos": lambda y, x: -1 / np.sqrt((1 - x) * (1 + x)),
+    "arctan": lambda y, x: 1 / (1 + x * x),
+    "arcsinh": lambda y, x: 1 / np.hypot(x, 1),
+    "arccosh": lambda y, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)),
+    "arctanh": lambda y, x: 1 / ((1 - x) * (1 + x)),
+    "hypot": lambda y, a, b: (a / y, b / y),
+    "arctan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
+    "logaddexp": lambda y, a, b: [np.exp(x - np.where(y == -np.inf, 0, y)) for x in (a, b)],
+    "logaddexp2": lambda y, a, b: [np.exp2(x - np.where(y == -np.inf, 0, y)) for x in (a, b)],
+    **dict.fromkeys(["remainder", "fmod"], lambda y, a, b: (1, np.rint((y - a) / b))),
+    **dict.fromkeys(["fmax", "fmin"], lambda y, a, b: (y == a, y != a)),
+    "copysign": lambda y, a, b: (np.sign(y) * np.sign(a), 0),
+    "expit": lambda y, x: y * tracing.sigmoid(-x),
+    "log_expit": lambda y, x: tracing.sigmoid(-x),
+    "logit": lambda y, x: 1 / (x * (1 - x)),
+    "erfc": lambda y, x: -np.exp(-x * x) / _HALF_ROOT_PI,
+    "erfinv": lambda y, x: np.exp(y * y) * _HALF_ROOT_PI,
+    **dict.fromkeys(["ndtr", "normal_cdf"], lambda y, x: _bell(x)),
+    "log_ndtr": lambda y, x: np.exp(-x * x / 2 - y) / math.sqrt(2 * math.pi),
+    "ndtri": lambda y, x: 1 / _bell(y),
 }
 PIECEWISE_CONSTANT = {"sign", "rint", "floor", "ceil", "trunc", "floor_divide", "heaviside"}

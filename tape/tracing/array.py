@@ -20,13 +20,14 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tape.tracing import functions, primitives, reductions
-from tape.tracing.trace import Shape, Symbol, Trace, Untraceable, as_array
+from tape.tracing.trace import Shape, Symbol, Trace, Untraceable, is_left_over, is_traced
 
 _FUNCTIONS = functions.FUNCTIONS | reductions.REDUCTIONS
 _NAMES = "all any argmax argmin argsort clip cumsum diagonal dot max mean min prod ravel repeat"
 _METHODS = {*_NAMES.split(), "round", "squeeze", "std", "sum", "swapaxes", "take", "var"}
 _REDUCING: dict[Any, Any] = {np.add: np.sum, np.maximum: np.max, np.minimum: np.min}
 _REDUCING |= {np.multiply: np.prod, np.logical_or: np.any, np.logical_and: np.all}
+_GIVING_NUMBERS = {*reductions.REDUCTIONS, np.clip, np.round, np.around, np.take}  # not 0-d arrays
 _REFLECTED = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv"}
 _REFLECTED |= {"power": "rpow", "matmul": "rmatmul", "less": "gt", "less_equal": "ge"}
 _REFLECTED |= {"greater": "lt", "greater_equal": "le", "equal": "eq", "not_equal": "ne"}
@@ -43,7 +44,7 @@ class Traced(Symbol, NDArrayOperatorsMixin):
 
     def __init__(self, trace: Trace, value: Any, shape: Shape, dtype: np.dtype[Any]) -> None:
         self.trace, self._value, self.shape, self.dtype = trace, value, shape, dtype
-        self.weak, self.writable, self._is_scalar = False, True, not shape
+        self.weak, self.writable, self._is_scalar = False, True, False
         self._parent: Traced | None = None  # of a view, which was taken from the value `_seen`
         self._key: Any = None  # of a slice
         self._seen: Any = None
@@ -52,20 +53,30 @@ class Traced(Symbol, NDArrayOperatorsMixin):
     def value(self) -> Any:
         if self._value is None:
             _refuse("a write through a reshaped or transposed view of an array that is used again")
+        if self._value.shape != self.shape:
+            _refuse("an assignment to .shape (call reshape)")
         if self._parent is not None and self._parent.value is not self._seen:
             if self._key is None:
-                _refuse("a reshaped or transposed view of an array that was written to since")
+                _refuse("a view, other than a slice, of an array that was written to since")
             self._value, self._seen = self._parent[self._key].value, self._parent.value
         return self._value
 
-    def _view(self, view: Traced, key: Any = None) -> Traced:
-        view._parent, view._key, view._seen, view._is_scalar = self, key, self.value, False
+    @property
+    def _is_number(self) -> bool:
+        """Whether `+=` would make a new value, and an index would give a view, as for an `int`."""
+        return self._is_scalar or self.weak or not (self.shape or self.writable)
+
+    def as_view(self, view: Traced, key: Any = None) -> Traced:
+        """Note that in NumPy `view` might share this array's memory."""
+        view._parent, view._key, view._seen = self, key, self.value
         return view
 
     def _write(self, new: Any) -> None:
         is_ready = isinstance(new, Traced) and new.trace is self.trace
         if not (is_ready and (new.shape, new.dtype) == (self.shape, self.dtype)):
             new = functions.full_like(self, new)
+        if new.trace is not self.trace:
+            _refuse("a write into an array that is left over from another call (assign a new one)")
         if self._parent is not None and self._key is not None:
             self._parent[self._key] = new
         else:
@@ -86,7 +97,10 @@ class Traced(Symbol, NDArrayOperatorsMixin):
     def __getitem__(self, given: Any) -> Any:
         key, arrays = primitives.split_key(given)
         y = primitives.index(self, *arrays, key=key)
-        return y if arrays or not (y.shape or Ellipsis in key) else self._view(y, (*_parts(given),))
+        if not (y.shape or Ellipsis in key):
+            return _as_number(y)
+        is_slice = all(isinstance(x, Traced) and x._is_number for x in arrays)
+        return self.as_view(y, given if isinstance(given, tuple) else (given,)) if is_slice else y
 
     def __setitem__(self, given: Any, values: Any) -> None:
         if isinstance(values, Traced) and values._parent is self and values._key is not None:
@@ -104,13 +118,17 @@ class Traced(Symbol, NDArrayOperatorsMixin):
     def _update(self, primitive: Any, given: Any, values: Any) -> None:
         key, arrays = primitives.split_key(given)
         shape, _ = primitives.index.infer(self, *arrays, key=key)
-        values = np.broadcast_to(functions.cast(values, self.dtype), shape)
-        self._write(primitive(self, values, *arrays, key=key))
+        values = functions.cast(values, self.dtype)
+        if values.ndim > len(shape):  # NumPy drops leading axes of size 1
+            values = values.reshape(values.shape[values.ndim - len(shape) :])
+        self._write(primitive(self, np.broadcast_to(values, shape), *arrays, key=key))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
         if getattr(inputs[-1], "__array_priority__", 0) > 100 and ufunc.__name__ in _REFLECTED:
             return getattr(inputs[1], f"__{_REFLECTED[ufunc.__name__]}__")(inputs[0])  # a tensor
+        if method != "at" and any(map(is_left_over, inputs)):
+            return getattr(ufunc, method)(*_plain(inputs, is_left_over), **options)
         (out,) = options.pop("out", (None,)) if ufunc.nout == 1 else _refuse(name)
         if method == "at" and ufunc in (np.add, np.subtract):
             target = inputs[0] if isinstance(inputs[0], Traced) else _refuse(_TO_PLAIN)
@@ -119,38 +137,39 @@ class Traced(Symbol, NDArrayOperatorsMixin):
         if method == "reduce" and ufunc in _REDUCING:
             options = {k: v for k, v in options.items() if v is not None or k == "axis"}
             y = _REDUCING[ufunc](*inputs, **{"axis": 0, **options})
+        elif method == "outer" and not options:
+            y = ufunc(
+                np.reshape(inputs[0], np.shape(inputs[0]) + (1,) * np.ndim(inputs[1])), inputs[1]
+            )
         elif method == "__call__" and options.keys() <= {"dtype", "where"}:
             if options.get("dtype") is not None:
                 inputs = tuple(functions.cast(x, options["dtype"]) for x in inputs)
             if ufunc is np.matmul:
                 y = reductions.matmul(*inputs)
+            elif ufunc.signature:
+                _refuse(name)
+            elif "where" in options:
+                y = functions.masked(ufunc, inputs, options["where"], 0 if out is None else out)
             else:
-                y = _refuse(name) if ufunc.signature else functions.entrywise(ufunc, *inputs)
-            if "where" in options:
-                y = np.where(options["where"], y, 0 if out is None else out)
+                y = functions.entrywise(ufunc, *inputs)
         else:
             _refuse(name)
-        if out is None or (isinstance(out, Traced) and out._is_scalar):  # `n += 1` makes a number
-            return y
-        if not np.can_cast(y.dtype, out.dtype, "same_kind"):
-            raise TypeError(f"{name}: cannot write {y.dtype} into an array of {out.dtype}")
-        out[...] = y
-        return out
+        return _stored(_as_number(y), out, name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
-        kwargs = {key: value for key, value in kwargs.items() if key != "out" or value is not None}
+        if (out := kwargs.get("out")) is not None:
+            return _stored(function(*args, **{**kwargs, "out": None}), out, name)
+        if self.trace.is_over:
+            return function(*_plain(args, is_left_over), **_plain(kwargs, is_left_over))
+        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         if function not in _FUNCTIONS or not _takes(_FUNCTIONS[function], len(args), *kwargs):
             try:  # on values that lose nothing, any function will do
-                return function(*_plain(args), **{k: _plain(v) for k, v in kwargs.items()})
+                return function(*_plain(args), **_plain(kwargs))
             except Untraceable:
                 _refuse(name + " with these arguments" * (function in _FUNCTIONS))
         y = _FUNCTIONS[function](*args, **kwargs)
-        if isinstance(y, Traced) and function in reductions.REDUCTIONS:
-            y._is_scalar = not y.shape
-        elif function is np.broadcast_to:
-            y.writable = False
-        return y
+        return _as_number(y) if function in _GIVING_NUMBERS else y
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
@@ -168,6 +187,14 @@ class Traced(Symbol, NDArrayOperatorsMixin):
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
     def T(self) -> Traced:
         return self.transpose()
 
@@ -179,26 +206,27 @@ class Traced(Symbol, NDArrayOperatorsMixin):
 
     def copy(self, order: str = "C") -> Traced:
         twin = Traced(self.trace, self.value, self.shape, self.dtype)
-        twin._is_scalar = False
+        twin._is_scalar = self._is_scalar
         return twin
 
     def __copy__(self, memo: Any = None) -> Traced:
-        return self if self._is_scalar else self.copy()
+        return self if self.weak else self.copy()
 
     __deepcopy__ = __copy__
 
     def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Traced:
         y: Traced = functions.cast(self, np.dtype(dtype))
+        y._is_scalar = self._is_scalar
         return y.copy() if y is self and (copy or self.weak) else y
 
     def reshape(self, *shape: Any) -> Traced:
-        return self._view(functions.reshaped(self, shape[0] if len(shape) == 1 else shape))
+        return self.as_view(functions.reshaped(self, shape[0] if len(shape) == 1 else shape))
 
     def flatten(self) -> Traced:
         return self.reshape(-1).copy()
 
     def transpose(self, *axes: Any) -> Traced:
-        return self._view(functions.transposed(self, axes[0] if len(axes) == 1 else axes or None))
+        return self.as_view(functions.transposed(self, axes[0] if len(axes) == 1 else axes or None))
 
     def fill(self, value: Any) -> None:
         self._write(value)
@@ -255,14 +283,27 @@ def _refuse(call: str) -> NoReturn:
     raise Untraceable(call)
 
 
-def _parts(key: Any) -> tuple[Any, ...]:
-    return key if isinstance(key, tuple) else (key,)
+def _as_number(y: Any) -> Any:
+    if isinstance(y, Traced):
+        y._is_scalar = not y.shape
+    return y
 
 
-def _plain(x: Any) -> Any:
+def _stored(y: Any, out: Any, name: str) -> Any:
+    if out is None or (isinstance(out, Traced) and out._is_number):
+        return y
+    if not np.can_cast(y.dtype, out.dtype, "same_kind"):
+        raise TypeError(f"{name}: cannot write {y.dtype} into an array of {out.dtype}")
+    out[...] = y
+    return out
+
+
+def _plain(x: Any, is_chosen: Callable[[Any], bool] = is_traced) -> Any:
+    if isinstance(x, dict):
+        return {key: _plain(one, is_chosen) for key, one in x.items()}
     if isinstance(x, list | tuple):
-        return type(x)(map(_plain, x))
-    return np.asarray(as_array(x)) if isinstance(x, Symbol) else x
+        return type(x)([_plain(one, is_chosen) for one in x])
+    return np.asarray(x) if is_chosen(x) else x
 
 
 @functools.cache

@@ -50,6 +50,8 @@ def result_type(*xs: Any) -> np.dtype[Any]:
 def entrywise(ufunc: np.ufunc, *inputs: Any) -> Any:
     if all(map(_is_number, inputs)):
         return _on_numbers(ufunc, *inputs)
+    if ufunc is np.float_power:
+        ufunc, inputs = np.power, tuple(cast(x, np.float64) for x in inputs)
     if ufunc is np.power and type(inputs[1]) is int and inputs[1] == 2:
         ufunc, inputs = np.square, inputs[:1]
     *dtypes, result = ufunc.resolve_dtypes((*map(_typed, inputs), None))
@@ -57,6 +59,15 @@ def entrywise(ufunc: np.ufunc, *inputs: Any) -> Any:
     if ufunc is np.square:
         ufunc, xs = np.multiply, xs * 2
     return primitives.of_ufunc(_SAME_AS.get(ufunc, ufunc) if result.kind == "b" else ufunc)(*xs)
+
+
+def masked(ufunc: np.ufunc, inputs: Any, mask: Any, others: Any) -> Any:
+    """`ufunc(*inputs, where=mask)`. Where it is skipped, a zero must not make a slope NaN."""
+    safe = [
+        np.where(mask, x, 0.5) if _typed(x) in (np.float32, np.float64) and not _is_number(x) else x
+        for x in inputs
+    ]
+    return np.where(mask, entrywise(ufunc, *safe), others)
 
 
 def _on_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
@@ -73,11 +84,10 @@ def where(condition: Any, *sides: Any) -> Any:
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for bound, function in ((a_min, np.maximum), (min, np.maximum)):
-        a = a if bound is None else function(a, bound)
-    for bound in (a_max, max):
-        a = a if bound is None else np.minimum(a, bound)
-    return np.copy(a)
+    for function, *bounds in (np.maximum, a_min, min), (np.minimum, a_max, max):
+        for bound in bounds:
+            a = a if bound is None else function(a, bound)
+    return a.copy()
 
 
 def _sizes(given: Any) -> Shape:
@@ -116,7 +126,9 @@ def _reordering(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def broadcast_to(array: Any, shape: Any) -> Any:
-    return primitives.broadcast(array, shape=_sizes(shape))
+    y = array.as_view(primitives.broadcast(array, shape=_sizes(shape)))
+    y.writable = False
+    return y
 
 
 def concatenate(arrays: Any, axis: Any = 0) -> Any:
@@ -146,11 +158,13 @@ def _moving(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that copies entries or puts zeros. On their numbers, it shows where each goes."""
 
     def move(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if np.any(kwargs.get("constant_values")) or kwargs.get("mode") not in _COPYING_MODES:
+        computes = np.any(kwargs.get("constant_values")) or kwargs.get("reflect_type") == "odd"
+        if computes or kwargs.get("mode") not in _COPYING_MODES:
             raise Untraceable(f"np.{function.__name__} with these options")
         args = tuple(np.asarray(one) if isinstance(one, Symbol) else one for one in args)
-        numbers = function(np.arange(1, x.size + 1).reshape(x.shape), *args, **kwargs)
-        return concatenate([np.zeros(1, x.dtype), x.ravel()])[numbers]
+        numbers = function(own := np.arange(1, x.size + 1).reshape(x.shape), *args, **kwargs)
+        y = concatenate([np.zeros(1, x.dtype), x.ravel()])[numbers]
+        return x.as_view(y) if np.may_share_memory(numbers, own) else y
 
     return move
 
@@ -197,7 +211,7 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, **_
     assert trace is not None
     value = cast(fill_value, a.dtype if dtype is None else dtype)
     shape = a.shape if shape is None else _sizes(shape)
-    return trace.apply(primitives.broadcast, [value], {"shape": shape}).copy()
+    return trace.apply(primitives.broadcast, [value.copy()], {"shape": shape})
 
 
 def _filled(value: int) -> Callable[..., Any]:
@@ -205,7 +219,25 @@ def _filled(value: int) -> Callable[..., Any]:
 
 
 def round(a: Any, decimals: int = 0) -> Any:
-    return np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
+    y = np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
+    return y.astype(a.dtype)
+
+
+def _copy(a: Any, order: str = "K") -> Any:
+    """An array, even of a number."""
+    return a.reshape(a.shape).copy()
+
+
+def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    for _ in range(n):
+        x = np.moveaxis(a, axis, 0)
+        a = np.moveaxis(x[1:] != x[:-1] if a.dtype == bool else x[1:] - x[:-1], 0, axis)
+    return a
+
+
+def _without_slope(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that gives ids or truths, which NumPy itself may work out."""
+    return lambda *args, **options: fused.call(functools.partial(function, **options), *args)
 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -213,7 +245,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
     np.result_type: result_type,
-    np.copy: lambda a, order="K": a.copy(),
+    np.copy: _copy,
     np.where: where,
     np.clip: clip,
     np.round: round,
@@ -231,6 +263,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.hstack: lambda xs: concatenate([np.atleast_1d(x) for x in xs], int(np.ndim(xs[0]) > 1)),
     np.pad: pad,
     np.flip: flip,
+    np.diff: diff,
     np.take: take,
     np.take_along_axis: take_along_axis,
     np.put_along_axis: put_along_axis,
@@ -243,6 +276,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{f: _splitting(f) for f in (np.split, np.array_split)},
     **{f: _moving(f) for f in (np.roll, np.tile, np.repeat, np.diag, np.diagonal)},
     **{f: _moving(f) for f in (np.tril, np.triu, np.delete)},
-    np.argsort: lambda a, axis=-1, **how: fused.call(functools.partial(np.argsort, **how), a, axis),
+    **{f: _without_slope(f) for f in (np.argsort, np.argpartition, np.searchsorted)},
+    **{f: _without_slope(f) for f in (np.isclose, np.allclose)},
     np.sort: lambda a, axis=-1: take_along_axis(a, np.argsort(a, axis), axis),
 }

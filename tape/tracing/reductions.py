@@ -131,7 +131,7 @@ def spelled_out(equation: str, ndims: list[int]) -> tuple[list[str], str]:
 
 def einsum(equation: str, *operands: Any, optimize: Any = False) -> Any:
     """Two operands at a time, each pair as one stack of products."""
-    xs = [as_array(x) for x in operands]
+    xs: list[Any] = [as_array(x) for x in operands]
     terms, result = spelled_out(equation, [x.ndim for x in xs])
     y, letters = _distinct(xs[0], terms[0])
     for position in range(1, len(xs)):
@@ -150,7 +150,8 @@ def einsum(equation: str, *operands: Any, optimize: Any = False) -> Any:
         letters = "".join(batch + left + right)
         y = y.reshape([sizes[c] for c in letters])
     y = y.sum(tuple(i for i, c in enumerate(letters) if c not in result))
-    return y.transpose([[c for c in letters if c in result].index(c) for c in result])
+    y = y.transpose([[c for c in letters if c in result].index(c) for c in result])
+    return xs[0].as_view(y) if len(xs) == 1 and len(letters) == len(result) > 0 else y
 
 
 def _distinct(x: Any, term: str) -> tuple[Any, str]:

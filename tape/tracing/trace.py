@@ -27,6 +27,11 @@ class Trace:
     depth = 0
     runs_kernels = True  # or else it needs each step as a primitive that it can differentiate
 
+    @property
+    def is_over(self) -> bool:
+        """Whether its arrays are mere constants by now, such as an op's running mean."""
+        return False
+
     def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
         """The result of a primitive, whose inputs are symbols and plain arrays."""
         raise NotImplementedError
@@ -86,6 +91,10 @@ def is_traced(x: Any) -> bool:
     return isinstance(x, Symbol)
 
 
+def is_left_over(x: Any) -> bool:
+    return isinstance(x, Symbol) and x.trace.is_over
+
+
 def runs_kernels(x: Any) -> bool:
     """Whether `launch` can take `x`. If not, the op must be composed from others."""
     return not isinstance(x, Symbol) or x.trace.runs_kernels
@@ -93,7 +102,7 @@ def runs_kernels(x: Any) -> bool:
 
 def as_array(x: Any) -> Array:
     """`np.asarray(x)`, but that a traced array stays one, and a list that holds any becomes one."""
-    if isinstance(x, Symbol):
+    if isinstance(x, Symbol) and not x.trace.is_over:
         return np.copy(x) if x.weak else x  # type: ignore[call-overload, return-value]
     try:
         return np.asarray(x)

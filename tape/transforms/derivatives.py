@@ -7,6 +7,7 @@ it comes from an inner graph, and can be differentiated again.
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -151,6 +152,8 @@ def jvp(
     total = _inner_product(middle, _paired("jvp", function.gathered(primals, dxs), tuple(tangents)))
     slopes = middle.gradients([(total, np.ones((), total.dtype))], dys)
     values = [middle.outer_tensor(inner.outer_tensor(one)) for one in outputs]
+    inner.close()
+    middle.close()
     return trees.rebuild(structure, iter(values)), trees.rebuild(structure, iter(slopes))
 
 
@@ -197,12 +200,20 @@ class _Selective(Graph):
         given = [arrays.real(self.data_of(x)) for x in values]
         self._dtype = np.float32 if all(x.dtype == np.float32 for x in given) else np.float64
         self.chosen = dict.fromkeys(Tensor(x, dtype=self._dtype) for x in given)
+        self._enclosing = [g for g in entered.get() if isinstance(g, _Selective)]
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         return super().operands(*map(self._as_operand, values))
 
     def _as_operand(self, x: Operand) -> Operand:
         if isinstance(x, Tensor) and x.is_leaf and x not in self.chosen:
+            if any(x in g.chosen for g in self._enclosing):
+                warnings.warn(
+                    "grad: an inner derivative uses the outer one's argument, and arrays as a "
+                    "result cut its gradient. Pass the graph first, as in `tape.grad(f)(g, x)`, "
+                    "or use `x.data`",
+                    stacklevel=2,
+                )
             return self.wrap(x.data.astype(self._dtype, copy=False))
         return x
 
@@ -231,6 +242,7 @@ class _Function:
             inner, xs, y = self.forward_inside(args[0], args[1:], kwargs)
             y = self._checked(inner, y, scalar=True)
             dxs = inner.gradients([(y, np.ones(y.shape, y.dtype))], xs)
+            inner.close()
             return inner.outer_tensor(y), self.gathered(args[1:], dxs)
         g, y = self._forward(args, kwargs, self._rng, scalar=True)
         g.backward(g.reshape(y, ()))
@@ -260,6 +272,7 @@ class _Function:
         y = self._checked(inner, y)
         units = (np.eye(1, y.size, i, y.dtype).reshape(y.shape) for i in range(y.size))
         columns = zip(*[inner.gradients([(y, dy)], xs) for dy in units], strict=True)
+        inner.close()
         blocks = [g.reshape(g.stack(rows), y.shape + rows[0].shape) for rows in columns]
         return self.gathered(args, blocks)
 

@@ -1,6 +1,9 @@
 """Noticing that a module's attributes are no longer those that a recording saw."""
 
+import argparse
+import dataclasses
 import operator
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,8 +20,13 @@ def is_module(x: Any) -> bool:
     return hasattr(x, "named_parameters") and hasattr(x, "__dict__")
 
 
+def _holds_settings(x: Any) -> bool:
+    is_record = isinstance(x, types.SimpleNamespace | argparse.Namespace)
+    return is_record or (dataclasses.is_dataclass(type(x)) and hasattr(x, "__dict__"))
+
+
 class Snapshot:
-    """What some modules hold, at any depth of modules, lists and dicts."""
+    """What some modules hold, at any depth of modules, lists, dicts, dataclasses and namespaces."""
 
     def __init__(self, modules: Iterable[Any]) -> None:
         self._contents: list[tuple[Any, list[Any]]] = []  # a live view of each, and a copy
@@ -27,7 +35,7 @@ class Snapshot:
         waiting = list(modules)
         while waiting:
             for x in trees.flatten(vars(waiting.pop()), self._note)[0]:
-                if is_module(x) and id(vars(x)) not in self._seen:
+                if (is_module(x) or _holds_settings(x)) and id(vars(x)) not in self._seen:
                     waiting.append(x)
                 elif isinstance(x, np.ndarray) and x.nbytes <= MOST_BYTES:
                     self._arrays.append((x, x.tobytes()))

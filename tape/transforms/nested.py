@@ -11,6 +11,8 @@ straight through a rounding still does so in a second derivative.
 from __future__ import annotations
 
 import contextlib
+import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -24,7 +26,7 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.ops import matching, selection
 from tape.tracing import Traced, Untraceable
-from tape.tracing.trace import Primitive, Trace
+from tape.tracing.trace import Primitive, Trace, is_left_over
 from tape.transforms.stand_ins import StandIn, users_line
 
 
@@ -36,9 +38,13 @@ class _OnGraph(Trace):
     def __init__(self, outer: Graph) -> None:
         self.depth = outer.trace.depth + 1 if isinstance(outer, InnerGraph) else 1
         self._outer = weakref.proxy(outer)  # whose closures refer to us
-        self.is_recording = True  # false while a closure serves the outer graph's backward pass
+        self.is_recording = True  # until the end, when closures may serve the outer graph
         self.undo: list[Callable[[], None]] | None = None
         self.closure_inputs: Sequence[Tensor] = ()
+
+    @property
+    def is_over(self) -> bool:
+        return not self.is_recording and self.undo is None
 
     def traced(self, value: Any) -> Traced:
         if not isinstance(value, Tensor | Traced):
@@ -46,7 +52,9 @@ class _OnGraph(Trace):
         return Traced(self, value, value.shape, value.dtype)
 
     def outer_value(self, x: Any) -> Any:
-        return x.value if isinstance(x, Traced) and x.trace is self else x
+        if isinstance(x, Traced) and x.trace is self:
+            return x.value
+        return np.asarray(x) if is_left_over(x) else x
 
     def array(self, x: Any) -> Any:
         """What the outer graph's ops compute with."""
@@ -72,13 +80,10 @@ class _OnGraph(Trace):
                 return primitive.twin(*inputs, **params)
             form = primitive.infer(*inputs, **params)
             if form and (type(form) is list or form[1].kind not in "biu"):
-                if primitive.name in matching.COMPOSED:
-                    return matching.COMPOSED[primitive.name](*inputs)
-                if primitive.name not in matching.OPS:
-                    raise Untraceable(
-                        getattr(params.get("function"), "__name__", "np." + primitive.name)
-                    )
-                return self.traced(matching.OPS[primitive.name](self._outer, *values, **params))
+                if (op := matching.op_for(primitive)) is None:
+                    name = getattr(params.get("function"), "__name__", f"np.{primitive.name}")
+                    raise Untraceable(name)
+                return self.traced(op(self._outer, *values, **params))
         y = primitive(*map(self.array, values), **params)
         return trees.mapped(self.traced, y) if y is not None else None
 
@@ -202,11 +207,11 @@ class InnerGraph(Graph):
             if self._is_ours(x) and x.was_read and x.outer.requires_grad:
                 raise Untraceable("float() or .item() of an input", name)
         ours = tuple(x for x in inputs if self._is_ours(x))
-        trace, outputs = self.trace, list[_Inner]()
+        trace, outputs, closure = self.trace, list[_Inner](), _repeatable(backward)
 
         def on_outer_graph(*dys: Array) -> None:
             with _serving_outer_graph(trace, (*ours, *outputs)), reporting("backward", name):
-                _run(trace, Entry(name, ours, tuple(outputs), backward), dys, _wanted_outside)
+                _run(trace, Entry(name, ours, tuple(outputs), closure), dys, _wanted_outside)
 
         on_outer_graph.__wrapped__ = backward  # type: ignore[attr-defined]  # for the viewers
         values = trees.mapped(lambda y: _own_copy(trace.array(y)), value)
@@ -216,7 +221,7 @@ class InnerGraph(Graph):
             outputs.append(self._standing_for(y, varies or y.requires_grad))
         if varies:
             self._varying.update(outputs)
-            self._entries.append(Entry(name, ours, tuple(outputs), backward))
+            self._entries.append(Entry(name, ours, tuple(outputs), closure))
         return tuple(outputs) if type(value) is tuple else outputs[0]
 
     def gradients(self, seeds: Sequence[tuple[Tensor, Any]], xs: Sequence[Tensor]) -> list[Tensor]:
@@ -233,6 +238,10 @@ class InnerGraph(Graph):
             _clear(x)
         outer = [self.outer_tensor(x) for x in xs]
         return [matching.gradient(self.outer, *pair) for pair in zip(found, outer, strict=True)]
+
+    def close(self) -> None:
+        """Take no more gradients. Any traced array that an op has kept becomes a constant."""
+        self.trace.is_recording = False
 
     def start_backward(self, *_: Any) -> NoReturn:
         raise RuntimeError("grad: fn must return its result, and leave backward to the transform")
@@ -258,6 +267,39 @@ def _clear(x: Any) -> None:
     x.total, x.products, x.rows = None, (), []
 
 
+def _repeatable(backward: Any) -> Callable[..., None]:
+    """A closure that each time finds its variables and its plain arrays as it did the first time.
+
+    The plain tape runs it once, so it may spoil them. Here it runs at each level.
+    """
+    repairs: list[Callable[[], None]] | None = None
+
+    def closure(*dys: Array) -> None:
+        nonlocal repairs
+        if repairs is not None:
+            for repair in repairs:
+                repair()
+            backward(*dys)
+            return
+        cells = [c for c in getattr(backward, "__closure__", None) or () if c != types.CellType()]
+        held = [cell.cell_contents for cell in cells]
+        copies = [(x, x.copy()) for x in trees.flatten(held)[0] if type(x) is np.ndarray]
+        backward(*dys)
+        repairs = [
+            functools.partial(np.copyto, x, old)
+            for x, old in copies
+            if x.tobytes() != old.tobytes()
+        ]
+        repairs += [
+            functools.partial(setattr, cell, "cell_contents", old)
+            for cell, old in zip(cells, held, strict=True)
+            if isinstance(old, Traced | np.ndarray | np.generic | float)
+            and cell.cell_contents is not old
+        ]
+
+    return closure
+
+
 def _run(trace: _OnGraph, entry: Entry, dys: Any, wants: Callable[[Tensor], bool]) -> None:
     """Run a closure for the inputs that want it, and take back its writes to what it had saved."""
     inputs: Any = dict.fromkeys(entry.inputs)
@@ -270,8 +312,8 @@ def _run(trace: _OnGraph, entry: Entry, dys: Any, wants: Callable[[Tensor], bool
             x.requires_grad = wants(x)
         entry.backward(*[y.grad.copy() for y in entry.outputs])
         for x in inputs:
-            x.total = None if x.total is None else x.total.copy()
-            if x.requires_grad and x.total is not None and not trace.is_recording:
+            x.total = x.total.copy() if x.requires_grad and x.total is not None else None
+            if x.total is not None and not trace.is_recording:
                 x.outer.accumulate(trace.array(x.total))  # it wrote to `.grad` by hand
     finally:
         for undo in reversed(trace.undo):
@@ -283,11 +325,11 @@ def _run(trace: _OnGraph, entry: Entry, dys: Any, wants: Callable[[Tensor], bool
 
 @contextlib.contextmanager
 def _serving_outer_graph(trace: _OnGraph, tensors: Sequence[Tensor]) -> Iterator[None]:
-    trace.is_recording = False
+    before, trace.is_recording = trace.is_recording, False
     try:
         yield
     finally:
-        trace.is_recording = True
+        trace.is_recording = before
         for x in tensors:
             _clear(x)
 

@@ -56,7 +56,8 @@ class StandIn(Tensor):
         is_rows = type(at) is int or getattr(at, "dtype", np.dtype(float)).kind in "iu"
         if self.rows is not None and is_rows:
             dx = arrays.fitting(dx, np.shape(at) + self.shape[1:], "accumulate")
-            self.rows.append((np.ravel(at), dx.reshape(np.size(at), *self.shape[1:]).copy()))
+            ids = np.ravel(at).copy()
+            self.rows.append((ids, dx.reshape(ids.size, *self.shape[1:]).copy()))
         else:
             total = self.start()
             np.add.at(total, at, arrays.fitting(dx, np.shape(total.copy()[at]), "accumulate"))

@@ -171,6 +171,72 @@ def test_an_op_that_looks_at_requires_grad_in_its_forward_pass_still_serves_the_
     assert w.grad == 24
 
 
+def test_what_a_closure_writes_by_hand_to_a_weight_stays_out_of_its_outer_gradient():
+    def times(g, x, w):
+        x, w = g.operands(x, w)
+
+        def backward(dy):
+            x.grad += w.data * dy
+            w.grad += x.data * dy
+
+        return g.record("times", x.data * w.data, (x, w), backward)
+
+    w, g = Tensor(2.0), Graph()
+    g.backward(tape.grad(lambda g, x: times(g, x, w) ** 2)(g, 3.0))
+    assert w.grad == 24
+
+
+@pytest.mark.parametrize("spoils", ["a plain array", "a variable"])
+def test_a_closure_that_spoils_what_it_saved_can_run_again(spoils):
+    def square(g, x):
+        (x,) = g.operands(x)
+        cache, slope = {"scale": np.ones(3)}, x.data
+
+        def backward(dy):
+            nonlocal slope
+            if spoils == "a variable":
+                slope = slope * 2
+            else:
+                cache["scale"] *= 2
+            x.accumulate(cache["scale"] * slope * dy)
+
+        return g.record("square", x.data**2, (x,), backward)
+
+    assert_allclose(hessian(lambda g, x: square(g, x) ** 2), np.diag(12 * X**2))
+
+
+def test_a_closure_may_reuse_its_array_of_ids():
+    def pairs(g, x):
+        (x,) = g.operands(x)
+
+        def backward(dy):
+            ids = np.arange(2)
+            for _ in range(2):
+                x.accumulate(dy, at=ids)
+                ids += 1
+
+        return g.record("pairs", x.data[:2] + x.data[1:], (x,), backward)
+
+    assert tape.grad(lambda g, x: g.sum(pairs(g, x)))(Graph(), X).data.tolist() == [1, 2, 1]
+
+
+def test_what_an_op_keeps_between_calls_is_a_constant_to_later_ones():
+    state = {"mean": 0.0}
+
+    def scaled(g, x):
+        (x,) = g.operands(x)
+        scale = 1 + state["mean"]
+        state["mean"] = 0.5 * state["mean"] + x.data.mean()
+        return g.record("scaled", x.data * scale, (x,), lambda dy: x.accumulate(scale * dy))
+
+    def f(g, x):
+        return scaled(g, x) ** 2
+
+    found = [float(tape.grad(tape.grad(f))(2.0)) for _ in range(2)]
+    assert [*found, float(tape.grad(f)(2.0))] == [2, 2 * 3**2, 4 * 4**2]
+    assert np.asarray(state["mean"]) == 3.5
+
+
 @kernel
 def doubling(x, y):
     for i in range(x.size):
@@ -239,6 +305,11 @@ def test_an_input_that_bypasses_the_tape_is_refused(lists_w):
 def test_leaving_the_graph_out_of_an_inner_call_is_an_error():
     with pytest.raises(TypeError, match="graph first"):
         tape.grad(lambda g, x: x * tape.grad(lambda g, y: y * y)(x))(1.0)
+
+
+def test_an_inner_call_on_arrays_warns_if_it_cuts_off_the_outer_argument():
+    with pytest.warns(UserWarning, match="graph first"):
+        tape.grad(lambda g, x: x * tape.grad(lambda g, y: x * y)(1.0))(2.0)
 
 
 def test_a_result_that_leaks_from_the_inner_graph_is_refused():
