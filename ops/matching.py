@@ -48,7 +48,7 @@ def add_at(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
 def entrywise(g: Tape, function: Any, *operands: Operand) -> Tensor:
     """A ufunc that has no op of its own. Its derivatives are in `SLOPES`."""
     xs = g.operands(*operands)
-    y = function(*[x.data for x in xs])
+    y: Array = function(*[x.data for x in xs])
 
     def backward(dy: Array) -> None:
         slopes = SLOPES[function.name](y, *[x.data for x in xs])
