@@ -19,7 +19,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tape train --out demo.safetensors --force $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ import numpy as np
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
-from tape.ops import activations, arithmetic, broadcasting, products, reductions, shape
+from tape.ops import activations, arithmetic, products, reductions, shape
 from tape.tracing import primitives
 from tape.tracing.primitives import Key, joined_key
 
@@ -53,7 +53,7 @@ def entrywise(g: Tape, function: Any, *operands: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         slopes = SLOPES[function.name](y, *[x.data for x in xs])
         for x, slope in zip(xs, slopes if len(xs) > 1 else [slopes], strict=True):
-            broadcasting.accumulate(x, (slope * dy).astype(dy.dtype))
+            x.accumulate((slope * dy).astype(dy.dtype), broadcast=True)
 
     return g.record(function.name, y, xs, backward)
 

@@ -75,7 +75,9 @@ class SparseTensor(Tensor):
             self._shape if self._pieces else (self.data if self._grad is None else self._grad).shape
         )
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False) -> None:
+    def accumulate(
+        self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False
+    ) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it."""
         if not self.requires_grad:
             return

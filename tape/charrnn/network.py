@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+import tape
 from tape import Graph, Tensor, nn
 
 
@@ -61,10 +62,12 @@ class Network(nn.Module):
     def __init__(self, shape: Shape, rng: np.random.Generator) -> None:
         self.shape, cell = shape, CELLS[shape.cell]
         self.embedding = nn.Embedding(shape.vocabulary, shape.embedding, rng=rng)
-        self.layers = [
+        self.layers: list[Any] = [
             cell.build(shape.hidden if depth else shape.embedding, shape.hidden, rng=rng)
             for depth in range(shape.layers)
         ]
+        if not cell.fused:
+            self.layers = [tape.compile(layer) for layer in self.layers]
         self.read_out = nn.Linear(shape.hidden, shape.vocabulary, rng=rng)
 
     def zero_state(self, batch_size: int) -> NDArray[np.float32]:

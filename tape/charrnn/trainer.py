@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-import tape
 from tape import Graph, Tensor, losses, optim
 from tape.charrnn import checkpoint, windows
 from tape.charrnn.model import mean_loss
-from tape.charrnn.network import CELLS, Network
+from tape.charrnn.network import Network
 from tape.charrnn.reading import PathLike
 from tape.charrnn.settings import MOST_VALIDATED, OPTIMIZERS, training_length
 from tape.charrnn.signals import StopRequest
@@ -58,18 +57,12 @@ class Trainer:
                 raise ValueError(f"it has no carried state of shape {state.shape}")
             state[...] = saved
         self._state = state[:, self._lanes].copy()
-        fused = CELLS[s.cell].fused
-        self._learn: Any = self._on_the_tape if fused else tape.compile(self._loss)
 
-    def _loss(self, g: Graph, inputs: Any, targets: Any, state: Any, masks: Any) -> Any:
-        logits, last = self.network(g, inputs, state, masks)
-        return losses.cross_entropy(g, logits, targets), last
-
-    def _on_the_tape(self, *batch: Any) -> tuple[Tensor, Tensor]:
+    def _learn(self, inputs: Any, targets: Any, state: Any, masks: Any) -> tuple[Tensor, Tensor]:
         g = Graph()
-        loss, state = self._loss(g, *batch)
-        g.backward(loss)
-        return loss, state
+        logits, last = self.network(g, inputs, state, masks)
+        g.backward(loss := losses.cross_entropy(g, logits, targets))
+        return loss, last
 
     def step(self, request: StopRequest) -> tuple[float, int]:
         """Learn from one batch. Returns its loss, and a signal that any rank has had, or 0."""

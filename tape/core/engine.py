@@ -70,7 +70,9 @@ class Tensor(Operators):
             self.grad[...] = arrays.gradient_for(value, self.shape, "grad")
             self._reached = True
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False) -> None:
+    def accumulate(
+        self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False
+    ) -> None:
         """Add `dx` to the gradient, or to `grad[at]`. A constant ignores it.
 
         With `broadcast`, `dx` is first summed over the axes along which this tensor was stretched.

@@ -71,7 +71,9 @@ def receiving(x: Tensor, known: Array | None = None) -> Array:
     grad, data = x._grad, x.data
     if grad is None:
         grad = x.grad if x._reached else zeros(data.shape, data.dtype)
-    elif grad is not known and not (grad.dtype is data.dtype and grad.shape == data.shape and grad.flags.carray):
+    elif grad is not known and not (
+        grad.dtype is data.dtype and grad.shape == data.shape and grad.flags.carray
+    ):
         grad = x.grad
     x._grad, x._reached = grad, True
     return grad  # type: ignore[no-any-return]

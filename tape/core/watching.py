@@ -52,7 +52,10 @@ def op(function: F) -> F:
 
     # Python calls a function more quickly if it has no *args, and if its code is its own.
     parameters = inspect.signature(function).parameters.values()
-    names = [p.name if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD else "" for p in parameters]
+    names = [
+        p.name if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD else ""
+        for p in parameters
+    ]
     marked: Any = unary if names == ["g", "x"] else binary if names == ["g", "a", "b"] else general
     marked.__code__, marked.is_op = marked.__code__.replace(), True
     return cast(F, functools.wraps(function)(marked))

@@ -33,9 +33,9 @@ _HEIGHT = 6
 _6X4, _6X2, _6X1 = (tile(_HEIGHT, width) for width in (4, 2, 1))
 _1X4, _1X1 = tile(1, 4), tile(1, 1)
 _5X4, _5X1, _4X4, _4X1 = tile(5, 4), tile(5, 1), tile(4, 4), tile(4, 1)
-# A block takes so much of the inner axis, and so many rows of the left side. One panel then stays in
-# the first-level cache. Four do not, and then it is best to go deeper: with AVX-512 the second-level
-# cache is large enough for that.
+# A block takes so much of the inner axis, and so many rows of the left side. One panel then stays
+# in the first-level cache. Four do not, and then it is best to go deeper: with AVX-512 the
+# second-level cache is large enough for that.
 _DEPTH, _DEEPER, _ROWS = 256, 512, 96
 
 
@@ -118,7 +118,7 @@ def packed(matrix: Array, transposed: bool) -> Array:
 
 
 @kernel
-def _pack_columns(matrix: Array, column: int, panels: Array) -> None:
+def _pack_columns(matrix: Array, column: Any, panels: Array) -> None:
     width = lanes(matrix)
     for first in range(0, len(matrix), 8):  # a few rows at a time: both sides are then read in runs
         for panel in range(len(panels)):
@@ -150,7 +150,7 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
 
 
 @kernel
-def _block(a: Array, left: Any, panels: Array, start: int, depth: int, c: Array, rows: Any) -> None:
+def _block(a: Array, left: Any, panels: Array, start: Any, depth: int, c: Array, rows: Any) -> None:
     """Some rows of c (+)= those of the left side @ the panels, from `start` on the inner axis.
 
     `rows` is the first, their count, and whether to add. They come in groups: `left` is where the

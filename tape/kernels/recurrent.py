@@ -1,7 +1,8 @@
 """The time loops of the fused RNN, GRU and LSTM, for some rows of a batch.
 
-Examples never meet, so each thread runs its own through the whole sequence. They come longest first,
-and padding takes no part: step s of example b has the row `starts[s] + b`, of N in all. With G gates:
+Examples never meet, so each thread runs its own through the whole sequence. They come longest
+first, and padding takes no part: step s of example b has the row `starts[s] + b`, of N in all.
+With G gates:
 
     lengths  (B,)         the steps of each example
     places   (N,)         where each row is in y and dy, which have T·B
@@ -127,7 +128,7 @@ def _running(lengths: Array, step: int, first: int, last: int) -> int:
 
 @inlined
 def _next_row(starts: Array, lengths: Array, gates: Array, step: int, b: int) -> int:
-    return (starts[step + 1] if step + 1 < lengths[b] else len(gates)) + b  # type: ignore[no-any-return]
+    return (starts[step + 1] if step + 1 < lengths[b] else len(gates)) + b
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The steps of a matrix product that must stay in registers: a tile of sums, and a transposition."""
+"""The steps of a matrix product that stay in registers: a tile of sums, and a transposition."""
 
 import functools
 from collections.abc import Callable
@@ -51,15 +51,26 @@ def transpose_square(_: Any, source: Any, at: Any, down: Any, target: Any, to: A
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def place(kind: Any, array: Any, first: Any, step: Any, row: int) -> Any:
             index = builder.add(first, builder.mul(step, _WORD(row)))
-            pointer = _entry(context, builder, context.make_array(kind)(context, builder, array), index, n)
+            pointer = _entry(
+                context, builder, context.make_array(kind)(context, builder, array), index, n
+            )
             return builder.bitcast(pointer, context.get_value_type(vector).as_pointer())
 
-        rows = [builder.load(place(source, *args[:3], row), align=1) for row in range(n)]
-        zips = [ir.VectorType(_I32, n)([start + i // 2 + i % 2 * n for i in range(n)]) for start in (0, half)]
+        rows = [
+            builder.load(place(source, args[0], args[1], args[2], row), align=1) for row in range(n)
+        ]
+        zips = [
+            ir.VectorType(_I32, n)([start + i // 2 + i % 2 * n for i in range(n)])
+            for start in (0, half)
+        ]
         for _ in range(half.bit_length()):  # each round interleaves the two halves of the rows
-            rows = [builder.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in zips]
+            rows = [
+                builder.shuffle_vector(rows[i], rows[i + half], order)
+                for i in range(half)
+                for order in zips
+            ]
         for number, row in enumerate(rows):
-            builder.store(row, place(target, *args[3:], _WORD(n), number), align=1)
+            builder.store(row, place(target, args[3], args[4], _WORD(n), number), align=1)
         return context.get_dummy_value()
 
     return types.none(source, types.intp, types.intp, target, types.intp), emit
@@ -88,7 +99,9 @@ def tile(height: int, width: int) -> Callable[..., None]:
         n = builder.extract_value(c.shape, 1)
 
         def place(array: Any, first: Any, count: Any, step: Any, span: int = 1) -> Any:
-            return _entry(context, builder, array, builder.add(first, builder.mul(count, step)), span)
+            return _entry(
+                context, builder, array, builder.add(first, builder.mul(count, step)), span
+            )
 
         # A row that does not count repeats the first, and is never stored.
         counts = [builder.icmp_signed(">", rows, _WORD(r)) for r in range(height)]

@@ -5,6 +5,7 @@ memory     buffers, views of them, and their places in one arena
 lowering   each primitive as calls of kernels, or else of NumPy
 plan       the table of those calls, which `tape.kernels.machine` runs
 loop       a plan as the body of a loop over time
+motion     moving work out of such a loop
 rows       whether threads can share a batch
 """
 

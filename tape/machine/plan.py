@@ -49,10 +49,10 @@ class Regions:
 class Plan:
     """Runs a program's stages. Python copies the inputs into an arena, and the outputs out of it.
 
-    The inputs in `pointed` are read where they lie, each as a region. Each of `updates` pairs a node
-    with the region that the last stage writes it into. If `repeatable`, a stage spoils no value of
-    an earlier one, and so may run again. The body of a loop names the regions that are `fixed`
-    while it is repeated: what is packed from those is packed in a stage before all others.
+    The inputs in `pointed` are read where they lie, each as a region. `updates` pair a node with
+    the region that the last stage writes it into. If `repeatable`, a stage spoils no value of an
+    earlier one, and so may run again. The body of a loop names the regions that are `fixed` while
+    it is repeated: what is packed from those is packed in a stage before all others.
     """
 
     def __init__(
@@ -193,7 +193,8 @@ class Plan:
         self.run(0, arena, regions)
         done, body = 0, self._steps[1]
         if len(body) == 1 and type(body[0]) is tuple:
-            done = machine.repeat(self._table, regions.bases, arena, *body[0], steps, count)
+            first, last = body[0]
+            done = machine.repeat(self._table, regions.bases, arena, first, last, steps, count)
         for step in range(done, count):  # with Python between the kernels, or to raise an error
             point_at(step)
             self.run(1, arena, regions)

@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from tape.tracing import fused, primitives
 from tape.tracing.primitives import ARRAY, Key
-from tape.tracing.program import CONSTANT, INPUT, Node
+from tape.tracing.program import CONSTANT, Node
 
 _ADD = primitives.of_ufunc(np.add)
 
@@ -20,14 +21,13 @@ class Kind(enum.Enum):
 
 def kinds(nodes: Iterable[Node], inputs: dict[Node, Kind], count: int) -> dict[Node, Kind] | None:
     """The kind of each node, for a batch of `count` rows, or None if one is of no kind."""
-    found: dict[Node, Kind] = {}
+    found: dict[Node, Any] = dict(inputs)
     for node in nodes:
-        given = [found[x] for x in node.inputs]
-        kind = inputs[node] if node.primitive is INPUT else _kind(node, given, count)
-        if kind is None or (kind is Kind.ROWS and node.shape[:1] != (count,)):
+        found[node] = _kind(node, [found[x] for x in node.inputs], count)
+        if found[node] is None:
             return None
-        found[node] = kind
-    return found
+    fits = all(x.shape[:1] == (count,) for x, kind in found.items() if kind is Kind.ROWS)
+    return found if fits else None
 
 
 def _kind(node: Node, given: list[Kind], count: int) -> Kind | None:

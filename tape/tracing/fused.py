@@ -81,9 +81,7 @@ sigmoid, softplus = (
     _entrywise("softplus", elementary.softplus),
 )
 erf = _entrywise("erf", elementary.erf)
-normal_cdf = _entrywise(
-    "normal_cdf", elementary.normal_cdf, lambda x: 0.5 + 0.5 * erf(x * 0.5**0.5)
-)
+normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
 
 
 def product(a: Any, b: Any, out: Any = None) -> Array:

@@ -46,11 +46,12 @@ class Runner:
             list(map(self._viewer, found.outputs[part]))
             for part in (slice(len(found.wanted)), slice(len(found.wanted), None))
         )
-        self._shares = [(s, add, *map(self._viewer, xs), None)[:4] for s, add, xs in found.shares]
+        self._shares: list[Any] = [
+            (s, add, *map(self._viewer, xs), None)[:4] for s, add, xs in found.shares
+        ]
         self._kept = [(x, self._viewer(node)) for x, node in found.kept.items()]
         self._found = found
-        for name in "forward backward fed leaves outputs seeds totals shares kept".split():
-            delattr(found, name)  # the nodes take more memory than the plan
+        found.forget_nodes()
 
     def _viewer(self, node: Node) -> Any:
         viewer = self._plan.viewer(node)

@@ -144,8 +144,8 @@ class Compiled:
             return scanning.scan(g, steps_for, x, state, valid, order)
 
     def _plan(self, key: Any, inputs: list[Any], user: Tape) -> Any:
-        """A plan that is bound to these inputs; or the reason for none, or what stopped a recording."""
-        plan = self._plans.pop(key, None)
+        """A plan bound to these inputs; or the reason for none; or what stopped a recording."""
+        plan: Any = self._plans.pop(key, None)
         if type(plan) is str or (plan and plan.modules.is_current() and plan.runner.bind(inputs)):
             self._plans[key], self._changes = plan, 0
             return plan
@@ -275,9 +275,8 @@ class Compiled:
         for (structure, kinds, _, mode, step), plan in list(self._plans.items()):
             text = f"on the plain tape, because {plan}" if type(plan) is str else plan[0]
             arguments = repr(trees.rebuild(structure, map(_spelled, kinds))).replace("'", "")
-            lines.append(
-                f"{self._name}{arguments}{' over time' if step else ' on a graph' if mode else ''}: {text}"
-            )
+            how = " over time" if step else " on a graph" if mode else ""
+            lines.append(f"{self._name}{arguments}{how}: {text}")
         return "\n".join(lines)
 
 

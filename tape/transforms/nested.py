@@ -99,13 +99,16 @@ class _Inner(StandIn):
         self._require_listed()
         return super().start()
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
+    def accumulate(
+        self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False
+    ) -> None:
         if self.requires_grad:
             self._require_listed()
         if self.trace.is_recording:
-            super().accumulate(dx, at)
+            super().accumulate(dx, at, broadcast=broadcast)
         elif self.requires_grad:
-            self.outer.accumulate(*trees.mapped(self.trace.array, (dx, at)))
+            dx, at = trees.mapped(self.trace.array, (dx, at))
+            self.outer.accumulate(dx, at, broadcast=broadcast)
 
     def accumulate_product(self, left: Array, right: Array) -> None:
         if self.requires_grad:

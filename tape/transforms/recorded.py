@@ -151,6 +151,11 @@ class Recorded:
             if x.earlier_gradient is not None
         }
 
+    def forget_nodes(self) -> None:
+        """They take more memory than a plan that is made from them."""
+        del self.forward, self.backward, self.fed, self.leaves, self.outputs
+        del self.seeds, self.totals, self.shares, self.kept
+
     def rebuilt(self, tensors: list[Any], arrays: list[Array]) -> Any:
         """What the function returned, with these tensors and arrays in it."""
         for position, x in self.others:

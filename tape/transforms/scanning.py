@@ -12,7 +12,8 @@ from tape import trees
 from tape.core import Tensor
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.machine import loop
+from tape.machine import motion
+from tape.machine.loop import Loop
 from tape.tracing.program import INPUT, Node
 from tape.transforms.recorded import Recorded, add_whole
 from tape.transforms.recording import NotCompilable
@@ -26,7 +27,7 @@ class Steps:
     """
 
     def __init__(self, found: Recorded, args: list[Any], structure: Any, nones: list[int]) -> None:
-        _, _, parts = found.structure or (None, None, ())
+        parts: Any = found.structure[2] if found.structure else ()
         is_pair = len(parts) == 2 and parts[0] is None and found.structure[0] is tuple
         if not is_pair or found.kept or any(x is not None or not i for i, x in found.others):
             raise NotCompilable("it does not just return a tensor and a state of tensors")
@@ -40,7 +41,7 @@ class Steps:
         own_nones = [position - 1 for position, _ in found.others]
         self.steady = (parts[1], own_nones, forms[0]) == (structure, nones, forms[1])
         self._gradients = {s.source: s.nodes[0] for s in found.shares if s.add is add_whole}
-        dstate = [self._gradients.get(i) for i in range(len(self._sequences), len(args))]
+        dstate: Any = [self._gradients.get(i) for i in range(len(self._sequences), len(args))]
         self._seeds = [
             seed or Node(INPUT, (), {}, x.shape, x.dtype)
             for seed, x in zip(found.seeds, found.outputs, strict=True)
@@ -48,14 +49,16 @@ class Steps:
 
         nodes = [*self._seeds, *found.forward, *found.backward]
         nodes, totals = list(dict.fromkeys(nodes)), list(found.totals.values())
-        changing = loop.varying(nodes, [*found.fed.values(), *self._seeds, *[x for x, _ in totals]])
+        changing = motion.varying(
+            nodes, [*found.fed.values(), *self._seeds, *[x for x, _ in totals]]
+        )
         inputs = {x for x in nodes if x.primitive is INPUT}
         self._backward, needed = None, []
         if found.shares or totals:
             saved = {
                 x
                 for x in found.forward
-                if x.primitive.effect or (x in changing and not loop.is_free(x))
+                if x.primitive.effect or (x in changing and not motion.is_free(x))
             }
             carries = list(zip(self._seeds[1:], dstate, strict=True)) if self.steady else []
             handed_on = [
@@ -64,13 +67,11 @@ class Steps:
                 if not self._is_state(s.source) or not self.steady
                 for x in s.nodes
             ]
-            self._backward = loop.Loop(
-                nodes, changing, inputs | saved, handed_on, carries, totals, False
-            )  # type: ignore[arg-type]
+            self._backward = Loop(nodes, changing, inputs | saved, handed_on, carries, totals, True)
             needed = [x for x in self._backward.inputs if x not in self._seeds]
         carries = list(zip(self._state, new, strict=True)) if self.steady else []
         outputs = [y, *([] if self.steady else new), *needed]
-        self._forward = loop.Loop(found.forward, changing, inputs, outputs, carries, [], True)
+        self._forward = Loop(found.forward, changing, inputs, outputs, carries, [], False)
 
     def _is_state(self, source: Any) -> bool:
         return type(source) is int and source > 0
@@ -91,7 +92,7 @@ class Steps:
             known |= {node: x[None] for node, x in zip(self._state, state, strict=True)}
         found.random.append(g)
         try:
-            values, lasts, _ = self._forward.run(T, known, state if self.steady else [], False)
+            values, lasts, _ = self._forward.run(T, known, state if self.steady else [])
         finally:
             found.random.clear()
         y, *new = found.outputs
@@ -101,9 +102,7 @@ class Steps:
                 return None, []
             given = [dy] if self.steady else [dy, *[dx[None] for dx in dstate]]
             known = values | dict(zip(self._seeds, given, strict=False))
-            results, firsts, totals = self._backward.run(
-                T, known, dstate if self.steady else [], True
-            )
+            results, firsts, totals = self._backward.run(T, known, dstate if self.steady else [])
             for x, total in zip(found.totals, totals, strict=True):
                 x.accumulate(total)
             for source, add, nodes in found.shares:
@@ -118,7 +117,7 @@ class Steps:
             lasts = [self._each_step(values, x, T)[0] for x in new]
         return self._each_step(values, y, T), lasts, backward
 
-    def _each_step(self, values: loop.Values, node: Node, T: int) -> Array:
+    def _each_step(self, values: motion.Values, node: Node, T: int) -> Array:
         x: Array = values[node]  # which has no time axis if it is the same at each step
         return x if x.shape == (T, *node.shape) else np.broadcast_to(x, (T, *node.shape))
 
@@ -140,7 +139,7 @@ def scan(
 ) -> tuple[Tensor, Any] | None:  # fmt: skip
     """`nn.Recurrent`'s result, or None if the cell must run step by step.
 
-    Step t of the loop reads `x[order][t]`, and counts where `valid[t]`. Doing that twice gives x back.
+    Step t reads `x[order][t]`, and counts where `valid[t]`. `order` is its own inverse.
     """
     leaves, structure = trees.flatten(state)
     if not all(one is None or isinstance(one, Tensor | np.ndarray) for one in leaves):
@@ -185,7 +184,7 @@ def scan(
         pullbacks.append((pullback, when))
 
     def backward(dy: Array, *dlasts: Array) -> None:
-        dy, dstate, dxs = masked(dy[order], 0), list(dlasts), []
+        dy, dstate, dxs = masked(dy[order], 0), list(dlasts), list[Any]()
         for pullback, when in reversed(pullbacks):
             dx, dstate = pullback(dy[when], dstate)
             dxs.insert(0, dx)

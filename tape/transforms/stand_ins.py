@@ -46,10 +46,13 @@ class StandIn(Tensor):
             self.total = np.zeros_like(self.data)
         return self.total  # type: ignore[no-any-return]
 
-    def accumulate(self, dx: ArrayLike, at: Any = None, fresh: bool = False) -> None:
+    def accumulate(
+        self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False
+    ) -> None:
         if not self.requires_grad:
             return
         if at is None:
+            dx = arrays.summed_to(dx, self.shape) if broadcast else dx
             total, dx = self.start(), arrays.fitting(dx, self.shape, "accumulate")
             total += dx.astype(self.dtype, copy=False)
             return
@@ -66,6 +69,9 @@ class StandIn(Tensor):
         if self.requires_grad:
             self.products = self.products or []
             self.products.append((left.copy(), right.copy()))
+
+    def grad_buffer(self, known: Array | None = None) -> Array:
+        return self.start()
 
     def zero_grad(self) -> None:
         self.grad = None
