@@ -18,8 +18,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: $(VENV)/.installed
 	$(BIN)/tape train --out demo.safetensors --force $(ARGS)
 
+# ARGS="-m slow" runs the tests that this leaves out, and ARGS="-m ''" runs all.
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -38,9 +38,9 @@ def cross_entropy(
     (z,) = g.operands(prediction)
     has_labels = checks.shape_of(target) == z.shape[:-1]
     fused = has_labels and weights is None and from_logits is True and label_smoothing == 0
-    if fused and mask is None and eps is None and reduction == "mean":  # as most calls are
+    if fused and mask is None and eps is None and reduction in ("mean", "sum"):  # as most calls are
         terms = g.softmax_cross_entropy(z, target)
-        return g.mean(terms) if terms.ndim else terms
+        return (g.mean if reduction == "mean" else g.sum)(terms) if terms.ndim else terms
 
     _check_settings(name, from_logits, label_smoothing, eps)
     if has_labels:

@@ -144,7 +144,7 @@ def _layer(
         for one, dx in zip(
             (bias_ih, bias_hh, *states), (d.bias_ih, d.bias_hh, *d.state), strict=True
         ):
-            if one is not None:
+            if one is not None and one.requires_grad:
                 one.accumulate(dx.reshape(one.shape))
 
     results = run.y.reshape(*steps, H), *[last.reshape(*steps[1:], H) for last in run.state]

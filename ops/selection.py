@@ -26,19 +26,19 @@ def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
     >>> Graph().lookup([[0, 1], [2, 3]], [1, 1, 0]).data.tolist()
     [[2.0, 3.0], [2.0, 3.0], [0.0, 1.0]]
     """
-    if not isinstance(table, np.ndarray):  # `operands` would copy all of an array
-        (table,) = g.operands(table)
-    if table.ndim != 2:
-        raise ValueError(f"lookup: the table must be (vocabulary, size), not {table.shape}")
-    rows = checks.ids_below("lookup", "id", ids, len(table))
-    if isinstance(table, np.ndarray):
-        return g.record("lookup", arrays.floats(tracing.take_rows(table, rows)), (), None)
-    source = table
+    source = None if isinstance(table, np.ndarray) else g.operands(table)[0]  # which would copy it
+    data: Any = table if source is None else source.data
+    if data.ndim != 2:
+        raise ValueError(f"lookup: the table must be (vocabulary, size), not {data.shape}")
+    rows = checks.ids_below("lookup", "id", ids, len(data))
+    y = tracing.take_rows(data, rows)
+    if source is None:
+        return g.record("lookup", arrays.floats(y), (), None)
 
     def backward(dy: Array) -> None:
-        source.accumulate(dy, at=rows[()])
+        source.accumulate(dy, rows[()])
 
-    return g.record("lookup", tracing.take_rows(source.data, rows), (source,), backward)
+    return g.record("lookup", y, (source,), backward)
 
 
 def padded_lookup(g: Tape, table: Tensor, ids: ArrayLike, padding_idx: int | None) -> Tensor:

@@ -104,9 +104,7 @@ class Run:
         parts: dict[int, Array] = {}
 
         def run(first: int, last: int) -> None:
-            totals = parts[first] = np.zeros_like(
-                dz, float, shape=(max(self._table_rows, 1) + 1, width)
-            )
+            totals = parts[first] = tracing.zeros((max(self._table_rows, 1) + 1, width), dz)
             written = *dstate, dz, dx, totals
             tracing.launch(recurrent.backward, *args, totals, first, last, writes=written)
 

@@ -10,6 +10,27 @@ import pytest
 
 import tape
 
+# What `make test` leaves to CI, by the start of its id.
+SLOW = (
+    "tests/test_benchmarks.py",
+    "tests/test_precision.py::test_an_op_on_long",
+    "tests/examples/test_tree_lstm.py::test_it_learns",
+    "tests/charrnn/test_model.py::test_long_sampling",
+    "tests/checking/test_blame.py::test_a_million",
+    "tests/checking/test_false_alarms.py::test_a_chaotic",
+    "tests/kernels/test_assembly.py",
+    "tests/kernels/test_cache.py",
+    "tests/ops/test_second_order.py::test_a_gradient_inside_a_loss_compiles",
+    "tests/viewing/test_browser.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture
 def set_threads():

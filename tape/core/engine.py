@@ -21,6 +21,8 @@ from tape.core.operators import Operators
 from tape.core.watching import Watcher
 from tape.kernels import Array
 
+_new = object.__new__
+
 
 class Tensor(Operators):
     """A copy of `data`, and the gradient that flows into it.
@@ -83,13 +85,13 @@ class Tensor(Operators):
         if at is not None:
             gradients.add_at(self, at, dx)
             return
-        data, grad = self.data, self._grad
-        if type(dx) is not ndarray or dx.dtype is not data.dtype or dx.shape != data.shape:
-            dx = arrays.summed_to(dx, data.shape) if broadcast else dx
-            dx = arrays.gradient_for(dx, data.shape, "accumulate").astype(data.dtype)
+        grad, shape, dtype = self._grad, self.data.shape, self.data.dtype
+        if type(dx) is not ndarray or dx.dtype is not dtype or dx.shape != shape:
+            dx = arrays.summed_to(dx, shape) if broadcast else dx
+            dx = arrays.gradient_for(dx, shape, "accumulate").astype(dtype)
         if grad is None:
             self._grad = dx if fresh else dx.copy()
-        elif grad.dtype is dx.dtype and grad.shape == dx.shape:
+        elif grad.dtype is dtype and grad.shape == shape:
             grad += dx
         else:  # `.data` may have been replaced since it was made
             self.grad[...] += dx
@@ -118,10 +120,9 @@ class Entry(NamedTuple):
 class Tape:
     """A list of entries, and the loop that replays it. `Graph` adds the ops."""
 
-    result_type = Tensor
-
     def __init__(self, record: bool = True) -> None:
         self.recording = record
+        self.result_type = Tensor
         self.watcher: Watcher | None = None  # a debugger or a profiler, say
         self._entries: list[Any] = []  # the fields of each Entry: plain tuples are quicker
         self._pass = validation.Pass(record)  # results point here, and not at the tape
@@ -170,7 +171,7 @@ class Tape:
 
     def wrap(self, array: Array, requires_grad: bool = False) -> Tensor:
         """A result of this tape around an array, without the copy and checks of `Tensor(...)`."""
-        y = object.__new__(self.result_type)
+        y = _new(self.result_type)
         y.data = array if type(array) is ndarray else arrays.result(array)
         y.requires_grad, y._origin = requires_grad, self._pass
         y.name = y._grad = None
@@ -187,11 +188,11 @@ class Tape:
     ) -> Tensor: ...
     def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
         """Wrap an op's result (an array, or a tuple of them), and note how to undo the op."""
-        wanted = False
+        mine, wanted = self._pass, False
         for x in inputs if type(inputs) is tuple else validation.listed(name, inputs):
-            if x.requires_grad and (x._origin is self._pass or x in self._leaves):
-                wanted = True
-            elif x._origin is not self._pass and validation.admit(self, x):
+            if x._origin is mine:
+                wanted = wanted or x.requires_grad
+            elif (x.requires_grad and x in self._leaves) or validation.admit(self, x):
                 wanted = self.recording
         if type(value) is tuple:
             result: Any = tuple([self.wrap(array, wanted) for array in value])
@@ -230,5 +231,5 @@ class Tape:
 
 def replay(outputs: tuple[Tensor, ...], backward: Callable[..., None]) -> None:
     """Run one entry's closure, unless no gradient came its way."""
-    if any([y.has_grad for y in outputs]):
+    if (outputs and outputs[0]._reached) or any([y.has_grad for y in outputs]):
         backward(*[y.grad for y in outputs])

@@ -52,6 +52,9 @@ def stored(x: Tensor) -> Array | None:
 def current(x: Tensor) -> Array:
     """The whole gradient. Users may replace `.data`, and it follows to a new dtype or shape."""
     grad, data = x._grad, x.data
+    if grad is None and x._origin is not None:  # no other thread adds to a result
+        grad = x._grad = zeros(data.shape, data.dtype)
+        return grad
     fits = grad is not None and grad.dtype is data.dtype and grad.shape == data.shape
     fits = fits and grad.flags.carray
     if fits and x not in pending:

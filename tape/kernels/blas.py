@@ -31,7 +31,7 @@ def _is_long(a: Array) -> bool:
 
 def _in_parts(function: Callable[..., Array], a: Array, b: Array, out: Array | None) -> Array:
     """A product over a long inner axis, as a float64 sum of shorter ones."""
-    parts = (slice(start, start + LONG // 4) for start in range(0, a.shape[-1], LONG // 4))
+    parts = (slice(start, start + LONG // 8) for start in range(0, a.shape[-1], LONG // 8))
     total = sum((function(a[..., part], b[..., part, :]) for part in parts), np.zeros(1))
     y = np.empty(total.shape, a.dtype) if out is None else out
     y[...] = total

@@ -76,12 +76,14 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         name = hashlib.sha256(key.encode()).hexdigest()[:24]
         self._file = Path(folder, f"{self._function.__name__}.{name}.nbc")
         try:
-            _prepare(context)
             saved = pickle.loads(self._file.read_bytes())
+            code, bitcode = saved[0][2]
+            if b"NRT_" in code:  # Numba's runtime is slow to start, and few kernels call it
+                context.refresh()
             compiled = compiler.CompileResult._rebuild(context, *saved)
             # Its bitcode is needed only to compile another kernel that calls it, and is large
             # once parsed.
-            bitcode, library = saved[0][2][1], compiled.library
+            library = compiled.library
             library._shared_module = None
             library._get_module_for_linking = lambda: llvmlite.binding.parse_bitcode(bitcode)
             return compiled
@@ -97,11 +99,6 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
                 unfinished = self._file.with_suffix(f".{uuid.uuid4().hex}")
                 unfinished.write_bytes(serialize.dumps(compiled._reduce()))
                 os.replace(unfinished, self._file)
-
-
-@functools.cache
-def _prepare(context: Any) -> None:
-    context.refresh()
 
 
 def _name_after(function: Any, digest: str) -> None:

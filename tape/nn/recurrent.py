@@ -14,7 +14,6 @@ from tape.graph import Graph
 from tape.nn.module import Module, members
 from tape.ops import checks
 from tape.ops.checks import shape_of
-from tape.transforms.compiling import Compiled
 
 
 class Recurrent(Module):
@@ -53,10 +52,10 @@ class Recurrent(Module):
                 "(time, features), with at least one step"
             )
         valid, order = _schedule(g, lengths, x, self.reverse)
-        if isinstance(self.cell, Compiled):
-            result = self.cell.scan(g, _step, x, state, valid, order)
+        if hasattr(self.cell, "run_over_time"):  # it is compiled
+            result = self.cell.run_over_time(g, _step, x, state, valid, order)
             if result is not None:
-                return result
+                return result  # type: ignore[no-any-return]
         if self.reverse:
             x = g.index(x, order)
         if valid is not None:

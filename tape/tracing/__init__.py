@@ -30,6 +30,7 @@ from tape.tracing.fused import (
     take_rows,
     tanh,
     total,
+    zeros,
 )
 from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels
 
@@ -57,4 +58,5 @@ __all__ = [
     "take_rows",
     "tanh",
     "total",
+    "zeros",
 ]

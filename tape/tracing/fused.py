@@ -211,7 +211,12 @@ def empty(shape: Shape, like: Any, scratch: bool = False) -> Array:
     """An array for a kernel to fill, of the dtype and trace of `like`. No user sees `scratch`."""
     if type(like) is not ndarray and isinstance(like, Symbol):
         return like.trace.apply(unset, (), {"shape": shape, "dtype": like.dtype})  # type: ignore[no-any-return]
-    return workspace.empty(shape, like.dtype) if scratch else _empty(shape, like.dtype)
+    return (workspace.empty if scratch else _empty)(shape, like.dtype)
+
+
+def zeros(shape: Shape, like: Any) -> Array:
+    """In float64, for a kernel to add up in, and of the trace of `like`."""
+    return np.zeros(shape) if type(like) is ndarray else np.zeros_like(like, float, shape=shape)
 
 
 def _run_kernel(*arrays: Array, function: Any, arguments: Any, written: Any) -> list[Array]:

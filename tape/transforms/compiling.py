@@ -121,7 +121,7 @@ class Compiled:
                 return plan.runner.run(inputs, g or self._like)
         return self._run_plain(g, args, named, key, None if type(plan) is str else plan)
 
-    def scan(
+    def run_over_time(
         self, g: Graph, step: Callable[..., Any], x: Tensor, state: Any, valid: Any, order: Any
     ) -> tuple[Tensor, Any] | None:
         """For `nn.Recurrent`: `step(cell, g, x[t], valid[t], state)` at each t, as one entry of g.

@@ -143,10 +143,9 @@ class _Forwarding(Watcher):
 class InnerGraph(Graph):
     """Differentiates by its `argument`s alone. Its gradients are results of `outer`."""
 
-    result_type = _Inner
-
     def __init__(self, outer: Graph, training: bool | None = None, rng: Any = None) -> None:
         super().__init__(training=outer.training if training is None else training, rng=rng)
+        self.result_type = _Inner
         self.outer, self.trace, self._own_rng = outer, _OnGraph(outer), rng
         self.watcher = outer.watcher and _Forwarding(outer.watcher)
         self._varying: set[Tensor] = set()  # what depends on the arguments

@@ -104,11 +104,9 @@ class _Draws:
 class Recorder(Graph):
     """A graph whose tensors hold the nodes of a program, and no values."""
 
-    result_type: type[Tensor] = StandIn
-
     def __init__(self, record: bool, training: bool) -> None:
         super().__init__(record=record, training=training)
-        self.program = Program()
+        self.program, self.result_type = Program(), StandIn
         self.watcher = self.ops = OpWatcher()
         self.closed_over: dict[Tensor, Leaf] = {}
         self.results: list[weakref.ref[Any]] = []

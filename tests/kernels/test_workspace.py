@@ -38,13 +38,13 @@ def traced():
 
 def test_a_block_is_reused_only_after_its_last_view_dies():
     workspace.release()
-    first = workspace.empty((512, 512), np.float32)
+    first = workspace.empty((512, 512), np.dtype("f4"))
     address, view = first.ctypes.data, first[3:].T[::2]
     del first
-    second = workspace.empty((512, 512), np.float32)
+    second = workspace.empty((512, 512), np.dtype("f4"))
     assert not np.shares_memory(second, view)
     del view
-    assert workspace.empty((512, 512), np.float32).ctypes.data == address
+    assert workspace.empty((512, 512), np.dtype("f4")).ctypes.data == address
 
 
 def test_graphs_that_overlap_in_time_do_not_disturb_each_other():
