@@ -119,7 +119,7 @@ def power(g: Tape, a: Operand, b: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         if a.requires_grad:
             flat = (b.data == 0) & ~(np.abs(a.data) >= np.finfo(a.dtype).tiny)  # not 0·inf
-            a.accumulate(b.data * a.data ** np.where(flat, 0, b.data - 1) * dy, broadcast=True)
+            a.accumulate(b.data * np.where(flat, 1, a.data) ** (b.data - 1) * dy, broadcast=True)
         if b.requires_grad:
             b.accumulate(y * np.log(np.where(a.data == 0, 1, a.data)) * dy, broadcast=True)
 

@@ -2,6 +2,7 @@
 
 passes     drop what is unused, and merge a matrix's independent small products
 memory     buffers, views of them, and their places in one arena
+emitting   where each result goes, so that little is copied
 lowering   each primitive as calls of kernels, or else of NumPy
 plan       the table of those calls, which `tape.kernels.machine` runs
 loop       a plan as the body of a loop over time

@@ -1,47 +1,26 @@
-"""Each primitive as calls of kernels on views. Whatever has no kernel is left to NumPy.
-
-Three general rules spare the copies that a traced program is full of. A change of shape or a slice
-is a view. A result overwrites an input that nothing else will read. And a value that is going to be
-concatenated is computed in its place in the whole.
-"""
+"""Each primitive as calls of kernels on views. Whatever has no kernel is left to NumPy."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array, arrays, blas, entrywise, products, rows, threads
-from tape.machine.memory import ARENA, CONSTANTS, Buffer, View, aligned, collapsed
+from tape.kernels import Array, arrays, blas, products, rows, threads
+from tape.machine.emitting import DTYPES, FLOATS, WHOLE, Call, Emitter, pieces
+from tape.machine.memory import CONSTANTS, View, aligned
 from tape.tracing import fused, primitives
 from tape.tracing.primitives import ARRAY, BOOL, INTEGER
 from tape.tracing.program import CONSTANT, INPUT, RESULT, Node
 
-_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
-_DTYPES = *_FLOATS, INTEGER, BOOL
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 _FORMULAS: dict[Any, Any] = {  # those that have kernels for other dtypes than floats
     INTEGER: {np.add, np.subtract, np.multiply, np.where, *_COMPARISONS},
     BOOL: {np.logical_and, np.logical_or, np.logical_not},
 }
-_WHOLE = (None, None, None)
-
-
-class Call(NamedTuple):
-    """One step of a plan: a kernel on views and whole numbers, or else Python on arrays."""
-
-    name: str
-    function: Any
-    arguments: tuple[Any, ...]
-    layout: str = "C"  # of a kernel's arrays, as Numba calls it; "" for Python
-    explain: Callable[..., Any] | None = None  # raises the error, if the kernel returns False
-
-
-def _same(x: Any) -> Any:
-    return x
 
 
 def _assign(function: Callable[..., Any], y: Array, *xs: Array) -> None:
@@ -51,136 +30,19 @@ def _assign(function: Callable[..., Any], y: Array, *xs: Array) -> None:
     np.copyto(y, result)
 
 
-class Lowering:
-    """Turns nodes into `calls`. `until` has the position of the last node that reads each one."""
-
-    def __init__(
-        self, nodes: list[Node], until: dict[Node, float], given: dict[Node, View]
-    ) -> None:
-        self.calls: list[Call] = []
-        self.constants: list[tuple[Buffer, Array]] = []
-        self.fixed: set[Buffer] = set()  # what is packed from these is packed `once`
-        self.once: list[Call] = []
-        self.views: dict[Node, Any] = {}
-        self._until, self._given, self._now = until, given, 0
-        self._homes: dict[Node, tuple[Node, Any]] = {}  # the concatenation, and the key in it
-        self._targets: dict[Node, View] = {}
-        self._offered: set[Buffer] = set()
-        self._copies: dict[Any, View] = {}  # dense or packed, by node
-        for node in nodes:
-            if node.primitive is primitives.concatenate:
-                for x, key in _pieces(node):
-                    source = x.inputs[0] if x.primitive is primitives.reshape else x
-                    self._homes.setdefault(source, (node, key))
+class Lowering(Emitter):
+    """Turns nodes into calls."""
 
     def lower(self, node: Node, position: int) -> None:
         self._now = position
         method = _METHODS.get(node.primitive) or Lowering._entrywise
-        is_ours = all(x.dtype in _DTYPES for x in (*node.inputs, node))
+        is_ours = all(x.dtype in DTYPES for x in (*node.inputs, node))
         view = method(self, node) if is_ours or method in _FOR_ANY_DTYPE else None
         view = self.views[node] = self._on_host(node) if view is None else view
         if isinstance(view, View):
             view.buffer.until = max(view.buffer.until, self._until.get(node, -1))
 
-    # Where results go
-
-    def compute_in(self, node: Node, view: View) -> None:
-        """Offer a dense view that nothing reads as the place for a node's result."""
-        view.buffer.until = math.inf
-        self._offered.add(view.buffer)
-        source = node.inputs[0] if node.primitive is primitives.reshape else node
-        self._targets.setdefault(source, view.dense(*source.shape))
-
-    def write_back(self, updates: list[tuple[Node, View]]) -> None:
-        """Copy nodes into views, which may hold each other's values."""
-        targets, copies = {view.buffer for _, view in updates} - self._offered, []
-        for node, target in updates:
-            view = self.views[node]
-            if view.buffer in targets and not (view.buffer is target.buffer and view.is_dense):
-                self.copy(view, view := View.new(node.shape, node.dtype))
-            copies.append((view, target))
-        for view, target in copies:
-            self.copy(view, target)
-
-    def _target(self, node: Node, dense: bool = True) -> View:
-        """Memory for a node's result."""
-        if node not in self._targets:
-            view = None
-            if node in self._homes:
-                whole, key = self._homes[node]
-                view = self._target(whole, dense=False).sliced(key).reshaped(node.shape)
-            if view is None or (dense and not view.is_dense):
-                view = View.new(node.shape, node.dtype)
-            self._targets[node] = view
-        return self._targets[node]
-
-    def _is_spent(self, view: View) -> bool:
-        """Whether the present node is the last to read it, and so may overwrite it."""
-        return view.buffer.until <= self._now and view.is_dense
-
-    def _writable(self, node: Node, position: int) -> View:
-        """One of a node's inputs, or a copy of it, for the node to change."""
-        x = node.inputs[position]
-        if x.primitive is fused.unset:
-            return View.new(x.shape, x.dtype)
-        view: View = self.views[x]
-        is_shared = sum(self.views[one].buffer is view.buffer for one in node.inputs) > 1
-        if is_shared or not self._is_spent(view):
-            self.copy(view, view := View.new(x.shape, x.dtype))
-        return view
-
-    def dense(self, node: Node) -> View:
-        if self.views[node].is_dense:
-            return self.views[node].dense(*node.shape)  # type: ignore[no-any-return]
-        if node not in self._copies:
-            self.copy(
-                self.views[node], self._copies.setdefault(node, View.new(node.shape, node.dtype))
-            )
-            self._copies[node].buffer.until = self._until[node]
-        return self._copies[node]
-
-    def _emit(self, kernel: Any, *arguments: Any, **options: Any) -> None:
-        self.calls.append(Call(kernel.__name__, kernel, arguments, **options))
-
     # Entry by entry
-
-    def _try_loop(self, name: str, formula: Any, y: View, xs: list[View]) -> bool:
-        """Emit y = formula(*xs), unless the strides are not those that a loop takes."""
-        if not y.size:
-            return True
-        if (views := collapsed([y, *[x.broadcast(y.shape) for x in xs]], 2)) is None:
-            return False
-        if views[0].strides[1] != 1 or any(view.strides[1] not in (0, 1) for view in views):
-            return False
-        self.calls.append(Call(name, entrywise.loop(formula, len(xs)), tuple(views), "A"))
-        return True
-
-    def _loop(self, name: str, formula: Any, y: View, xs: list[View]) -> None:
-        if self._try_loop(name, formula, y, xs):
-            return
-        dense = [x if x.size == 1 else x.broadcast(y.shape) for x in xs]
-        for i, x in enumerate(dense):
-            if not x.is_dense:
-                dense[i] = View.new(x.shape, x.dtype)
-                self.copy(x, dense[i])
-        result = y if y.is_dense else View.new(y.shape, y.dtype)
-        self._try_loop(name, formula, result, dense)
-        self.copy(result, y)
-
-    def copy(self, x: View, y: View) -> None:
-        """y[...] = x, for any dtypes and strides."""
-        x = x.broadcast(y.shape)
-        is_dense = x.is_dense and y.is_dense
-        if x == y or (is_dense and (x.buffer, x.start) == (y.buffer, y.start)) or not y.size:
-            return
-        if x.dtype not in _DTYPES or y.dtype not in _DTYPES or not (views := collapsed([x, y], 4)):
-            self.calls.append(
-                Call("copy", functools.partial(np.copyto, casting="unsafe"), (y, x), "")
-            )
-        elif x.dtype != y.dtype and is_dense:
-            self._emit(arrays.convert, x.dense(x.size), y.dense(y.size))
-        elif x.dtype != y.dtype or not self._try_loop("copy", _same, y, [x]):
-            self._emit(arrays.copy, *views, layout="A")
 
     def _entrywise(self, node: Node) -> View | None:
         formula, xs = node.primitive.formula, [self.views[x] for x in node.inputs]
@@ -234,7 +96,7 @@ class Lowering:
 
     def _concatenate(self, node: Node) -> View:
         y = self._target(node, dense=False)
-        for x, key in _pieces(node):
+        for x, key in pieces(node):
             self.copy(self.views[x], y.sliced(key))
         return y
 
@@ -251,7 +113,7 @@ class Lowering:
     def _update(self, node: Node) -> View | None:
         """`put` or `add_at`."""
         x, values, *ids = node.inputs
-        if x.dtype not in _FLOATS or (
+        if x.dtype not in FLOATS or (
             ids and (node.primitive is primitives.put or not _picks_rows(node))
         ):
             return None
@@ -285,14 +147,14 @@ class Lowering:
         axes = [axis for axis, size in enumerate(x.shape) if size != node.shape[axis]] or [0]
         before, after = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
         if (
-            x.dtype not in _FLOATS
+            x.dtype not in FLOATS
             or not math.prod(x.shape)
             or before * after != math.prod(node.shape)
         ):
             return None
         result = y = self._target(node)
-        if node.primitive is primitives.sum and node.dtype != _FLOATS[1]:
-            result = View.new(y.shape, _FLOATS[1])
+        if node.primitive is primitives.sum and node.dtype != FLOATS[1]:
+            result = View.new(y.shape, FLOATS[1])
         blocks = (view := self.dense(x)).dense(before, view.size // (before * after), after)
         self._emit(getattr(arrays, node.primitive.name), blocks, result.dense(before, after))
         self.copy(result, y)
@@ -300,7 +162,7 @@ class Lowering:
 
     def _matmul(self, node: Node) -> View | None:
         a, b = node.inputs
-        if len(node.shape) != 2 or node.dtype not in _FLOATS or 0 in a.shape + b.shape:
+        if len(node.shape) != 2 or node.dtype not in FLOATS or 0 in a.shape + b.shape:
             return None
         if a.shape[1] > blas.LONG:
             return None
@@ -366,26 +228,10 @@ class Lowering:
         self.calls.append(Call(name, function, tuple(xs), ""))
         return y
 
-    def keep(self, node: Node) -> View:
-        """A node's value in the arena, where Python can read it after a run."""
-        if (view := self.dense(node)).buffer.region != ARENA:
-            self.copy(view, view := View.new(node.shape, node.dtype))
-        view.buffer.pinned = True
-        return view
-
-
-def _pieces(node: Node) -> list[tuple[Node, Any]]:
-    """The inputs of a concatenation, each with its key in the result."""
-    pieces, start, axis = [], 0, node.params["axis"]
-    for x in node.inputs:
-        pieces.append((x, (*[_WHOLE] * axis, (start, start + x.shape[axis], None))))
-        start += x.shape[axis]
-    return pieces
-
 
 def _picks_rows(node: Node) -> bool:
     first, *rest = node.params["key"]
-    return first is ARRAY and set(rest) <= {_WHOLE, Ellipsis} and node.inputs[-1].dtype == INTEGER
+    return first is ARRAY and set(rest) <= {WHOLE, Ellipsis} and node.inputs[-1].dtype == INTEGER
 
 
 def _index_again(table: Array, ids: Array, _: Array) -> None:

@@ -15,7 +15,8 @@ import numpy as np
 
 from tape.kernels import Array, machine, vector
 from tape.machine import memory, passes
-from tape.machine.lowering import Call, Lowering
+from tape.machine.emitting import Call
+from tape.machine.lowering import Lowering
 from tape.machine.memory import ARENA, CONSTANTS, View
 from tape.tracing.program import INPUT, Node
 

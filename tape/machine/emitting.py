@@ -1,0 +1,176 @@
+"""Choosing the memory of each result, and emitting calls of kernels on it.
+
+Three general rules spare the copies that a traced program is full of. A change of shape or a slice
+is a view. A result overwrites an input that nothing else will read. And a value that is going to be
+concatenated is computed in its place in the whole.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tape.kernels import Array, arrays, entrywise
+from tape.machine.memory import ARENA, Buffer, View, collapsed
+from tape.tracing import fused, primitives
+from tape.tracing.primitives import BOOL, INTEGER
+from tape.tracing.program import Node
+
+FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+DTYPES = *FLOATS, INTEGER, BOOL  # that kernels take
+WHOLE = (None, None, None)
+
+
+class Call(NamedTuple):
+    """One step of a plan: a kernel on views and whole numbers, or else Python on arrays."""
+
+    name: str
+    function: Any
+    arguments: tuple[Any, ...]
+    layout: str = "C"  # of a kernel's arrays, as Numba calls it; "" for Python
+    explain: Callable[..., Any] | None = None  # raises the error, if the kernel returns False
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+class Emitter:
+    """Collects `calls`. `until` has the position of the last node that reads each one."""
+
+    def __init__(
+        self, nodes: list[Node], until: dict[Node, float], given: dict[Node, View]
+    ) -> None:
+        self.calls: list[Call] = []
+        self.constants: list[tuple[Buffer, Array]] = []
+        self.fixed: set[Buffer] = set()  # what is packed from these is packed `once`
+        self.once: list[Call] = []
+        self.views: dict[Node, Any] = {}
+        self._until, self._given, self._now = until, given, 0
+        self._homes: dict[Node, tuple[Node, Any]] = {}  # the concatenation, and the key in it
+        self._targets: dict[Node, View] = {}
+        self._offered: set[Buffer] = set()
+        self._copies: dict[Any, View] = {}  # dense or packed, by node
+        for node in nodes:
+            if node.primitive is primitives.concatenate:
+                for x, key in pieces(node):
+                    source = x.inputs[0] if x.primitive is primitives.reshape else x
+                    self._homes.setdefault(source, (node, key))
+
+    # Where results go
+
+    def compute_in(self, node: Node, view: View) -> None:
+        """Offer a dense view that nothing reads as the place for a node's result."""
+        view.buffer.until = math.inf
+        self._offered.add(view.buffer)
+        source = node.inputs[0] if node.primitive is primitives.reshape else node
+        self._targets.setdefault(source, view.dense(*source.shape))
+
+    def write_back(self, updates: list[tuple[Node, View]]) -> None:
+        """Copy nodes into views, which may hold each other's values."""
+        targets, copies = {view.buffer for _, view in updates} - self._offered, []
+        for node, target in updates:
+            view = self.views[node]
+            if view.buffer in targets and not (view.buffer is target.buffer and view.is_dense):
+                self.copy(view, view := View.new(node.shape, node.dtype))
+            copies.append((view, target))
+        for view, target in copies:
+            self.copy(view, target)
+
+    def _target(self, node: Node, dense: bool = True) -> View:
+        """Memory for a node's result."""
+        if node not in self._targets:
+            view = None
+            if node in self._homes:
+                whole, key = self._homes[node]
+                view = self._target(whole, dense=False).sliced(key).reshaped(node.shape)
+            if view is None or (dense and not view.is_dense):
+                view = View.new(node.shape, node.dtype)
+            self._targets[node] = view
+        return self._targets[node]
+
+    def _is_spent(self, view: View) -> bool:
+        """Whether the present node is the last to read it, and so may overwrite it."""
+        return view.buffer.until <= self._now and view.is_dense
+
+    def _writable(self, node: Node, position: int) -> View:
+        """One of a node's inputs, or a copy of it, for the node to change."""
+        x = node.inputs[position]
+        if x.primitive is fused.unset:
+            return View.new(x.shape, x.dtype)
+        view: View = self.views[x]
+        is_shared = sum(self.views[one].buffer is view.buffer for one in node.inputs) > 1
+        if is_shared or not self._is_spent(view):
+            self.copy(view, view := View.new(x.shape, x.dtype))
+        return view
+
+    def dense(self, node: Node) -> View:
+        if self.views[node].is_dense:
+            return self.views[node].dense(*node.shape)  # type: ignore[no-any-return]
+        if node not in self._copies:
+            self.copy(
+                self.views[node], self._copies.setdefault(node, View.new(node.shape, node.dtype))
+            )
+            self._copies[node].buffer.until = self._until[node]
+        return self._copies[node]
+
+    def _emit(self, kernel: Any, *arguments: Any, **options: Any) -> None:
+        self.calls.append(Call(kernel.__name__, kernel, arguments, **options))
+
+    # Entry by entry
+
+    def _try_loop(self, name: str, formula: Any, y: View, xs: list[View]) -> bool:
+        """Emit y = formula(*xs), unless the strides are not those that a loop takes."""
+        if not y.size:
+            return True
+        if (views := collapsed([y, *[x.broadcast(y.shape) for x in xs]], 2)) is None:
+            return False
+        if views[0].strides[1] != 1 or any(view.strides[1] not in (0, 1) for view in views):
+            return False
+        self.calls.append(Call(name, entrywise.loop(formula, len(xs)), tuple(views), "A"))
+        return True
+
+    def _loop(self, name: str, formula: Any, y: View, xs: list[View]) -> None:
+        if self._try_loop(name, formula, y, xs):
+            return
+        dense = [x if x.size == 1 else x.broadcast(y.shape) for x in xs]
+        for i, x in enumerate(dense):
+            if not x.is_dense:
+                dense[i] = View.new(x.shape, x.dtype)
+                self.copy(x, dense[i])
+        result = y if y.is_dense else View.new(y.shape, y.dtype)
+        self._try_loop(name, formula, result, dense)
+        self.copy(result, y)
+
+    def copy(self, x: View, y: View) -> None:
+        """y[...] = x, for any dtypes and strides."""
+        x = x.broadcast(y.shape)
+        is_dense = x.is_dense and y.is_dense
+        if x == y or (is_dense and (x.buffer, x.start) == (y.buffer, y.start)) or not y.size:
+            return
+        if x.dtype not in DTYPES or y.dtype not in DTYPES or not (views := collapsed([x, y], 4)):
+            self.calls.append(
+                Call("copy", functools.partial(np.copyto, casting="unsafe"), (y, x), "")
+            )
+        elif x.dtype != y.dtype and is_dense:
+            self._emit(arrays.convert, x.dense(x.size), y.dense(y.size))
+        elif x.dtype != y.dtype or not self._try_loop("copy", _same, y, [x]):
+            self._emit(arrays.copy, *views, layout="A")
+
+    def keep(self, node: Node) -> View:
+        """A node's value in the arena, where Python can read it after a run."""
+        if (view := self.dense(node)).buffer.region != ARENA:
+            self.copy(view, view := View.new(node.shape, node.dtype))
+        view.buffer.pinned = True
+        return view
+
+
+def pieces(node: Node) -> list[tuple[Node, Any]]:
+    """The inputs of a concatenation, each with its key in the result."""
+    pieces, start, axis = [], 0, node.params["axis"]
+    for x in node.inputs:
+        pieces.append((x, (*[WHOLE] * axis, (start, start + x.shape[axis], None))))
+        start += x.shape[axis]
+    return pieces
