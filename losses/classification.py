@@ -36,7 +36,7 @@ def cross_entropy(
     """
     name = "cross_entropy"
     (z,) = g.operands(prediction)
-    has_labels = checks.shape_of(target) == z.shape[:-1]
+    has_labels = z.ndim > 0 and checks.shape_of(target) == z.shape[:-1]
     fused = has_labels and weights is None and from_logits is True and label_smoothing == 0
     if fused and mask is None and eps is None and reduction in ("mean", "sum"):  # as most calls are
         terms = g.softmax_cross_entropy(z, target)
