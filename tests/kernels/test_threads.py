@@ -177,6 +177,8 @@ def blas_counts():
 
 @pytest.mark.skipif(not blas_counts(), reason="this BLAS has no thread count")
 def test_any_thread_can_hold_blas_and_can_still_set_a_limit_of_its_own():
+    blas_threads._libraries.cache_clear()  # an earlier test may have loaded SciPy's BLAS since
+
     def held():
         with one_thread:
             return blas_counts()
