@@ -1,12 +1,16 @@
-"""Attention, time first. Both ops are composed from others, and so need no backward."""
+"""Attention, time first. Dot-product attention is a kernel, with a composed twin."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tape import tracing
 from tape.core import Operand, Tape, Tensor, arrays, op
-from tape.kernels import Array
+from tape.kernels import Array, rows, threads
+from tape.kernels import attention as kernels
 from tape.ops import checks, reductions
 from tape.ops.arithmetic import add, mul, where
 from tape.ops.normalization import softmax
@@ -15,6 +19,9 @@ from tape.ops.shape import reshape, stack, transpose
 
 _NAME = "dot_product_attention"
 _CURE = "Pass an additive mask as bias=, and any other as booleans"
+_LONG = 1 << 16  # steps. Even in blocks, float32 sums of more could drift
+
+_Shape = tuple[int, ...]
 
 
 @op
@@ -68,7 +75,8 @@ def dot_product_attention(
     [[2.0]]
     """
     q, k, v, *biases = g.operands(q, k, v, *(() if bias is None else (bias,)))
-    order, scores = _checked_layout(q, k, v, time_axis)
+    axis = checks.one_axis(_NAME, time_axis, q.ndim)
+    scores = _scores_shape(q.shape, k.shape, v.shape, axis)
     if biases:
         if arrays.own_dtype(bias) == np.dtype(bool):
             raise TypeError(f"{_NAME}: the bias is added to the scores; pass booleans as mask=")
@@ -76,16 +84,92 @@ def dot_product_attention(
     mask = None if mask is None else _checked_mask(g, mask, scores)
     scale = q.shape[-1] ** -0.5 if scale is None else checks.setting(_NAME, "scale", scale)
     offset = _checked_offset(causal, offset, *scores[-2:])
-    q, k, v = (transpose(g, x, order) for x in (q, k, v))
-    y = _composed(g, q, k, v, *biases, mask=mask, scale=scale, offset=offset)
-    return transpose(g, y, [order.index(one) for one in range(y.ndim)])
+    attend = _fused if tracing.runs_kernels(q.data) and v.size else _composed
+    return attend(g, (q, k, v, *biases), axis, mask, scale, offset)
+
+
+def _fused(
+    g: Tape, inputs: tuple[Tensor, ...], axis: int, mask: Array | None, scale: float,
+    offset: int | None,
+) -> Tensor:  # fmt: skip
+    """Attention on checked q, k, v and perhaps a bias. It is causal if there is an `offset`."""
+    q, k, v, *biases = inputs
+    T, S, D, E = q.shape[axis], k.shape[axis], q.shape[-1], v.shape[-1]
+    dtype = np.dtype(float) if max(T, S) > _LONG or max(D, E) > rows.LONG else q.dtype
+    bias = np.atleast_2d(biases[0].data) if biases else np.empty((0, 0))
+    mask = np.empty((0, 0), bool) if mask is None else mask
+    batch, heads = _heads(q.shape, k.shape, v.shape, axis, bias.shape[:-2], mask.shape[:-2])
+    xs = [_dense(x.data, dtype).reshape(_around(x.shape, axis)) for x in (q, k, v)]
+    offset = S if offset is None else min(max(offset, -T), S)
+    settings = _by_key(bias, dtype), _by_key(mask, mask.dtype), heads, np.array([scale]), offset
+
+    def shape(steps: int, width: int) -> _Shape:
+        return *batch[:axis], steps, *batch[axis:], width
+
+    def empty(steps: int, width: int) -> Array:
+        return tracing.empty(_around(shape(steps, width), axis), xs[0])
+
+    softmaxes, y = tracing.empty((len(heads), 2, T), xs[0]), empty(T, E)
+    shared = *xs, *settings, softmaxes, y
+    work = 0 if tracing.is_traced(y) else len(heads) * max(T, 16) * S * (D + E)  # a trace: no split
+
+    def run(kernel: Callable[..., None], more: Any, writes: Any, first: int, last: int) -> None:
+        scratch = tracing.empty((kernels.scratch_size(S, D, E),), y, True)
+        tracing.launch(kernel, *shared, *more, scratch, first, last, writes=(*writes, scratch))
+
+    threads.split(functools.partial(run, kernels.forward, (), (softmaxes, y)), len(heads), work)
+
+    def backward(dy: Array) -> None:
+        dy = _dense(dy, dtype).reshape(y.shape)
+        dxs, dbiases = (empty(T, D), empty(S, D), empty(S, E)), {}
+        learns_bias = biases and biases[0].requires_grad
+
+        def part(first: int, last: int) -> None:
+            dbiases[first] = tracing.zeros(settings[0].shape if learns_bias else (0, 0, 0), y)
+            written = *dxs, dbiases[first]
+            run(kernels.backward, (dy, *written), written, first, last)
+
+        threads.split(part, len(heads), 2 * work)
+        for x, dx in zip(inputs, dxs, strict=False):
+            x.accumulate(dx.reshape(shape(dx.shape[1], dx.shape[3])), fresh=True, broadcast=True)
+        if learns_bias:  # in a fixed order, so that rounding repeats
+            dbias = functools.reduce(np.add, [dbiases[first] for first in sorted(dbiases)])
+            biases[0].accumulate(dbias.swapaxes(1, 2).reshape(biases[0].shape))
+
+    return g.record(_NAME, y.reshape(shape(T, E)).astype(q.dtype, copy=False), inputs, backward)
+
+
+def _dense(x: Array, dtype: np.dtype[Any]) -> Array:
+    """Contiguous, and not read-only, for which the kernels would be compiled again."""
+    return x.astype(dtype, "C", copy=not (tracing.is_traced(x) or x.flags.carray))
+
+
+def _around(shape: _Shape, axis: int) -> _Shape:
+    """(outer, time, inner, width)."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 : -1]), shape[-1]
+
+
+def _by_key(x: Array, dtype: np.dtype[Any]) -> Array:
+    """A bias or mask (..., T, S) as a new (count, S, T)."""
+    return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]).swapaxes(1, 2).astype(dtype, "C")
+
+
+@functools.lru_cache(16)
+def _heads(q: _Shape, k: _Shape, v: _Shape, axis: int, *others: _Shape) -> tuple[_Shape, Array]:
+    """The result's batch axes, and for each entry of those its place in each input's."""
+    batches = [*[x[:axis] + x[axis + 1 : -1] for x in (q, k, v)], *others]
+    places = np.broadcast_arrays(*[np.arange(math.prod(one)).reshape(one) for one in batches])
+    return places[0].shape, np.stack(places, -1).reshape(-1, len(batches))
 
 
 def _composed(
-    g: Tape, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None,
-    *, mask: Array | None, scale: float, offset: int | None,
+    g: Tape, inputs: tuple[Tensor, ...], axis: int, mask: Array | None, scale: float,
+    offset: int | None,
 ) -> Tensor:  # fmt: skip
-    """Attention on checked arguments (..., time, D). It is causal if there is an `offset`."""
+    """The same from other ops, for higher derivatives. It holds all T × S scores."""
+    *order, last = (one for one in range(inputs[0].ndim) if one != axis)
+    order += [axis, last]
+    q, k, v = (transpose(g, x, order) for x in inputs[:3])
     T, S = q.shape[-2], k.shape[-2]
     if offset is not None:
         earlier = np.arange(S) <= np.arange(T)[:, None] + offset
@@ -95,28 +179,25 @@ def _composed(
         q, k, v = where(g, asking, q, 0), where(g, seen, k, 0), where(g, seen, v, 0)
     keys = transpose(g, k, [*range(k.ndim - 2), -1, -2])
     scores = matmul(g, mul(g, q, scale), keys)  # scaled afterwards, it would overflow sooner
-    if bias is not None:
+    for bias in inputs[3:]:
         scores = add(g, scores, bias)
     if mask is not None:
         scores = where(g, mask, scores, -np.inf)
-    return matmul(g, softmax(g, scores), v)
+    y = matmul(g, softmax(g, scores), v)
+    return transpose(g, y, [order.index(one) for one in range(y.ndim)])
 
 
-def _checked_layout(
-    q: Tensor, k: Tensor, v: Tensor, time_axis: int
-) -> tuple[list[int], tuple[int, ...]]:
-    """The order of axes that gives (..., time, D), and the scores' shape (..., T, S)."""
-    problem = f"{_NAME}: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
-    axis = checks.one_axis(_NAME, time_axis, q.ndim)
-    if not q.ndim == k.ndim == v.ndim or axis == q.ndim - 1:
+@functools.lru_cache(16)
+def _scores_shape(q: _Shape, k: _Shape, v: _Shape, axis: int) -> _Shape:
+    """(..., T, S), if the three shapes fit together."""
+    problem = f"{_NAME}: q, k and v have shapes {q}, {k} and {v}"
+    if not len(q) == len(k) == len(v) or axis == len(q) - 1:
         raise ValueError(f"{problem}, but each needs the same axes: time, any others, and features")
-    if q.shape[-1] != k.shape[-1] or k.shape[axis] != v.shape[axis] or 0 in (q.size, k.size):
+    if q[-1] != k[-1] or k[axis] != v[axis] or 0 in q + k:
         raise ValueError(f"{problem}, but q and k need one width and k and v one length, above 0")
-    others = [one for one in range(q.ndim - 1) if one != axis]
-    batches = [tuple(x.shape[one] for one in others) for x in (q, k, v)]
+    batches = [x[:axis] + x[axis + 1 : -1] for x in (q, k, v)]
     checks.common_shape(problem, *batches)
-    scores = *np.broadcast_shapes(*batches[:2]), q.shape[axis], k.shape[axis]
-    return [*others, axis, q.ndim - 1], scores
+    return *np.broadcast_shapes(*batches[:2]), q[axis], k[axis]
 
 
 def _checked_offset(causal: bool, offset: int | None, T: int, S: int) -> int | None:
@@ -131,7 +212,7 @@ def _checked_offset(causal: bool, offset: int | None, T: int, S: int) -> int | N
     return checks.whole_number(_NAME, "offset", 0 if offset is None else offset) if causal else None
 
 
-def _checked_mask(g: Tape, mask: Any, scores: tuple[int, ...]) -> Array:
+def _checked_mask(g: Tape, mask: Any, scores: _Shape) -> Array:
     """The mask as booleans (..., T or 1, S or 1)."""
     values = arrays.real(g.data_of(mask))
     _require_fit("mask", values.shape, scores)
@@ -142,7 +223,7 @@ def _checked_mask(g: Tape, mask: Any, scores: tuple[int, ...]) -> Array:
     return np.atleast_2d(values.astype(bool))
 
 
-def _require_fit(what: str, shape: tuple[int, ...], scores: tuple[int, ...]) -> None:
+def _require_fit(what: str, shape: _Shape, scores: _Shape) -> None:
     if checks.common_shape(f"{_NAME}'s {what}", shape, scores) != scores:
         raise ValueError(f"{_NAME}: the {what} {shape} does not fit the scores {scores}")
 

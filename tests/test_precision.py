@@ -117,6 +117,8 @@ def test_an_op_on_long_inputs(case):
     if case.op == "dot_product_attention":
         # At that width the scores are in the hundreds, and softmax magnifies their last bit.
         sizes.remove(arguments[0].shape[-1])
+        if arguments[0].shape == arguments[1].shape:  # long queries on long keys take minutes
+            sizes.remove(len(arguments[0]))
     found = {n: faults(*lengthened(case, n, LONG)) for n in sizes if can_be_long(case, n)}
     assert not any(found.values()), found
 

@@ -1,0 +1,402 @@
+"""Attention a block of scores at a time, so that memory is linear in the length (Dao et al. 2022).
+
+A block has a row for each of some keys, and a column for each query of a *strip*. So a lane is a
+query, a softmax never adds across lanes, and the widest products do not depend on a head's width.
+The forward pass keeps each query's largest score and sum; from those the backward pass makes the
+weights again.
+
+    q, k, v, y     (outer, time, inner, width), for any time axis: a head is a pair (outer, inner)
+    bias, mask     (count, S or 1, T or 1), or empty
+    heads          for each head of y, which of q, k, v, the bias and the mask it reads
+    offset         query t sees the keys up to t + offset
+    softmaxes      (heads, 2, T): each query's largest score, and 1 / Σ exp(score − largest) or 0
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tape.kernels import Array, rows
+from tape.kernels.elementary import exp_negative, flushed
+from tape.kernels.jit import inlined, kernel
+from tape.kernels.products import ADD, ASSIGN, pack
+from tape.kernels.tile import tile
+from tape.kernels.vector import (
+    BYTES,
+    Lanes,
+    by_dtype,
+    fits_one_register,
+    lanes,
+    load,
+    load_whole,
+    select,
+    splat,
+    store,
+    total,
+)
+
+_KEYS, _VECTORS = 64, 4  # the height and width of a block
+_UNIT = 2.0**-40  # sizes are kept times this, so that they do not overflow
+_HUGE = 1e15 * _UNIT
+_PLAIN, _TRANSPOSED = np.False_, np.True_
+_6X4, _4X4, _6X1 = tile(6, 4), tile(4, 4), tile(6, 1)
+_8X3, _8X2, _8X1 = (tile(8, width) for width in (3, 2, 1))  # for narrow heads and short strips
+
+
+class _Side(NamedTuple):
+    """Scratch arrays of one width: that of the queries and keys, or that of the values."""
+
+    steps: Array  # (S, width): a head's keys or values
+    dsteps: Array
+    strip: Array  # (queries, width): of q, y or dy
+    panels: Array  # a strip, packed
+    columns: Array  # its transpose, packed
+    sums: Array  # (width, queries): the transpose of dq or y
+
+
+def scratch_size(S: int, D: int, E: int) -> int:
+    """Enough entries for `_carve`, with keys of width D and values of width E."""
+    return 2 * S * (D + E) + 16 * _VECTORS * (4 * (D + E) + 3 * _KEYS + 64)
+
+
+@kernel
+def _take(scratch: Array, shape: tuple[int, int, int]) -> tuple[Array, Array]:
+    """An array that starts on a cache line, and the rest of `scratch`."""
+    start = -np.intp(scratch.ctypes.data) % BYTES * lanes(scratch) // BYTES
+    end = start + shape[0] * shape[1] * shape[2]
+    return scratch[start:end].reshape(shape), scratch[end:]
+
+
+@kernel
+def _take_side(scratch: Array, S: int, width: int, queries: int) -> tuple[_Side, Array]:
+    step = lanes(scratch)
+    steps, scratch = _take(scratch, (2, S, width))
+    strip, scratch = _take(scratch, (1, queries, width))
+    panels, scratch = _take(scratch, ((width + step - 1) // step, queries, step))
+    columns, scratch = _take(scratch, (queries // step, width, step))
+    sums, scratch = _take(scratch, (1, width, queries))
+    return _Side(steps[0], steps[1], strip[0], panels, columns, sums[0]), scratch
+
+
+@inlined
+def _carve(scratch: Array, q: Array, v: Array, offset: int) -> Any:
+    """Both sides, without the keys that come after every query; two blocks; and one in panels."""
+    step, T = lanes(q), q.shape[1]
+    S, vectors = max(min(v.shape[1], T + offset), 0), min(_VECTORS, (T + step - 1) // step)
+    keys, scratch = _take_side(scratch, S, q.shape[3], vectors * step)
+    values, scratch = _take_side(scratch, S, v.shape[3], vectors * step)
+    blocks, scratch = _take(scratch, (2, _KEYS, vectors * step))
+    panels, scratch = _take(scratch, (vectors, _KEYS, step))
+    return keys, values, blocks, panels, _take(scratch, (1, 3, vectors * step))[0][0]
+
+
+@kernel
+def _gather(x: Array, head: int, first: int, target: Array) -> None:
+    """Copy a head's steps, from `first` on."""
+    steps, inner = x[head // x.shape[2]], head % x.shape[2]
+    for t in range(len(target)):
+        rows.copy(steps[first + t, inner], target[t])
+
+
+@kernel
+def _scatter(source: Array, factor: float, x: Array, head: int) -> None:
+    """Write all of a head's steps: `source` times a factor, and then zeros."""
+    steps, inner = x[head // x.shape[2]], head % x.shape[2]
+    for t in range(len(steps)):
+        row = steps[t, inner]
+        for i in range(0, row.size, lanes(x)):
+            store(row, i, load(source[t], i) * factor if t < len(source) else splat(x, 0))
+
+
+@kernel
+def _scatter_sums(side: _Side, x: Array, head: int, first: int, count: int) -> None:
+    """Write a strip of a head's steps, from its transpose."""
+    pack(side.sums, _TRANSPOSED, side.panels)
+    steps, inner, step = x[head // x.shape[2]], head % x.shape[2], lanes(x)
+    for t in range(count):
+        for panel in range(len(side.panels)):
+            store(steps[first + t, inner], panel * step, load_whole(side.panels[panel], t * step))
+
+
+@inlined
+def _size(x: Array) -> float:
+    """Σ |x|, in `_UNIT`s and a little more."""
+    a = b = splat(x, _UNIT)
+    for i in range(0, x.size, 2 * lanes(x)):
+        a += abs(load(x, i)) * _UNIT
+        if i + lanes(x) < x.size:
+            b += abs(load(x, i + lanes(x))) * _UNIT
+    return np.float64(total(a + b))
+
+
+@inlined
+def _allows_any(mask: Array, s: int, s_end: int, t: int, t_end: int) -> bool:
+    if s >= s_end or t >= t_end or not mask.size:
+        return s < s_end and t < t_end
+    for i in range(min(s, len(mask) - 1), min(s_end, len(mask))):
+        for j in range(min(t, mask.shape[1] - 1), min(t_end, mask.shape[1])):
+            if mask[i, j]:
+                return True
+    return False
+
+
+@kernel
+def _clean(x: Array, first: Any, are_keys: np.bool_, visibility: Any) -> float:
+    """The size of some steps, once padding that a weight of 0 would not hide has been zeroed."""
+    mask, offset, T, S = visibility
+    size = _size(x)
+    if size < _HUGE:
+        return size
+    for i in range(first, first + len(x)):
+        keys = (i, i + 1) if are_keys else (0, min(S, i + offset + 1))
+        queries = (max(0, i - offset), T) if are_keys else (i, i + 1)
+        if not _allows_any(mask, keys[0], keys[1], queries[0], queries[1]):
+            rows.fill(x[i - first], 0.0)
+    return _size(x)
+
+
+@inlined
+def _fetch(x: Array, head: int, first: Any, to: Array, are_keys: Any, visibility: Any) -> float:
+    _gather(x, head, first, to)
+    return _clean(to, first, are_keys, visibility)
+
+
+@kernel
+def _pack_queries(strip: Array, size: float, key_size: float, scale: float, to: Array) -> float:
+    """Pack scale·qᵀ / stretch. Return the stretch: a power of 2 that keeps the scores finite."""
+    stretch, most = 1.0, by_dtype(strip, 2.0**126, 2.0**1022)
+    while max(size, key_size) < math.inf and stretch < most:
+        if not size / stretch * key_size * abs(scale) > most * _UNIT * _UNIT:
+            break
+        stretch *= 4
+    pack(strip, _TRANSPOSED, to)
+    shrink = 1 / stretch
+    for i in range(0, to.size, lanes(to)):
+        store(to, i, load_whole(to, i) * shrink * scale)
+    return stretch
+
+
+@kernel
+def _multiply(a: Array, transposed: Any, panels: Array, depth: int, c: Array, adding: Any) -> None:
+    """c (+)= a or its transpose @ panels, over so much of the inner axis. All are in the cache."""
+    down, across = (1, a.shape[1]) if transposed else (a.shape[1], 1)
+    most, gap = 4 if fits_one_register() else 1, panels.shape[1] * lanes(a)
+    for panel in range(0, len(panels), most):
+        width, i = min(len(panels) - panel, most), 0
+        right = panel * gap, gap, depth, panel * gap
+        while i < len(c):
+            rest = len(c) - i
+            left, where = (i * down, down, across), (i, panel * lanes(a), rest, np.intp(adding))
+            if not fits_one_register():
+                _6X1(a, left, panels, right, c, where)
+                i += 6
+            elif width == 4 and rest > 4 and rest != 8:
+                _6X4(a, left, panels, right, c, where)
+                i += 6
+            elif width == 4:
+                _4X4(a, left, panels, right, c, where)
+                i += 4
+            else:
+                if width == 3:
+                    _8X3(a, left, panels, right, c, where)
+                elif width == 2:
+                    _8X2(a, left, panels, right, c, where)
+                else:
+                    _8X1(a, left, panels, right, c, where)
+                i += 8
+
+
+@kernel
+def _score(
+    keys: Array, queries: Array, bias: Array, stretch: float, visibility: Any, s: int, t: int,
+    scores: Array,
+) -> None:  # fmt: skip
+    """The block of scores / stretch that starts at key s and query t. Hidden ones are −inf."""
+    mask, offset, T, _ = visibility
+    _multiply(keys, _PLAIN, queries, keys.shape[1], scores, ASSIGN)
+    count, shrink = min(T - t, scores.shape[1]), 1 / stretch
+    for i in range(len(scores) if bias.size else 0):
+        row, given = scores[i], bias[min(s + i, len(bias) - 1)]
+        for j in range(0, count, lanes(row)):
+            term = load(given, t + j) if given.size > 1 else splat(row, given[0])
+            store(row, j, load_whole(row, j) + term * shrink)
+    for i in range(len(scores) if mask.size else 0):
+        row, allowed = scores[i], mask[min(s + i, len(mask) - 1)]
+        if allowed.size > 1:
+            allowed = allowed[t:]
+            for j in range(count):
+                row[j] = row[j] if allowed[j] else -np.inf
+        elif not allowed[0]:
+            rows.fill(row, -np.inf)
+    for i in range(max(0, t + offset + 1 - s), len(scores)):
+        rows.fill(scores[i, : s + i - offset - t], -np.inf)
+
+
+@inlined
+def _larger(a: Lanes, b: Lanes) -> Lanes:
+    return select(a > b, a, b)
+
+
+@kernel
+def _weigh(scores: Array, stretch: float, unit: float, state: Array, to: Array, y: Array) -> None:
+    """Pack unit·exp(score − largest). Where the largest has grown, scale down the sums so far."""
+    step, (count, width) = lanes(scores), scores.shape
+    for panel in range(len(to)):
+        j, weights = panel * step, to[panel]
+        top = before = load_whole(state[0], j)
+        for i in range(0, count, 2):
+            following = load_whole(scores, min(i + 1, count - 1) * width + j)
+            top = _larger(_larger(load_whole(scores, i * width + j), following), top)
+        mass = splat(scores, 0)
+        for i in range(count):
+            weight = flushed(exp_negative((load_whole(scores, i * width + j) - top) * stretch))
+            store(weights, i * step, weight * unit)
+            mass += weight
+        fading = flushed(exp_negative((before - top) * stretch))
+        store(state[0], j, top)
+        store(state[1], j, load_whole(state[1], j) * fading + mass)
+        for i in range(j, y.size, width):
+            store(y, i, load_whole(y, i) * fading)
+
+
+@kernel
+def forward(
+    q: Array, k: Array, v: Array, bias: Array, mask: Array, heads: Array, scale: Array, offset: int,
+    softmaxes: Array, y: Array, scratch: Array, first: int, last: int,
+) -> None:  # fmt: skip
+    """Write y and `softmaxes` for the heads from `first` to `last`."""
+    keys, values, blocks, panels, state = _carve(scratch, q, v, offset)
+    step, T, S, width = lanes(q), q.shape[1], len(keys.steps), len(keys.strip)
+    zero = np.intp(0)
+    for head in range(first, last):
+        of = heads[head]
+        visibility = mask[of[4]], offset, T, S
+        key_size = _fetch(k, of[1], zero, keys.steps, np.True_, visibility)
+        is_tame = _fetch(v, of[2], zero, values.steps, np.True_, visibility) < _HUGE
+        unit = 1.0 if is_tame else 2.0**-20  # the sums are not yet means, and could overflow
+        for t in range(0, T, width):
+            strip = keys.strip[: T - t]
+            vectors = (len(strip) + step - 1) // step
+            queries, weights = keys.columns[:vectors], panels[:vectors]
+            size = _fetch(q, of[0], t, strip, np.False_, visibility)
+            stretch = _pack_queries(strip, size, key_size, scale[0], queries)
+            rows.fill(state[0], by_dtype(q, -3.4028234663852886e38, -1.7976931348623157e308))
+            rows.fill(state[1], 0.0)
+            rows.fill(values.sums, 0.0)
+            # Where a NaN in v goes must not depend on the size of a block.
+            end = min(S, t + len(strip) + offset) if is_tame else S
+            for s in range(0, end, _KEYS):
+                stop = min(s + _KEYS, end)
+                scores = blocks[0, : stop - s]
+                _score(keys.steps[s:stop], queries, bias[of[3]], stretch, visibility, s, t, scores)
+                _weigh(scores, stretch, unit, state, weights, values.sums)
+                _multiply(values.steps[s:stop], _TRANSPOSED, weights, stop - s, values.sums, ADD)
+            for j in range(0, len(strip), step):
+                mass = load_whole(state[1], j)
+                inverse = select(mass == 0, 0, 1 / mass)
+                store(softmaxes[head, 0], t + j, load_whole(state[0], j))
+                store(softmaxes[head, 1], t + j, inverse)
+                for i in range(j, values.sums.size, width):
+                    store(values.sums, i, load_whole(values.sums, i) * (inverse * (1 / unit)))
+            _scatter_sums(values, y, head, t, len(strip))
+
+
+@kernel
+def _slopes(scores: Array, stretch: float, state: Array, slopes: Array, to: Array) -> None:
+    """Turn scores into weights, and the weights' gradients into the scores', which are packed."""
+    step, (count, width) = lanes(scores), scores.shape
+    for panel in range(len(to)):
+        j, packed = panel * step, to[panel]
+        top, inverse, mean = load(state[0], j), load(state[1], j), load(state[2], j)
+        for i in range(count):
+            score = load_whole(scores, i * width + j)
+            weight = flushed(exp_negative((score - top) * stretch)) * inverse
+            slope = weight * (load_whole(slopes, i * width + j) - mean)
+            slope = select(score == -np.inf, 0, slope)
+            store(scores, i * width + j, weight)
+            store(slopes, i * width + j, slope)
+            store(packed, i * step, slope)
+
+
+@kernel
+def _add_to_bias(slopes: Array, s: int, t: int, count: int, dbias: Array) -> None:
+    for i in range(len(slopes)):
+        row, sums = slopes[i, :count], dbias[min(s + i, len(dbias) - 1)]
+        if sums.size == 1:
+            sums[0] += rows.total(row)
+        else:
+            sums = sums[t:]
+            for j in range(count):
+                sums[j] += row[j]
+
+
+@kernel
+def backward(
+    q: Array, k: Array, v: Array, bias: Array, mask: Array, heads: Array, scale: Array, offset: int,
+    softmaxes: Array, y: Array, dy: Array, dq: Array, dk: Array, dv: Array, dbias: Array,
+    scratch: Array, first: int, last: int,
+) -> None:  # fmt: skip
+    """Write dq, dk and dv, which have y's heads, and add to `dbias`, which is float64 or empty."""
+    keys, values, blocks, panels, state = _carve(scratch, q, v, offset)
+    step, T, S, width = lanes(q), q.shape[1], len(keys.steps), len(keys.strip)
+    zero, E = np.intp(0), v.shape[3]
+    outputs = values.sums.reshape(values.columns.shape)
+    for head in range(first, last):
+        of = heads[head]
+        visibility = mask[of[4]], offset, T, S
+        key_size = _fetch(k, of[1], zero, keys.steps, np.True_, visibility)
+        _fetch(v, of[2], zero, values.steps, np.True_, visibility)
+        rows.fill(keys.dsteps, 0.0)
+        rows.fill(values.dsteps, 0.0)
+        for t in range(0, T, width):
+            count = min(width, T - t)
+            vectors, strip, dstrip = (
+                (count + step - 1) // step,
+                keys.strip[:count],
+                values.strip[:count],
+            )
+            queries, dys, packed = (
+                keys.columns[:vectors],
+                values.columns[:vectors],
+                panels[:vectors],
+            )
+            size = _fetch(q, of[0], t, strip, np.False_, visibility)
+            stretch = _pack_queries(strip, size, key_size, scale[0], queries)
+            pack(strip, _PLAIN, keys.panels)
+            _gather(y, head, t, dstrip)
+            pack(dstrip, _TRANSPOSED, outputs[:vectors])
+            _gather(dy, head, t, dstrip)
+            pack(dstrip, _TRANSPOSED, dys)
+            pack(dstrip, _PLAIN, values.panels)
+            for panel in range(vectors):
+                # y·dy is the mean of the weights' gradients. Added up in the same order as those,
+                # it cancels exactly where one key has all the weight.
+                mean, j = splat(q, 0), panel * step
+                for i in range(0, E * step, step):
+                    mean += load_whole(outputs[panel], i) * load_whole(dys[panel], i)
+                store(state[0], j, load(softmaxes[head, 0], t + j))
+                store(state[1], j, load(softmaxes[head, 1], t + j))
+                store(state[2], j, mean)
+            rows.fill(keys.sums, 0.0)
+            end = min(S, t + count + offset)
+            for s in range(0, end, _KEYS):
+                stop = min(s + _KEYS, end)
+                scores, slopes = blocks[0, : stop - s], blocks[1, : stop - s]
+                _score(keys.steps[s:stop], queries, bias[of[3]], stretch, visibility, s, t, scores)
+                _multiply(values.steps[s:stop], _PLAIN, dys, E, slopes, ASSIGN)
+                _slopes(scores, stretch, state, slopes, packed)
+                _multiply(keys.steps[s:stop], _TRANSPOSED, packed, stop - s, keys.sums, ADD)
+                _multiply(slopes, _PLAIN, keys.panels, count, keys.dsteps[s:stop], ADD)
+                _multiply(scores, _PLAIN, values.panels, count, values.dsteps[s:stop], ADD)
+                if dbias.size:
+                    _add_to_bias(slopes, s, t, count, dbias[of[3]])
+            for j in range(0, count, step):
+                is_blind = load_whole(state[1], j) == 0
+                for i in range(j, keys.sums.size, width):
+                    store(keys.sums, i, select(is_blind, 0, load_whole(keys.sums, i) * scale[0]))
+            _scatter_sums(keys, dq, head, t, count)
+        _clean(keys.dsteps, zero, np.True_, visibility)
+        _clean(values.dsteps, zero, np.True_, visibility)
+        _scatter(keys.dsteps, scale[0], dk, head)
+        _scatter(values.dsteps, 1.0, dv, head)
