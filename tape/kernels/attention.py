@@ -1,13 +1,15 @@
-"""Attention a block of scores at a time, so that memory is linear in the length (Dao et al. 2022).
+"""Attention a block of scores at a time, as in FlashAttention: memory is linear in the length.
 
 A block has a row for each of some keys, and a column for each query of a *strip*. So a lane is a
 query, a softmax never adds across lanes, and the widest products do not depend on a head's width.
 The forward pass keeps each query's largest score and sum; from those the backward pass makes the
-weights again.
+weights again. A head's keys and values are first copied, which makes them contiguous and lets
+padding be zeroed.
 
     q, k, v, y     (outer, time, inner, width), for any time axis: a head is a pair (outer, inner)
     bias, mask     (count, S or 1, T or 1), or empty
     heads          for each head of y, which of q, k, v, the bias and the mask it reads
+    scale          one float64, since a compiled program passes only arrays and whole numbers
     offset         query t sees the keys up to t + offset
     softmaxes      (heads, 2, T): each query's largest score, and 1 / Σ exp(score − largest) or 0
 """
@@ -26,6 +28,7 @@ from tape.kernels.vector import (
     BYTES,
     Lanes,
     by_dtype,
+    entry,
     fits_one_register,
     lanes,
     load,
@@ -38,7 +41,8 @@ from tape.kernels.vector import (
 
 _KEYS, _VECTORS = 64, 4  # the height and width of a block
 _UNIT = 2.0**-40  # sizes are kept times this, so that they do not overflow
-_HUGE = 1e15 * _UNIT
+_HUGE = 1e15 * _UNIT  # steps of a smaller size are finite, and a weight of 0 hides them
+_LOWEST_32, _LOWEST_64 = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 _PLAIN, _TRANSPOSED = np.False_, np.True_
 _6X4, _4X4, _6X1 = tile(6, 4), tile(4, 4), tile(6, 1)
 _8X3, _8X2, _8X1 = (tile(8, width) for width in (3, 2, 1))  # for narrow heads and short strips
@@ -81,7 +85,11 @@ def _take_side(scratch: Array, S: int, width: int, queries: int) -> tuple[_Side,
 
 @inlined
 def _carve(scratch: Array, q: Array, v: Array, offset: int) -> Any:
-    """Both sides, without the keys that come after every query; two blocks; and one in panels."""
+    """Both sides, two blocks, one in panels, and a *state* of three numbers for each query.
+
+    The state is the largest score, the sum or its inverse, and a spare. Keys that come after every
+    query get no room.
+    """
     step, T = lanes(q), q.shape[1]
     S, vectors = max(min(v.shape[1], T + offset), 0), min(_VECTORS, (T + step - 1) // step)
     keys, scratch = _take_side(scratch, S, q.shape[3], vectors * step)
@@ -110,13 +118,34 @@ def _scatter(source: Array, factor: float, x: Array, head: int) -> None:
 
 
 @kernel
-def _scatter_sums(side: _Side, x: Array, head: int, first: int, count: int) -> None:
-    """Write a strip of a head's steps, from its transpose."""
-    pack(side.sums, _TRANSPOSED, side.panels)
-    steps, inner, step = x[head // x.shape[2]], head % x.shape[2], lanes(x)
-    for t in range(count):
-        for panel in range(len(side.panels)):
-            store(steps[first + t, inner], panel * step, load_whole(side.panels[panel], t * step))
+def _scatter_sums(sums: Array, panels: Array, factors: Array, x: Array, head: int, t: int) -> None:
+    """Write a head's steps from t on: each is a column of `sums`, times its factor."""
+    steps, inner, step = x[head // x.shape[2], t:], head % x.shape[2], lanes(x)
+    is_worth_packing = len(factors) > 2 and len(sums) >= step // 2
+    if is_worth_packing:
+        pack(sums, _TRANSPOSED, panels)
+    for j in range(len(factors)):
+        row, factor = steps[j, inner], factors[j]
+        if is_worth_packing:
+            for panel in range(len(panels)):
+                store(row, panel * step, load_whole(panels[panel], j * step) * factor)
+        else:
+            for i in range(len(row)):
+                row[i] = entry(sums, i * sums.shape[1] + j) * factor
+
+
+@kernel
+def _transpose(strip: Array, to: Array) -> None:
+    """`pack`, but quicker for a few rows."""
+    step, (count, width) = lanes(to), strip.shape
+    whole = count // step if width >= step else 0
+    if whole:
+        pack(strip, _TRANSPOSED, to[:whole])
+    rows.fill(to[whole:], 0.0)
+    for j in range(whole * step, count):
+        row, column = strip[j], to[j // step, :, j % step]
+        for i in range(width):
+            column[i] = row[i]
 
 
 @inlined
@@ -132,6 +161,7 @@ def _size(x: Array) -> float:
 
 @inlined
 def _allows_any(mask: Array, s: int, s_end: int, t: int, t_end: int) -> bool:
+    """Whether a query in one range may see a key in the other."""
     if s >= s_end or t >= t_end or not mask.size:
         return s < s_end and t < t_end
     for i in range(min(s, len(mask) - 1), min(s_end, len(mask))):
@@ -164,16 +194,19 @@ def _fetch(x: Array, head: int, first: Any, to: Array, are_keys: Any, visibility
 
 @kernel
 def _pack_queries(strip: Array, size: float, key_size: float, scale: float, to: Array) -> float:
-    """Pack scale·qᵀ / stretch. Return the stretch: a power of 2 that keeps the scores finite."""
+    """Pack scale·qᵀ / stretch. Return the stretch: a power of 2 that keeps the scores finite.
+
+    It is 1 unless q and k are huge. The strip is left scaled.
+    """
     stretch, most = 1.0, by_dtype(strip, 2.0**126, 2.0**1022)
     while max(size, key_size) < math.inf and stretch < most:
         if not size / stretch * key_size * abs(scale) > most * _UNIT * _UNIT:
             break
         stretch *= 4
-    pack(strip, _TRANSPOSED, to)
     shrink = 1 / stretch
-    for i in range(0, to.size, lanes(to)):
-        store(to, i, load_whole(to, i) * shrink * scale)
+    for i in range(0, strip.size, lanes(strip)):
+        store(strip, i, load(strip, i) * shrink * scale)
+    _transpose(strip, to)
     return stretch
 
 
@@ -281,25 +314,26 @@ def forward(
             queries, weights = keys.columns[:vectors], panels[:vectors]
             size = _fetch(q, of[0], t, strip, np.False_, visibility)
             stretch = _pack_queries(strip, size, key_size, scale[0], queries)
-            rows.fill(state[0], by_dtype(q, -3.4028234663852886e38, -1.7976931348623157e308))
+            rows.fill(state[0], by_dtype(q, _LOWEST_32, _LOWEST_64))  # −inf − −inf would be NaN
             rows.fill(state[1], 0.0)
-            rows.fill(values.sums, 0.0)
             # Where a NaN in v goes must not depend on the size of a block.
             end = min(S, t + len(strip) + offset) if is_tame else S
+            if end <= 0:
+                rows.fill(values.sums, 0.0)
             for s in range(0, end, _KEYS):
                 stop = min(s + _KEYS, end)
                 scores = blocks[0, : stop - s]
                 _score(keys.steps[s:stop], queries, bias[of[3]], stretch, visibility, s, t, scores)
-                _weigh(scores, stretch, unit, state, weights, values.sums)
-                _multiply(values.steps[s:stop], _TRANSPOSED, weights, stop - s, values.sums, ADD)
+                so_far = values.sums if s > 0 else values.sums[:0]
+                _weigh(scores, stretch, unit, state, weights, so_far)
+                _multiply(values.steps[s:stop], _TRANSPOSED, weights, stop - s, values.sums, s > 0)
             for j in range(0, len(strip), step):
                 mass = load_whole(state[1], j)
                 inverse = select(mass == 0, 0, 1 / mass)
                 store(softmaxes[head, 0], t + j, load_whole(state[0], j))
                 store(softmaxes[head, 1], t + j, inverse)
-                for i in range(j, values.sums.size, width):
-                    store(values.sums, i, load_whole(values.sums, i) * (inverse * (1 / unit)))
-            _scatter_sums(values, y, head, t, len(strip))
+                store(state[2], j, inverse * (1 / unit))
+            _scatter_sums(values.sums, values.panels, state[2, : len(strip)], y, head, t)
 
 
 @kernel
@@ -351,23 +385,16 @@ def backward(
         rows.fill(values.dsteps, 0.0)
         for t in range(0, T, width):
             count = min(width, T - t)
-            vectors, strip, dstrip = (
-                (count + step - 1) // step,
-                keys.strip[:count],
-                values.strip[:count],
-            )
-            queries, dys, packed = (
-                keys.columns[:vectors],
-                values.columns[:vectors],
-                panels[:vectors],
-            )
+            vectors = (count + step - 1) // step
+            strip, queries = keys.strip[:count], keys.columns[:vectors]
+            dstrip, dys, packed = values.strip[:count], values.columns[:vectors], panels[:vectors]
             size = _fetch(q, of[0], t, strip, np.False_, visibility)
-            stretch = _pack_queries(strip, size, key_size, scale[0], queries)
             pack(strip, _PLAIN, keys.panels)
+            stretch = _pack_queries(strip, size, key_size, scale[0], queries)
             _gather(y, head, t, dstrip)
-            pack(dstrip, _TRANSPOSED, outputs[:vectors])
+            _transpose(dstrip, outputs[:vectors])
             _gather(dy, head, t, dstrip)
-            pack(dstrip, _TRANSPOSED, dys)
+            _transpose(dstrip, dys)
             pack(dstrip, _PLAIN, values.panels)
             for panel in range(vectors):
                 # y·dy is the mean of the weights' gradients. Added up in the same order as those,
@@ -378,7 +405,6 @@ def backward(
                 store(state[0], j, load(softmaxes[head, 0], t + j))
                 store(state[1], j, load(softmaxes[head, 1], t + j))
                 store(state[2], j, mean)
-            rows.fill(keys.sums, 0.0)
             end = min(S, t + count + offset)
             for s in range(0, end, _KEYS):
                 stop = min(s + _KEYS, end)
@@ -386,16 +412,16 @@ def backward(
                 _score(keys.steps[s:stop], queries, bias[of[3]], stretch, visibility, s, t, scores)
                 _multiply(values.steps[s:stop], _PLAIN, dys, E, slopes, ASSIGN)
                 _slopes(scores, stretch, state, slopes, packed)
-                _multiply(keys.steps[s:stop], _TRANSPOSED, packed, stop - s, keys.sums, ADD)
+                _multiply(keys.steps[s:stop], _TRANSPOSED, packed, stop - s, keys.sums, s > 0)
                 _multiply(slopes, _PLAIN, keys.panels, count, keys.dsteps[s:stop], ADD)
                 _multiply(scores, _PLAIN, values.panels, count, values.dsteps[s:stop], ADD)
                 if dbias.size:
                     _add_to_bias(slopes, s, t, count, dbias[of[3]])
-            for j in range(0, count, step):
-                is_blind = load_whole(state[1], j) == 0
-                for i in range(j, keys.sums.size, width):
-                    store(keys.sums, i, select(is_blind, 0, load_whole(keys.sums, i) * scale[0]))
-            _scatter_sums(keys, dq, head, t, count)
+            rows.fill(state[2], scale[0])
+            _scatter_sums(keys.sums, keys.panels, state[2, :count], dq, head, t)
+            for j in range(count):
+                if end <= 0 or state[1, j] == 0:  # it sees nothing
+                    rows.fill(dq[head // dq.shape[2], t + j, head % dq.shape[2]], 0.0)
         _clean(keys.dsteps, zero, np.True_, visibility)
         _clean(values.dsteps, zero, np.True_, visibility)
         _scatter(keys.dsteps, scale[0], dk, head)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tape import Graph, Tensor, optim
-from tape.kernels import cross_entropy, elementary, optimizers, products, recurrent, rows
+from tape.kernels import attention, cross_entropy, elementary, optimizers, products, recurrent, rows
 from tape.kernels.entrywise import loop
 from tape.kernels.jit import kernel
 from tape.ops import activations
@@ -29,6 +29,8 @@ KERNELS = [
     (products.add_vecmat, f"{V}, {M}, {V}"),
     (products.multiply, f"{M}, f4[:, :, ::1], {M}, b1"),
     (cross_entropy.forward, f"{M}, intp[::1], {V}, {M}"),
+    (attention._weigh, f"{M}, f8, f8, {M}, f4[:, :, ::1], {M}"),
+    (attention._slopes, f"{M}, f8, {M}, {M}, f4[:, :, ::1]"),
     (rows._scatter_add, f"{M}, intp[::1], {M}"),
     (recurrent._lstm_step, ", ".join([V] * 6)),
     (recurrent._lstm_step_backward, ", ".join([V] * 7)),

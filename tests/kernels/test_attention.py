@@ -35,11 +35,11 @@ def twins(arrays, **options):
         return results(arrays, np.float64, **options)
 
 
-def assert_close(found, expected, dtype):
+def assert_close(found, expected, dtype, slack=1):
     for one, other in zip(found, expected, strict=True):
         assert (one.shape, one.dtype) == (other.shape, dtype)
         size = np.abs(other[np.isfinite(other)]).max(initial=1)
-        assert_allclose(one, other, rtol=0, atol=TOLERANCE[dtype] * size)
+        assert_allclose(one, other, rtol=0, atol=slack * TOLERANCE[dtype] * size)
 
 
 def normal(rng, *shapes):
@@ -75,7 +75,10 @@ def problem(rng):
 def test_the_kernel_matches_its_twin(dtype):
     for seed in range(300):
         arrays, options = problem(np.random.default_rng(seed))
-        assert_close(results(arrays, dtype, **options), twins(arrays, **options), dtype)
+        found, expected = results(arrays, dtype, **options), twins(arrays, **options)
+        assert_close(found[:4], expected[:4], dtype)
+        # The gradient of a broadcast bias may be a long sum that cancels to 0.
+        assert_close(found[4:], expected[4:], dtype, slack=10)
 
 
 @both_dtypes
