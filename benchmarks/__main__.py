@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import shlex
 import sys
 from dataclasses import asdict, replace
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import ops, recipe, trees
 from benchmarks.contenders import PEERS
-from benchmarks.processes import BenchmarkError, Process, cpus
+from benchmarks.processes import AVX2, BenchmarkError, Process, cpus
 from benchmarks.race import Settings, entrants, race
 from benchmarks.report import Results, markdown
 from benchmarks.studies import STUDIES, single_ops
@@ -29,6 +30,9 @@ def main(argv: list[str] | None = None) -> int:
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     results, status = Results(), 0
+    if args.avx2:
+        os.environ.update(AVX2)  # for the workers
+        results.machine += ", held to AVX2"
     try:
         _run(args, results)
     except KeyboardInterrupt:  # what has finished is still reported
@@ -88,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=Settings.rounds, help="turns for each contender" + usual)
     add("--seconds", type=float, default=Settings.seconds, help="length of a turn" + usual)
     add("--threads", type=int, help="the count to try besides 1 (default: all CPUs)")
+    add("--avx2", action="store_true", help="hold every library to AVX2")
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")
     add("--chart", type=Path, metavar="FILE", help="also draw the races, as .svg, .png or .pdf")
     add("--trees", metavar="FOLDER", help="holds SST's train.txt (default: random trees)")
