@@ -44,12 +44,15 @@ def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any =
         return _dense(g, logits, g.operands(logits, one_hot)[1], keep)
     labels = labels.ravel()
     rows = logits.data.ravel().reshape(len(labels), shape[-1])
+    n = rows.size
     y, slopes = tracing.empty(labels.shape, rows), tracing.empty(rows.shape, rows)
-    tracing.launch(cross_entropy.forward, rows, labels, y, slopes, writes=(y, slopes))
+    tracing.launch(
+        cross_entropy.forward, rows, labels, y, slopes, writes=(y, slopes), entries=2 * n
+    )
 
     def backward(dy: Array) -> None:
         dz, dy = tracing.empty(slopes.shape, slopes), dy.ravel().reshape(len(labels))
-        tracing.launch(cross_entropy.backward, slopes, labels, dy, dz, writes=(dz,))
+        tracing.launch(cross_entropy.backward, slopes, labels, dy, dz, writes=(dz,), entries=n // 2)
         logits.accumulate(dz.reshape(shape), fresh=True)
 
     return g.record(_OP, y.reshape(shape[:-1]), (logits,), backward)

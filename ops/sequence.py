@@ -133,6 +133,8 @@ class Run:
         weight, places = self._weight, self._layout.places
         if len(places) < _WORTH_PACKING * (1 if len(self._layout.lengths) > 1 else 4):
             return np.empty((0, 0, 0), weight.dtype)
+        if not tracing.is_traced(weight):
+            return products.packed(weight, transposed)
         k, n = weight.shape[::-1] if transposed else weight.shape
         panels = self._scratch(*products.panels_shape(k, n, weight.dtype))
         tracing.launch(products.pack, weight, transposed, panels, writes=(panels,))

@@ -18,6 +18,9 @@ from tape import Graph, Tensor, nn, optim
 from tape.core import gradients
 from tape.core.operators import entered
 
+# No Python program can guard these. The last is a weak reference's callback.
+UNGUARDED = "__del__", "__enter__", "__exit__", "_resume"
+
 
 def before_line(count, action):
     """Run `action`, interrupted before its line number `count`. Returns how many lines ran."""
@@ -25,8 +28,8 @@ def before_line(count, action):
 
     def trace(frame, event, _):
         nonlocal ran
-        if frame.f_code.co_name in ("__del__", "__enter__", "__exit__"):
-            return None  # no Python program can guard these
+        if frame.f_code.co_name in UNGUARDED:
+            return None
         source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
         if event == "line" and not source.startswith(("with ", "try:")):  # signals never come there
             ran += 1
@@ -67,7 +70,7 @@ def by_timer(make_action, most=60):
         times.append(time.perf_counter() - start)
 
     def interrupt(_, frame):
-        if frame.f_code.co_name not in ("__del__", "__enter__", "__exit__", "by_timer"):
+        if frame.f_code.co_name not in (*UNGUARDED, "by_timer"):
             raise KeyboardInterrupt
 
     for delay in np.linspace(1e-6, min(times), most):
@@ -293,3 +296,18 @@ def test_a_save_leaves_the_old_file_or_the_new_one(interrupted, tmp_path):
 
     for _ in interrupted(save):
         assert any(is_same([tape.load(path)], [model.state_dict()]) for model in (old, new))
+
+
+def test_a_step_that_threads_share_moves_each_entry_once_or_none(interrupted, set_threads):
+    set_threads(2)
+    w = Tensor(np.zeros(1 << 19, np.float32))
+    sgd = optim.SGD([w], lr=1)
+
+    def ready():
+        w.data[...], w.grad = 0, np.ones(w.shape)
+        return sgd.step
+
+    for _ in interrupted(ready):
+        assert len(np.unique(w.data)) == 1
+        sgd.step()
+        assert (w.data == -1).all()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tape import tracing
-from tape.kernels import Array, rows
+from tape.kernels import Array, rows, workspace
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -45,6 +45,11 @@ def floats(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     elif dtype is not FLOAT32:
         dtype = float_dtype(dtype)
     return array.astype(dtype, "C")
+
+
+def to_keep(data: ArrayLike, dtype: DTypeLike | None) -> Array:
+    """`floats` for a leaf, which is never traced, and which kernels will read many times."""
+    return workspace.aligned(np.asarray(floats(data, dtype)))
 
 
 def result(value: Any) -> Array:

@@ -41,7 +41,7 @@ class Tensor(Operators):
         dtype: DTypeLike | None = None,
         name: str | None = None,
     ) -> None:
-        self.data = np.asarray(arrays.floats(data, dtype))
+        self.data = arrays.to_keep(data, dtype)
         self.requires_grad = requires_grad
         self.name = name
         self._grad: Array | None = None  # made when first needed

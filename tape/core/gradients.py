@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 
 from tape import tracing
 from tape.core import arrays
-from tape.kernels import Array, rows
+from tape.kernels import Array, rows, workspace
 
 F = TypeVar("F", bound=Callable[..., Any])
 Tensor = Any  # which stands above this file
@@ -61,7 +61,7 @@ def current(x: Tensor) -> Array:
         return grad  # type: ignore[no-any-return]
     with lock:
         if x._grad is None or x._grad.shape != data.shape:
-            x._grad = np.zeros(data.shape, data.dtype)
+            x._grad = workspace.zeros(data.shape, data.dtype)
         elif not fits:  # it may have come read-only, from another process
             x._grad = np.require(x._grad, data.dtype, ["C", "A", "W", "E"])
         if factors := pending.pop(x, None):
@@ -73,7 +73,8 @@ def receiving(x: Tensor, known: Array | None = None) -> Array:
     """The array for a kernel to add a share to. What it was last time needs no checks."""
     grad, data = x._grad, x.data
     if grad is None:
-        grad = x.grad if x._reached else zeros(data.shape, data.dtype)
+        is_new_result = x._origin is not None and not x._reached
+        grad = zeros(data.shape, data.dtype) if is_new_result else x.grad
     elif grad is not known and not (
         grad.dtype is data.dtype and grad.shape == data.shape and grad.flags.carray
     ):

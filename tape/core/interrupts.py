@@ -7,8 +7,7 @@ def complete(change: Callable[[], object]) -> None:
     """Run `change` to its end, and only then pass on whatever interrupted it.
 
     It starts again after an interrupt, so repeating any part of it must do no harm. Kernels that
-    may run only once go into an iterator made beforehand, `calls = map(kernel, ...)`, for `change`
-    to exhaust with `list(calls)`: Python handles no signal within that, once they are compiled.
+    may run only once go through `kernels.threads.once`.
     """
     try:
         change()

@@ -1,18 +1,22 @@
-"""Products of any size. The large ones go to NumPy's BLAS, on our threads.
+"""Products of any size. Each goes to our kernel or to NumPy's BLAS, on our threads.
 
-Our own kernel keeps the small ones, and those of a whole sequence with a small weight, where it is
-at least as fast as BLAS.
+With AVX-512 our kernel is the faster one, but for thin or strided matrices. With narrower vectors
+that holds only while the weight stays in the cache.
 
 BLAS's own threads spin while they wait, which starves ours and any other process. So for the
 length of a product it is held to one thread, and we split the rows ourselves.
 """
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from tape.kernels import Array, products, threads, workspace
 from tape.kernels.blas_threads import one_thread
+from tape.kernels.jit import kernel
+from tape.kernels.vector import fits_one_register
 
 _CACHED = 1 << 16  # entries of a weight that stays in the cache
 _FEW_ROWS = 3  # mat-vecs that cost less than packing the matrix
@@ -20,9 +24,19 @@ _UNTHREADED = 1 << 16  # multiply-adds below which BLAS starts no thread, and pa
 LONG = 1 << 14  # terms of a float32 sum beyond which its rounding errors could add up
 
 
-def _is_small_weight(matrix: Array) -> bool:
-    """Whether it stays in the cache, and is neither too thin for a tile nor too long for a run."""
-    return matrix.size <= _CACHED and min(matrix.shape) >= 32 and max(matrix.shape) <= 512
+@functools.cache
+def _has_avx512() -> bool:
+    return _ask_for_avx512()
+
+
+@kernel
+def _ask_for_avx512() -> bool:
+    return fits_one_register()  # type: ignore[no-any-return]
+
+
+def _is_ours(shape: tuple[int, ...], most: int) -> bool:
+    """Whether our kernel is the faster one for a weight of this shape."""
+    return min(shape) >= 32 and (math.prod(shape) <= most or _has_avx512())
 
 
 def _is_long(a: Array) -> bool:
@@ -59,7 +73,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
         transposed = b.flags.f_contiguous
         panels = workspace.empty(products.panels_shape(k, n, a.dtype), a.dtype)
         products.pack_and_multiply(a, b.T if transposed else b, transposed, panels, y)
-    elif _is_small_weight(b) and a.flags.c_contiguous and b.flags.forc:
+    elif _is_ours(b.shape, _CACHED) and a.flags.c_contiguous and b.flags.forc:
         panels = products.packed(b.T if b.flags.f_contiguous else b, b.flags.f_contiguous)
         threads.split(
             lambda i, j: products.multiply(a[i:j], panels, y[i:j], products.ASSIGN), m, m * n * k
@@ -80,7 +94,8 @@ def on_one_thread(a: Array, b: Array, out: Array | None = None) -> Array:
 def add_product(a: Array, b: Array, out: Array) -> None:
     """out += a @ b. This is how a weight gets its gradient, and so `a` is usually a transpose."""
     (m, k), n = a.shape, b.shape[1]
-    if not (a.flags.f_contiguous and m * k * n) or k > LONG or out.size > 4 * _CACHED:
+    is_ours = out.size <= _CACHED or _is_ours(out.shape, 4 * _CACHED)
+    if not (is_ours and a.flags.f_contiguous and 0 < k <= LONG and out.size):
         out += product(a, b, workspace.empty(out.shape, out.dtype))
         return
     left, right = a.T, np.ascontiguousarray(b)

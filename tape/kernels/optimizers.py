@@ -1,8 +1,8 @@
 """Each optimizer's update as one pass that also zeroes the gradient, and the passes of clipping.
 
 An update takes `weights` (R, n), the gradients `grads` (len(rows), n) of the `rows` to update, and
-its running averages in `moments` (count, R, n). A dense tensor is a single row. `step` counts from
-1, and `shared` is (lr, +1 to descend or −1 to ascend, weight_decay, l1_decay).
+its running averages in `moments` (count, R, n). A dense tensor is one row, or a few. `step` counts
+from 1, and `shared` is (lr, +1 to descend or −1 to ascend, weight_decay, l1_decay).
 
 An average that gets no gradient decays into the denormals, where a CPU can be a hundred times
 slower. So gradients and averages are flushed to zero, and what is too small to square counts as 0.

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array, workspace
+from tape.kernels import Array, threads, workspace
 from tape.kernels.jit import inlined, kernel
+from tape.kernels.rows import add, copy
 from tape.kernels.tile import prefetch, tile, transpose_square
 from tape.kernels.vector import (
     BYTES,
@@ -37,6 +38,7 @@ _5X4, _5X1, _4X4, _4X1 = tile(5, 4), tile(5, 1), tile(4, 4), tile(4, 1)
 # in the first-level cache. Four do not, and then it is best to go deeper: with AVX-512 the
 # second-level cache is large enough for that.
 _DEPTH, _DEEPER, _ROWS = 256, 512, 96
+PIECES = 8
 
 
 @kernel
@@ -113,7 +115,15 @@ def packed(matrix: Array, transposed: bool) -> Array:
     """`matrix`, or its transpose, packed as the right side of `multiply`."""
     k, n = matrix.shape[::-1] if transposed else matrix.shape
     panels = workspace.empty(panels_shape(k, n, matrix.dtype), matrix.dtype)
-    pack(matrix, transposed, panels)
+    width = panels.shape[2]
+
+    def pack_some(first: int, end: int) -> None:
+        if transposed:
+            pack(matrix[first * width : end * width], True, panels[first:end])
+        else:
+            _pack_columns(matrix, first * width, panels[first:end])
+
+    threads.split(pack_some, len(panels), matrix.size * threads.PER_ENTRY // 2)
     return panels
 
 
@@ -150,17 +160,18 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
 
 
 @kernel
-def _block(a: Array, left: Any, panels: Array, start: Any, depth: int, c: Array, rows: Any) -> None:
-    """Some rows of c (+)= those of the left side @ the panels, from `start` on the inner axis.
+def _block(a: Array, left: Any, panels: Array, right: Any, c: Array, rows: Any) -> None:
+    """Some rows of c (+)= those of the left side @ some panels, for a part of the inner axis.
 
+    `right` is the first panel, the end of the panels, and the start and depth of that part.
     `rows` is the first, their count, and whether to add. They come in groups: `left` is where the
     first starts in `a`, the steps to the next row, column and group, and the size of a group.
     """
     (at, down, across, leap, group), (i, count, adding) = left, rows
-    panel, gap = 0, panels.shape[1] * lanes(a)
+    (panel, end, start, depth), gap = right, panels.shape[1] * lanes(a)
     has_lone_row = count % group == 1
-    while panel < len(panels):
-        width = min(len(panels) - panel, 4 if fits_one_register() else 1)
+    while panel < end:
+        width = min(end - panel, 4 if fits_one_register() or count == 1 else 1)
         width = width if width == 4 else 2 if width > 1 and not has_lone_row else 1
         first, turn = panel * gap + start * lanes(a), 0
         # While these panels are in use, the first few tiles each fetch one of those that come next.
@@ -208,13 +219,72 @@ def _tile(
 @kernel
 def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
     """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
+    _multiply(a, panels, c, adding, np.intp(0), len(panels))
+
+
+@kernel
+def _multiply(a: Array, panels: Array, c: Array, adding: np.bool_, first: Any, end: int) -> None:
     k, zero = a.shape[1], np.intp(0)
     depth = _depth(k)
     for i in range(0, len(c), _ROWS):
         for start in range(0, k, depth):
             left = i * k + start, k, zero + 1, zero, zero + _ROWS
             rows = i, min(_ROWS, len(c) - i), np.intp(adding or start > 0)
-            _block(a, left, panels, start, min(depth, k - start), c, rows)
+            _block(a, left, panels, (first, end, start, min(depth, k - start)), c, rows)
+
+
+# A product with few rows waits for its matrix, and a matrix a little too large for the cache is
+# gone from it whenever it is read again in the same order. So these read its pieces backwards at
+# every other turn, starting with those that are still there. The turn never changes a result.
+
+
+@inlined
+def _order(number: int, turn: int) -> int:
+    return PIECES - 1 - number if turn % 2 else number
+
+
+@inlined
+def _piece(count: int, number: int, turn: int) -> tuple[int, int]:
+    """The bounds of a piece of range(count), which are multiples of 4."""
+    size = (count + 4 * PIECES - 1) // (4 * PIECES) * 4
+    first = min(size * _order(number, turn), count)
+    return first, min(first + size, count)
+
+
+@kernel
+def multiply_in_turn(a: Array, panels: Array, c: Array, adding: np.bool_, turn: int) -> None:
+    if len(c) > 2 * _HEIGHT:
+        multiply(a, panels, c, adding)
+        return
+    for number in range(PIECES):
+        _multiply(a, panels, c, adding, *_piece(len(panels), number, turn))
+
+
+@kernel
+def multiply_again(a: Array, panels: Array, c: Array, turns: Array) -> None:
+    """c = a @ b. `turns` has one entry, which counts the calls from wherever it starts."""
+    turns[0] += 1
+    multiply_in_turn(a, panels, c, ASSIGN, turns[0])
+
+
+@kernel
+def matvec_again(matrix: Array, x: Array, y: Array, turns: Array) -> None:
+    turns[0] += 1
+    for number in range(PIECES):
+        first, end = _piece(len(matrix), number, turns[0])
+        matvec(matrix[first:end], x, y[first:end])
+
+
+@kernel
+def vecmat_again(x: Array, matrix: Array, y: Array, turns: Array, parts: Array) -> None:
+    """`parts` has a row for each piece's share, so that they add up in one order."""
+    turns[0] += 1
+    for number in range(PIECES):
+        first, end = _piece(len(matrix), number, turns[0])
+        vecmat(x[first:end], matrix[first:end], parts[_order(number, turns[0])])
+    copy(parts[0], y)
+    for number in range(1, PIECES):
+        add(parts[number], y)
 
 
 @kernel
@@ -250,4 +320,5 @@ def add_outer_products(
         for i in range(first, last, _ROWS):
             count = min(_ROWS, last - i)
             _pack_columns(batch, i, lefts[: (count + width - 1) // width])
-            _block(lefts, layout, rights, np.intp(0), len(batch), c, (i, count, np.intp(1)))
+            part = np.intp(0), len(rights), np.intp(0), len(batch)
+            _block(lefts, layout, rights, part, c, (i, count, np.intp(1)))

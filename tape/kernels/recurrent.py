@@ -142,7 +142,7 @@ def forward(
         start, end = starts[step], _running(lengths, step, first, last)
         if len(panels):
             part = slice(start + first, start + end)
-            products.multiply(hs[part], panels, gates[part], products.ASSIGN)
+            products.multiply_in_turn(hs[part], panels, gates[part], products.ASSIGN, step)
         for b in range(first, end):
             row, after = start + b, _next_row(starts, lengths, gates, step, b)
             x, z, h = inputs[index[row]], gates[row], hs[after]
@@ -185,4 +185,5 @@ def backward(
             if not len(panels):
                 products.add_vecmat(d, weight, dh[b])
         if len(panels):
-            products.multiply(dz[start + first : start + end], panels, dh[first:end], products.ADD)
+            part = slice(start + first, start + end)
+            products.multiply_in_turn(dz[part], panels, dh[first:end], products.ADD, step)

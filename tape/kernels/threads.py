@@ -2,11 +2,16 @@
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from itertools import starmap
+from threading import Lock
+from typing import Any
 
 _WORTH_A_THREAD = 4_000_000  # multiply-adds: about twice the cost of waking one
 WORTH_SPLITTING = 2 * _WORTH_A_THREAD
+PER_ENTRY = 40  # multiply-adds that take as long as an entry of a pass with exp or sqrt in it
 _MOST = 1024
 
 _chosen: int | None = None
@@ -59,11 +64,35 @@ def split(job: Callable[[int, int], object], count: int, work: int, least: int =
                     raise
                 job(edges[part], edges[part + 1])  # the pool closes when the main thread ends
         job(0, edges[1])
+        for other in others:
+            other.result()
     except BaseException:
         wait(others)
         raise
-    for other in others:
-        other.result()
+
+
+def by_rows(kernel: Callable[..., object], arrays: Sequence[Any], work: int) -> None:
+    """`kernel(*arrays)`, for one that treats each row of them all on its own."""
+    split(lambda i, j: kernel(*[x[i:j] for x in arrays]), len(arrays[0]), work)
+
+
+def once(calls: list[tuple[Any, ...]], work: int) -> Callable[[], object]:
+    """A function that makes these calls, each the `partial` of a compiled kernel and its arguments.
+
+    If it is interrupted, call it again: Python handles no signal within `list(starmap(...))`, so
+    each is made just once.
+    """
+    if work < WORTH_SPLITTING:
+        return partial(list, starmap(partial.__call__, calls))
+    count = get_num_threads()
+    parts = [(Lock(), starmap(partial.__call__, calls[i::count])) for i in range(count)]
+
+    def job(first: int, last: int) -> None:
+        for lock, part in parts[first:last]:
+            with lock:  # a thread of the interrupted attempt may still be at it
+                list(part)
+
+    return partial(split, job, count, work)
 
 
 def _forget_threads() -> None:

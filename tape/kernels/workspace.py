@@ -2,7 +2,7 @@
 
 A large array from NumPy is new memory, which the system must map and zero page by page, at every
 step. A block from here goes back to the pool when the last view of it dies. Only private arrays
-belong here, never one that a user will see.
+belong in the pool, never one that a user will see.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from tape.kernels import Array
 
 _SMALL = 1 << 17  # bytes; the allocator reuses smaller arrays well enough
 _MOST_IDLE = 1 << 29  # bytes kept for reuse
-_ALIGNMENT = 64
+_ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 15  # bytes
 
 # Results cannot be pooled, and glibc hands the top of its heap back to the system as soon as twice
 # the largest block that it has seen freed is idle there: a step's results would fault in anew each
@@ -39,6 +39,27 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return lease.reshape(shape)
 
 
+def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array to keep, such as a weight. A large one starts on a cache line.
+
+    NumPy's own seldom do, and then each load of a vector reads two lines.
+    """
+    if (size := math.prod(shape)) * dtype.itemsize < _WORTH_ALIGNING:
+        return np.zeros(shape, dtype)
+    raw = np.zeros(size + _ALIGNMENT // dtype.itemsize, dtype)
+    start = -raw.ctypes.data % _ALIGNMENT // dtype.itemsize
+    return raw[start : start + size].reshape(shape)
+
+
+def aligned(array: Array) -> Array:
+    """A large array's values on a cache line. A small one stays as it is."""
+    if array.nbytes < _WORTH_ALIGNING or not array.ctypes.data % _ALIGNMENT:
+        return array
+    copy = zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def release() -> None:
     """Give all idle memory back to the system."""
     _idle.clear()
@@ -55,9 +76,7 @@ def _take(size: int) -> Array:
         _idle.appendleft(block)
     with contextlib.suppress(IndexError):
         _idle.popleft()  # sizes have changed: let a block go, or the pool would keep one of each
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size]
+    return zeros((size,), np.dtype(np.uint8))
 
 
 def _give_back(block: Array) -> None:

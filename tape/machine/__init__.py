@@ -4,6 +4,7 @@ passes     drop what is unused, and merge a matrix's independent small products
 memory     buffers, views of them, and their places in one arena
 emitting   where each result goes, so that little is copied
 lowering   each primitive as calls of kernels, or else of NumPy
+strips     fusing chains of entrywise calls
 plan       the table of those calls, which `tape.kernels.machine` runs
 loop       a plan as the body of a loop over time
 motion     moving work out of such a loop

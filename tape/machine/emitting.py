@@ -31,6 +31,7 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
     layout: str = "C"  # of a kernel's arrays, as Numba calls it; "" for Python
     explain: Callable[..., Any] | None = None  # raises the error, if the kernel returns False
+    is_entrywise: bool = False  # its arguments are matrices of one shape, and it writes the first
 
 
 def _same(x: Any) -> Any:
@@ -129,7 +130,8 @@ class Emitter:
             return False
         if views[0].strides[1] != 1 or any(view.strides[1] not in (0, 1) for view in views):
             return False
-        self.calls.append(Call(name, entrywise.loop(formula, len(xs)), tuple(views), "A"))
+        loop = entrywise.loop(formula, len(xs))
+        self.calls.append(Call(name, loop, tuple(views), "A", is_entrywise=True))
         return True
 
     def _loop(self, name: str, formula: Any, y: View, xs: list[View]) -> None:

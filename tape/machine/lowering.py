@@ -21,6 +21,8 @@ _FORMULAS: dict[Any, Any] = {  # those that have kernels for other dtypes than f
     INTEGER: {np.add, np.subtract, np.multiply, np.where, *_COMPARISONS},
     BOOL: {np.logical_and, np.logical_or, np.logical_not},
 }
+_WORTH_LEAVING = 4 * threads.WORTH_SPLITTING  # multiply-adds of a product that threads should share
+_CACHED = 1 << 18  # bytes of a matrix that any second-level cache holds
 
 
 def _assign(function: Callable[..., Any], y: Array, *xs: Array) -> None:
@@ -166,7 +168,10 @@ class Lowering(Emitter):
             return None
         if a.shape[1] > blas.LONG:
             return None
-        (m, k), n, y, right = a.shape, b.shape[1], self._target(node), self.views[b]
+        (m, k), n, right = a.shape, b.shape[1], self.views[b]
+        if m * k * n >= _WORTH_LEAVING and not self.fixed:  # a loop's threads share its rows
+            return None
+        y = self._target(node)
         if n == 1 and m > 1:
             self._emit(products.matvec, self.dense(a), self.dense(b).dense(k), y.dense(m))
             return y
@@ -178,12 +183,25 @@ class Lowering(Emitter):
                 self._copies[b, "packed"] = panels
                 if matrix.buffer in self.fixed:
                     self.once.append(self.calls.pop())
-            self._emit(products.multiply, self.dense(a), self._copies[b, "packed"], y, False)
+            factors = self.dense(a), self._copies[b, "packed"]
+            self._emit(products.multiply_again, *factors, y, self._turns(b))
+            return y
+        x = self.dense(a).dense(k)
+        arrays = (matrix, x, y.dense(n)) if transposed else (x, matrix, y.dense(n))
+        if matrix.size * matrix.dtype.itemsize < _CACHED:
+            self._emit(products.matvec if transposed else products.vecmat, *arrays)
         elif transposed:
-            self._emit(products.matvec, matrix, self.dense(a).dense(k), y.dense(n))
+            self._emit(products.matvec_again, *arrays, self._turns(b))
         else:
-            self._emit(products.vecmat, self.dense(a).dense(k), matrix, y.dense(n))
+            parts = View.new((products.PIECES, n), y.dtype)
+            self._emit(products.vecmat_again, *arrays, self._turns(b), parts)
         return y
+
+    def _turns(self, matrix: Node) -> View:
+        """Where a matrix's products count their turns."""
+        turns = self._copies.setdefault((matrix, "turns"), View.new((1,), INTEGER))
+        turns.buffer.pinned = True
+        return turns
 
     def _plus_product(self, node: Node) -> View | None:
         """A large one is left to our threads."""

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 from tape.kernels import Array, machine, vector
-from tape.machine import memory, passes
+from tape.machine import memory, passes, strips
 from tape.machine.emitting import Call
 from tape.machine.lowering import Lowering
 from tape.machine.memory import ARENA, CONSTANTS, View
@@ -99,6 +99,7 @@ class Plan:
         if fixed is not None:
             self._names.insert(0, "once")
             self._calls.insert(0, lowering.once)
+        self._calls = strips.fused(self._calls, {view.buffer for view in self._views.values()})
         self._lay_out(lowering, repeatable or fixed is not None)
         self._encode()
         self._description = self._described()

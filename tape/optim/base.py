@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import repeat
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from tape.core import Tensor, arrays, gradients, interrupts, validation
-from tape.kernels import Array
+from tape.kernels import Array, threads, workspace
 from tape.kernels.optimizers import unchecked
 from tape.optim import settings as checks
 from tape.optim.parameters import (
@@ -26,19 +26,22 @@ from tape.optim.parameters import (
 from tape.sparse import SparseTensor, as_rows
 
 Update = tuple[Callable[..., None], tuple[float, ...], list[str]]  # kernel, settings, moment names
-_ONE_ROW = np.zeros(1, np.intp)
+_LARGE, _PIECES = (
+    1 << 16,
+    16,
+)  # a tensor of so many entries is cut into pieces, for threads to share
 
 
 class _Slot:
     """One parameter's state, and the kernel's views of it, which last while its arrays do."""
 
-    __slots__ = ("data", "grad", "moments", "name", "steps", "tensor", "update")
+    __slots__ = ("data", "grad", "moments", "name", "steps", "tensor", "updates")
 
     def __init__(self, tensor: Tensor, moments: Array, steps: int = 0, name: str = "") -> None:
         self.tensor, self.moments, self.steps, self.name = tensor, moments, steps, name
-        self.data: Array | None = None  # the arrays that `update` has views of
+        self.data: Array | None = None  # the arrays that `updates` have views of
         self.grad: Array | None = None
-        self.update: Any = None  # the kernel, which still needs the step and the settings
+        self.updates: list[Any] = []  # calls that still need the step and the settings
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Slot, (self.tensor, self.moments, self.steps, self.name)  # a copied view is no view
@@ -62,26 +65,29 @@ class _Slot:
         return np.zeros((count, *shape), self.moments.dtype)
 
     def prepare(self, kernel: Callable[..., None], settings: int) -> list[Callable[[], None]]:
-        """Make `update`, changing no value. Returns what must follow it, if it works on a copy."""
+        """Make `updates`, changing no value. Returns what must follow, if they work on a copy."""
         tensor, self.data = self.tensor, None
         moments = self.fitted_moments()
         if moments.dtype != tensor.dtype or not moments.flags.carray:  # it may have come read-only
             moments = np.array(moments, tensor.dtype, order="C")
-        self.moments = moments
+        moments = self.moments = workspace.aligned(moments)
         data = tensor.data = np.asanyarray(tensor.data)  # arithmetic on a 0-d array gives a scalar
         work = np.asarray(data) if data.flags.carray else np.array(data, order="C")
         after = [] if data.flags.carray else [lambda: np.copyto(data, work)]
         if isinstance(tensor, SparseTensor):
             (rows, grads), weights = tensor.nonzero_rows(), as_rows(work)
             after.append(tensor.zero_grad)
+            pieces = [(grads, rows)]
         else:
-            rows, grads, weights = _ONE_ROW, tensor.grad.reshape(1, -1), work.reshape(1, -1)
+            count = math.gcd(data.size, _PIECES) if data.size >= _LARGE else 1
+            weights = work.reshape(count, -1)
+            rows = np.arange(count)[:, None]
+            pieces = list(zip(tensor.grad.reshape(count, 1, -1), rows, strict=True))
+        update = unchecked(kernel, data.dtype, settings)
         moments = moments.reshape(len(moments), *weights.shape)
-        self.update = partial(
-            unchecked(kernel, data.dtype, settings), weights, grads, moments, rows
-        )
+        self.updates = [partial(update, weights, grads, moments, rows) for grads, rows in pieces]
         if after:
-            return [*after, lambda: setattr(self, "update", None)]
+            return [*after, lambda: setattr(self, "updates", [])]
         self.grad, self.data = gradients.stored(tensor), data
         return []
 
@@ -162,7 +168,7 @@ class Optimizer:
         shared, stored = (self._lr, *self._shared), gradients.stored
         with gradients.lock:
             gradients.settle_all()
-            due, updates, counts, after = [], [], [], []
+            due, calls, after, size = [], [], [], 0
             for slot in self._slots:  # check them all before any changes
                 tensor = slot.tensor
                 if not tensor.requires_grad:
@@ -174,15 +180,16 @@ class Optimizer:
                     ):
                         slot.check(self._name)
                         after += slot.prepare(kernel, len(settings))
-                    due.append(slot)
-                    updates.append(slot.update)
-                    counts.append(slot.steps + 1)
-            calls = map(partial.__call__, updates, counts, repeat(shared), repeat(settings))
+                    due.append((slot, count := slot.steps + 1))
+                    for call in slot.updates:
+                        calls.append((call, count, shared, settings))
+                    size += data.size if len(slot.updates) > 1 else 0
+            run_kernels = threads.once(calls, size * threads.PER_ENTRY)
 
             def update() -> None:
-                list(calls)
-                validation.mark_changed([slot.tensor for slot in due])
-                for slot, count in zip(due, counts, strict=True):
+                run_kernels()
+                validation.mark_changed([slot.tensor for slot, _ in due])
+                for slot, count in due:
                     slot.steps = count
                     gradients.mark_cleared(slot.tensor)
                 for finish in after:

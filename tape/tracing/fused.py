@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy import ndarray
 
-from tape.kernels import Array, blas, elementary, entrywise, products, rows, workspace
+from tape.kernels import Array, blas, elementary, entrywise, products, rows, threads, workspace
 from tape.kernels.jit import inlined
 from tape.tracing import primitives
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
@@ -232,13 +232,19 @@ def _written_forms(*xs: Any, written: Any, **_: Any) -> list[Form]:
 kernel = Primitive("kernel", _run_kernel, _written_forms)
 
 
-def launch(function: Callable[..., None], *args: Any, writes: tuple[Any, ...]) -> None:
+def launch(
+    function: Callable[..., None], *args: Any, writes: tuple[Any, ...], entries: int = 0
+) -> None:
     """Run a kernel on C-contiguous arrays and whole numbers. It changes only those in `writes`.
 
-    Take those from `empty`, so that they are traced whenever anything is.
+    Take those from `empty`, so that they are traced whenever anything is. If all are arrays whose
+    rows the kernel treats one by one, say how many `entries` it passes over: threads then share it.
     """
     if type(writes[0]) is ndarray:
-        function(*args)
+        if (work := entries * threads.PER_ENTRY) < threads.WORTH_SPLITTING:
+            function(*args)
+        else:
+            threads.by_rows(function, args, work)
         return
     arrays = {id(x): x for x in args if isinstance(x, np.ndarray | Symbol)}
     places = {key: at for at, key in enumerate(arrays)}

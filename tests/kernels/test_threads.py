@@ -163,7 +163,7 @@ def test_blas_keeps_its_thread_count(set_threads):
         before = counts()
         list(pool.map(step, range(6)))
         assert counts() == before
-        huge = np.full((300, 300), 1e30, np.float32)
+        huge = np.full((2, 300, 300), 1e30, np.float32)  # stacks always go to BLAS
         with np.errstate(all="raise"), pytest.raises(FloatingPointError):
             set_threads(1)
             Graph().matmul(huge, huge)
@@ -219,3 +219,20 @@ def test_floating_point_settings_are_left_as_found(set_threads):
         tiny, one = np.finfo(np.float32).tiny, np.float32(1)
         assert (tiny / 4) * 4 == tiny  # denormals are neither flushed nor read as zero
         assert one + tiny == one == one - tiny  # and rounding is to the nearest
+
+
+@pytest.mark.parametrize("shape", [(640, 512), (601, 499)])
+def test_a_large_loss_and_update_are_the_same_on_any_number_of_threads(shape, set_threads):
+    def trained(count):
+        set_threads(count)
+        rng = np.random.default_rng(0)
+        logits, labels = Tensor(rng.normal(size=shape)), rng.integers(shape[1], size=shape[0])
+        g, before = Graph(), logits.data.copy()
+        g.backward(g.sum(g.softmax_cross_entropy(logits, labels)))
+        tape.optim.SGD([logits], lr=1, momentum=0.5).step()
+        slopes = np.exp(before) / np.exp(before).sum(1, keepdims=True) - np.eye(shape[1])[labels]
+        np.testing.assert_allclose(logits.data, before - slopes, atol=1e-12)
+        assert not logits.grad.any()
+        return logits.data.tobytes()
+
+    assert trained(1) == trained(2) == trained(3)

@@ -100,3 +100,9 @@ def test_inference_keeps_only_its_results(traced):
     y, _ = g.lstm(np.ones((200, 16, 4)), *weights())
     workspace.release()
     assert traced()[0] < 1.2 * y.data.nbytes
+
+
+def test_a_large_weight_and_its_gradient_start_on_a_cache_line():
+    for weight in [Tensor(np.full((100, 100 + i), i, np.float32)) for i in range(8)]:
+        assert weight.data.ctypes.data % 64 == weight.grad.ctypes.data % 64 == 0
+        assert (weight.data == weight.shape[1] - 100).all() and not weight.grad.any()

@@ -7,6 +7,7 @@ import pytest
 
 import tape
 from tape import Graph, Tensor, losses, nn, optim
+from tape.machine import strips
 from tape.trees import mapped
 from tests.ops.table import CASES, leaves
 from tests.programs import Program
@@ -260,3 +261,39 @@ def test_the_compiler_holds_no_ops_name():
     folders = Path(tape.__file__).parent / "machine", Path(tape.__file__).parent / "transforms"
     text = "".join(path.read_text("utf-8") for one in folders for path in one.glob("*.py"))
     assert [op for op in ("lstm", "softmax", "sigmoid", "relu", "conv1d") if op in text] == []
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs_agree_when_every_chain_is_cut_into_strips(seed, monkeypatch):
+    monkeypatch.setattr(strips, "_STRIP", 8)
+    program = Program(seed, steps=8)
+    Twins(program)(*map(Tensor, program.arrays()))
+
+
+@pytest.mark.parametrize("shape", [(96, 400), (97, 401), (40_000,)])
+def test_a_long_chain_runs_in_strips_unless_it_reads_across_them(shape):
+    rng = np.random.default_rng(0)
+    x, gain = Tensor(rng.normal(size=shape)), Tensor(rng.normal(size=shape[-1]))
+
+    def chain(g, x):
+        return g.tanh(g.sigmoid(x * gain + 1) * x)
+
+    def crossing(g, x):
+        y = g.exp(x)
+        return g.tanh(y[1:] * y[:-1] + y[0] * y[::-1][1:])
+
+    for fn in (crossing, chain):
+        twins = Twins(lambda g, x, fn=fn: (weighted(g, [y := fn(g, x)]), y), [gain])
+        twins(x)
+    assert ("1 sigmoid" in str(twins.step)) == (shape == (97, 401))  # a prime has no strips
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_matrix_that_is_read_in_turns_gives_the_same_bits_at_each_call(batch):
+    rng = np.random.default_rng(0)
+    w, x = Tensor(rng.normal(size=(301, 301)) / 20), Tensor(rng.normal(size=(*batch, 301)))
+    twins = Twins(lambda g, x: g.sum(g.tanh(g.linear(g.tanh(g.linear(g.linear(x, w), w)), w))), [w])
+    twins(x)
+    assert "_again" in str(twins.step)
+    runs = [(twins.step(x).item(), *[d.tobytes() for d in twins.gradients(x)]) for _ in range(3)]
+    assert len(set(runs)) == 1
