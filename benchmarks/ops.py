@@ -69,6 +69,14 @@ def _attention(causal: bool) -> Case:
     )
 
 
+def _bipolar(op: str) -> Case:
+    def theirs(t: Any, x: Any) -> Any:
+        signs = t.tensor([1.0, -1.0]).repeat(H // 2)
+        return signs * getattr(t.nn.functional, op)(signs * x)
+
+    return Case([X], lambda g, x: getattr(g, f"bipolar_{op}")(x), theirs)
+
+
 def _recurrent(op: str, gates: int, twin: str) -> Case:
     def layer(t: Any, x: Any, *weights: Any) -> Any:  # what PyTorch's modules call
         h = t.zeros(1, B, H)
@@ -87,6 +95,7 @@ _RANDOM = 0.01  # the libraries draw different numbers
 # A name is the op's, and then what sets this case apart.
 CASES = {
     **{op: _alike(op, [X]) for op in _UNARY.split()},
+    **{f"bipolar_{op}": _bipolar(op) for op in ("relu", "elu", "selu")},
     **{op: _alike(op, [POSITIVE]) for op in ("log", "log1p", "sqrt")},
     **{op: _alike(op, [X, X]) for op in ("add", "sub", "mul", "maximum", "minimum")},
     **{op: _alike(op, [X, POSITIVE]) for op in ("div", "xlogy")},

@@ -1,5 +1,6 @@
 """Arithmetic, entry by entry, with NumPy's broadcasting."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -49,7 +50,8 @@ def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         a.accumulate(dy, broadcast=True)
-        b.accumulate(-dy, broadcast=True)
+        if b.requires_grad:
+            b.accumulate(-dy, fresh=True, broadcast=True)
 
     return g.record("sub", _broadcast("sub", operator.sub, a, b), (a, b), backward)
 
@@ -84,9 +86,9 @@ def div(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         share = dy / b.data
-        a.accumulate(share, broadcast=True)
         if b.requires_grad:
-            b.accumulate(-y * share, broadcast=True)
+            b.accumulate(-y * share, fresh=True, broadcast=True)
+        a.accumulate(share, fresh=True, broadcast=True)
 
     return g.record("div", y, (a, b), backward)
 
@@ -101,7 +103,7 @@ def neg(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(-dy)
+        x.accumulate(-dy, fresh=True)
 
     return g.record("neg", -x.data, (x,), backward)
 
@@ -113,17 +115,31 @@ def power(g: Tape, a: Operand, b: Operand) -> Tensor:
     >>> Graph().power([2, -3], 2).data.tolist()
     [4.0, 9.0]
     """
+    number: Any = b if type(b) in (int, float) and b != 1 else None  # x¹ would be x itself
     a, b = g.operands(a, b)
-    y = _broadcast("power", np.power, a, b)
+    y = _raised(a.data, number) if number else _broadcast("power", np.power, a, b)
 
     def backward(dy: Array) -> None:
-        if a.requires_grad:
+        if number:
+            a.accumulate(b.data * _raised(a.data, number - 1) * dy, fresh=True)
+        elif a.requires_grad:
             flat = (b.data == 0) & ~(np.abs(a.data) >= np.finfo(a.dtype).tiny)  # not 0·inf
-            a.accumulate(b.data * np.where(flat, 1, a.data) ** (b.data - 1) * dy, broadcast=True)
+            da = b.data * np.where(flat, 1, a.data) ** (b.data - 1) * dy
+            a.accumulate(da, fresh=True, broadcast=True)
         if b.requires_grad:
-            b.accumulate(y * np.log(np.where(a.data == 0, 1, a.data)) * dy, broadcast=True)
+            db = y * np.log(np.where(a.data == 0, 1, a.data)) * dy
+            b.accumulate(db, fresh=True, broadcast=True)
 
     return g.record("power", y, (a, b), backward)
+
+
+def _raised(x: Array, n: float) -> Array:
+    """xⁿ, by multiplying if n is small and whole: `np.power` is very slow on a negative base."""
+    if n in (0.5, -0.5):
+        x, n = np.sqrt(x), 2 * n
+    if n == 0 or n not in range(-8, 9):
+        return np.power(x, np.asarray(n, x.dtype))  # type: ignore[no-any-return]
+    return functools.reduce(operator.mul, [x if n > 0 else 1 / x] * int(max(n, -n)))
 
 
 @op
@@ -137,7 +153,7 @@ def exp(g: Tape, x: Operand) -> Tensor:
     y = tracing.exp(x.data)
 
     def backward(dy: Array) -> None:
-        x.accumulate(y * dy)
+        x.accumulate(y * dy, fresh=True)
 
     return g.record("exp", y, (x,), backward)
 
@@ -152,7 +168,7 @@ def expm1(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(tracing.exp(x.data) * dy)
+        x.accumulate(tracing.exp(x.data) * dy, fresh=True)
 
     return g.record("expm1", np.expm1(x.data), (x,), backward)
 
@@ -167,7 +183,7 @@ def log(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(dy / x.data)
+        x.accumulate(dy / x.data, fresh=True)
 
     return g.record("log", np.log(x.data), (x,), backward)
 
@@ -182,7 +198,7 @@ def log1p(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(dy / (1 + x.data))
+        x.accumulate(dy / (1 + x.data), fresh=True)
 
     return g.record("log1p", np.log1p(x.data), (x,), backward)
 
@@ -201,9 +217,9 @@ def xlogy(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            a.accumulate(logarithm * dy, broadcast=True)
+            a.accumulate(logarithm * dy, fresh=True, broadcast=True)
         if b.requires_grad:
-            b.accumulate(a.data / safe * dy, broadcast=True)
+            b.accumulate(a.data / safe * dy, fresh=True, broadcast=True)
 
     return g.record("xlogy", a.data * logarithm, (a, b), backward)
 
@@ -219,7 +235,7 @@ def sqrt(g: Tape, x: Operand) -> Tensor:
     y = np.sqrt(x.data)
 
     def backward(dy: Array) -> None:
-        x.accumulate(dy / (2 * y))
+        x.accumulate(dy / (2 * y), fresh=True)
 
     return g.record("sqrt", y, (x,), backward)
 
@@ -234,7 +250,7 @@ def sin(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.cos(x.data) * dy)
+        x.accumulate(np.cos(x.data) * dy, fresh=True)
 
     return g.record("sin", np.sin(x.data), (x,), backward)
 
@@ -249,9 +265,12 @@ def cos(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(-np.sin(x.data) * dy)
+        x.accumulate(-np.sin(x.data) * dy, fresh=True)
 
     return g.record("cos", np.cos(x.data), (x,), backward)
+
+
+_erf_slope = tracing.formula(lambda x, dy: 2 / math.sqrt(math.pi) * np.exp(-x * x) * dy)
 
 
 @op
@@ -264,7 +283,7 @@ def erf(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(2 / math.sqrt(math.pi) * tracing.exp(-x.data * x.data) * dy)
+        x.accumulate(_erf_slope(x.data, dy), fresh=True)
 
     return g.record("erf", tracing.erf(x.data), (x,), backward)
 
@@ -279,7 +298,7 @@ def abs(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.sign(x.data) * dy)
+        x.accumulate(np.sign(x.data) * dy, fresh=True)
 
     return g.record("abs", np.abs(x.data), (x,), backward)
 
@@ -289,11 +308,11 @@ def _choose(g: Tape, op: str, first: Array, a: Tensor, b: Tensor) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            a.accumulate(np.where(first, dy, 0), broadcast=True)
+            a.accumulate(tracing.where(first, dy, 0.0), fresh=True, broadcast=True)
         if b.requires_grad:
-            b.accumulate(np.where(first, 0, dy), broadcast=True)
+            b.accumulate(tracing.where(first, 0.0, dy), fresh=True, broadcast=True)
 
-    return g.record(op, np.where(first, a.data, b.data), (a, b), backward)
+    return g.record(op, tracing.where(first, a.data, b.data), (a, b), backward)
 
 
 @op
@@ -353,7 +372,7 @@ def clip(g: Tape, x: Operand, low: Operand | None = None, high: Operand | None =
     def backward(dy: Array) -> None:
         for source, chosen in ((x, ~(below | above)), (floor, below), (ceiling, above)):
             if source.requires_grad:
-                source.accumulate(np.where(chosen, dy, 0), broadcast=True)
+                source.accumulate(tracing.where(chosen, dy, 0.0), fresh=True, broadcast=True)
 
     y = np.clip(x.data, floor.data, ceiling.data)
     return g.record("clip", y, (x, floor, ceiling), backward)

@@ -38,8 +38,11 @@ def conv1d(
     taps = [
         slice(k * dilation, k * dilation + (steps - 1) * stride + 1, stride) for k in range(width)
     ]
-    windows = np.stack([padded[tap] for tap in taps], axis=-1)  # (steps, B, in, width)
-    rows, kernel = windows.reshape(-1, channels * width), weight.data.reshape(outputs, -1)
+    # Whole channels are quicker to gather, but the weight must then be transposed to match.
+    axis = -2 if padded.size > max(outputs * channels, 4096) else -1
+    windows = np.stack([padded[tap] for tap in taps], axis)  # (steps, B, width, in) or (in, width)
+    matching = weight.data if axis == -1 else tracing.copied(weight.data.swapaxes(1, 2))
+    rows, kernel = windows.reshape(-1, channels * width), matching.reshape(outputs, -1)
     y = tracing.product(rows, kernel.T).reshape(*windows.shape[:-2], outputs)
 
     def backward(dy: Array) -> None:
@@ -48,10 +51,11 @@ def conv1d(
             dwindows = tracing.product(drows, kernel).reshape(windows.shape)
             dpadded = np.zeros_like(dwindows, shape=(before + T + after, *x.shape[1:]))
             for k, tap in enumerate(taps):
-                dpadded[tap] += dwindows[..., k]
+                dpadded[tap] += dwindows.swapaxes(-1, axis)[..., k]
             x.accumulate(dpadded[before : before + T])
         if weight.requires_grad:
-            weight.accumulate(tracing.product(drows.T, rows).reshape(weight.shape))
+            dkernel = tracing.product(drows.T, rows).reshape(matching.shape)
+            weight.accumulate(tracing.copied(dkernel.swapaxes(-1, axis)), fresh=True)
         if biases:
             biases[0].accumulate(dy, broadcast=True)
 

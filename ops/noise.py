@@ -9,6 +9,7 @@ from tape import tracing
 from tape.core import Operand, Tensor, arrays, op
 from tape.core.randomness import RandomTape
 from tape.kernels import Array
+from tape.kernels.noise import normal
 from tape.ops import checks
 from tape.ops.shape import Shape
 
@@ -19,10 +20,6 @@ def _dropout(rng: np.random.Generator, shape: Shape, dtype: Any, p: float) -> Ar
         return np.ones(shape, dtype)
     kept = rng.random(shape, np.float32) >= p
     return np.asarray(np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype))
-
-
-def _normal(rng: np.random.Generator, shape: Shape, dtype: Any, mean: float, std: float) -> Array:
-    return np.asarray(rng.normal(mean, std, shape), dtype)
 
 
 def _uniform(rng: np.random.Generator, shape: Shape, dtype: Any) -> Array:
@@ -48,7 +45,7 @@ def dropout(g: RandomTape, x: Operand, p: float) -> Tensor:
     scales = g.draw(_dropout, x.shape, x.dtype, p)
 
     def backward(dy: Array) -> None:
-        x.accumulate(scales * dy)
+        x.accumulate(scales * dy, fresh=True)
 
     return g.record("dropout", scales * x.data, (x,), backward)
 
@@ -69,7 +66,7 @@ def gaussian_noise(g: RandomTape, x: Operand, std: float, mean: float = 0.0) -> 
     def backward(dy: Array) -> None:
         x.accumulate(dy)
 
-    y = x.data + g.draw(_normal, x.shape, x.dtype, mean, std)
+    y = x.data + g.draw(normal, x.shape, x.dtype, mean, std)
     return g.record("gaussian_noise", y, (x,), backward)
 
 
@@ -93,5 +90,5 @@ def random_normal(g: RandomTape, shape: Shape, dtype: DTypeLike = np.float32) ->
     (2, 3)
     """
     shape = checks.whole_numbers("random_normal", "each size", shape, least=0)
-    y = g.draw(_normal, shape, arrays.float_dtype(dtype), 0.0, 1.0)
+    y = g.draw(normal, shape, arrays.float_dtype(dtype), 0.0, 1.0)
     return g.record("random_normal", y, (), None)

@@ -8,14 +8,12 @@ import numpy as np
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
+from tape.kernels import normalization as kernels
 from tape.ops import checks
 from tape.ops.checks import Axes
+from tape.tracing import along, formula
 
-
-def total(x: Array, axes: tuple[int, ...], divisor: int = 1) -> Array:
-    """A sum that keeps its axes and its dtype, added up in float64."""
-    sums: Array = tracing.total(x, axes)
-    return (sums if divisor == 1 else sums / divisor).astype(x.dtype, copy=False)
+total = along.divided_total  # a sum that keeps its axes and its dtype, added up in float64
 
 
 class Exponentials(NamedTuple):
@@ -29,14 +27,27 @@ class Exponentials(NamedTuple):
 
 
 def exponentials(x: Array, axes: tuple[int, ...]) -> Exponentials:
-    top = x.max(axes, keepdims=True)
+    top = tracing.largest(x, axes)
     banned = top == -np.inf
     shift = np.where(banned, 0, top).astype(x.dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         shifted = x - shift
-    shares = tracing.exp(shifted)
-    mass = total(shares, axes) + banned
-    return Exponentials(shares / mass, shifted, shift, mass, banned)
+    powers = tracing.exp(shifted)
+    mass = total(powers, axes) + banned
+    return Exponentials(powers / mass, shifted, shift, mass, banned)
+
+
+def shares(x: Array, axes: tuple[int, ...], log: bool = False) -> list[Array]:
+    """softmax(x) or its logarithm, the largest entry, and the mass."""
+    if along.has_kernels(x):
+        return along.normalized(kernels.softmax, x, axes, log, 2)
+    y, shifted, shift, mass, banned = exponentials(x, axes)
+    return [shifted - np.log(mass) if log else y, np.where(banned, -np.inf, shift), mass]
+
+
+@formula
+def _softmax_slope(y: Array, dy: Array, _: Array, weighted: Array, __: Array) -> Array:
+    return y * (dy - weighted)  # type: ignore[no-any-return]
 
 
 @op
@@ -48,12 +59,18 @@ def softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("softmax", axis, x)
-    y = exponentials(x.data, axes).softmax
+    y, _, mass = shares(x.data, axes)
 
     def backward(dy: Array) -> None:
-        x.accumulate(y * (dy - total(y * dy, axes)))
+        dx = along.normalized_slope(_softmax_slope, y, dy, axes, mass, uses="weighted")
+        x.accumulate(dx, fresh=True)
 
     return g.record("softmax", y, (x,), backward)
+
+
+@formula
+def _log_softmax_slope(y: Array, dy: Array, plain: Array, _: Array, top: Array) -> Array:
+    return np.where(top == -np.inf, 0, dy - np.exp(y) * plain)
 
 
 @op
@@ -65,13 +82,33 @@ def log_softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("log_softmax", axis, x)
-    probabilities, shifted, _, mass, banned = exponentials(x.data, axes)
+    y, top, _ = shares(x.data, axes, log=True)
 
     def backward(dy: Array) -> None:
-        dy = np.where(banned, 0, dy)
-        x.accumulate(dy - probabilities * total(dy, axes))
+        dx = along.normalized_slope(_log_softmax_slope, y, dy, axes, top, uses="plain")
+        x.accumulate(dx, fresh=True)
 
-    return g.record("log_softmax", shifted - np.log(mass), (x,), backward)
+    return g.record("log_softmax", y, (x,), backward)
+
+
+def _standardized(x: Array, axes: tuple[int, ...], eps: float) -> list[Array]:
+    """(x − mean) / spread, and the spread."""
+    if along.has_kernels(x):
+        return along.normalized(kernels.standardize, x, axes, eps, 1)
+    centred = x - x.mean(axes, np.float64, keepdims=True)
+    scale: Any = 1.0
+    if x.dtype == np.float64:  # no wider dtype holds its squares; a power of 2 scales exactly
+        size = np.abs(centred).max(axes, keepdims=True) + math.sqrt(eps)
+        scale = np.where(size > 1e100, 2.0**-600, np.where(size < 1e-100, 2.0**600, 1.0))
+        centred = centred * scale
+    variance = total(centred * centred, axes, math.prod(x.shape[one] for one in axes))
+    spread = np.sqrt(variance + eps * scale * scale)
+    return [(centred / spread).astype(x.dtype, copy=False), (spread / scale).astype(x.dtype)]
+
+
+@formula
+def _norm_slope(y: Array, dy: Array, mean: Array, weighted_mean: Array, spread: Array) -> Array:
+    return (dy - mean - y * weighted_mean) / spread  # type: ignore[no-any-return]
 
 
 @op
@@ -87,16 +124,9 @@ def instance_norm(g: Tape, x: Operand, axis: Axes = -1, eps: float = 1e-5) -> Te
     axes = checks.some_axes("instance_norm", axis, x)
     eps = checks.setting("instance_norm", "eps", eps, low=0)
     count = math.prod(x.shape[one] for one in axes)
-    centred = x.data - x.data.mean(axes, np.float64, keepdims=True)
-    scale: Any = 1.0
-    if x.dtype == np.float64:  # no wider dtype holds its squares; a power of 2 scales exactly
-        size = np.abs(centred).max(axes, keepdims=True) + math.sqrt(eps)
-        scale = np.where(size > 1e100, 2.0**-600, np.where(size < 1e-100, 2.0**600, 1.0))
-        centred = centred * scale
-    spread = np.sqrt(total(centred * centred, axes, count) + eps * scale * scale)
-    y, spread = (centred / spread).astype(x.dtype, copy=False), (spread / scale).astype(x.dtype)
+    y, spread = _standardized(x.data, axes, eps)
 
     def backward(dy: Array) -> None:
-        x.accumulate((dy - total(dy, axes, count) - y * total(y * dy, axes, count)) / spread)
+        x.accumulate(along.normalized_slope(_norm_slope, y, dy, axes, spread, count), fresh=True)
 
-    return g.record("instance_norm", y, (x,), backward)  # type: ignore[no-any-return]
+    return g.record("instance_norm", y, (x,), backward)

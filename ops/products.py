@@ -37,7 +37,7 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
             b.accumulate_product(left, dy)
         elif b.requires_grad:
             db = tracing.product(left.swapaxes(-1, -2), dy)
-            b.accumulate(db[:, 0] if b.ndim == 1 else db, broadcast=True)
+            b.accumulate(db[:, 0] if b.ndim == 1 else db, fresh=True, broadcast=True)
 
     if right.ndim == 2:
         return g.record("matmul", y.reshape(a.shape[:-1] + b.shape[1:]), (a, b), backward)
@@ -129,8 +129,11 @@ def vdot(g: Tape, a: Operand, b: Operand) -> Tensor:
     checks.equal_shapes("vdot", (a, b))
 
     def backward(dy: Array) -> None:
-        a.accumulate(b.data * dy)
-        b.accumulate(a.data * dy)
+        if a.requires_grad:
+            a.accumulate(b.data * dy, fresh=True)
+        if b.requires_grad:
+            b.accumulate(a.data * dy, fresh=True)
 
-    y: Array = np.multiply(a.data, b.data, dtype=np.float64).sum().astype(a.dtype)
-    return g.record("vdot", y, (a, b), backward)
+    left = a.data.astype(np.float64) if tracing.is_traced(a.data) else a.data  # as kernels multiply
+    y = tracing.total(left, tuple(range(a.ndim)), b.data).astype(a.dtype)
+    return g.record("vdot", y.reshape(()), (a, b), backward)

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
+from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.checks import Axes
-from tape.ops.normalization import exponentials, total
+from tape.ops.normalization import shares, total
 
 
 def _shaped(y: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
@@ -59,14 +60,16 @@ def max(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tenso
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("max", axis, x)
-    y = x.data.max(axes, keepdims=True)
+    y = tracing.largest(x.data, axes)
 
     def backward(dy: Array) -> None:
-        last = range(-len(axes), 0)
-        moved = np.moveaxis(x.data, axes, last)
-        rows = moved.reshape(y.size, math.prod(x.shape[one] for one in axes))
-        dx = np.where(rows.argmax(1)[:, None] == np.arange(rows.shape[1]), dy.reshape(-1, 1), 0)
-        x.accumulate(np.moveaxis(dx.reshape(moved.shape), last, axes))
+        together = range(axes[-1] + 1 - len(axes), axes[-1] + 1) if axes else range(0)
+        moved = np.moveaxis(x.data, axes, together) if len(axes) > 1 else x.data
+        before, after = moved.shape[: together.start], moved.shape[together.stop :]
+        places = np.arange(math.prod(x.shape[one] for one in axes)).reshape(-1, *[1] * len(after))
+        winners = tracing.first_largest(moved.reshape(*before, len(places), *after), len(before))
+        dx = tracing.where(winners == places, dy.reshape(winners.shape), 0.0).reshape(moved.shape)
+        x.accumulate(np.moveaxis(dx, together, axes).copy() if len(axes) > 1 else dx, fresh=True)
 
     return g.record("max", _shaped(y, axes, keepdims), (x,), backward)
 
@@ -80,12 +83,11 @@ def logsumexp(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) ->
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("logsumexp", axis, x)
-    parts = exponentials(x.data, axes)
-    y = np.where(parts.banned, -np.inf, parts.shift + np.log(parts.mass))
-    y = np.where(parts.shift == np.inf, np.inf, y).astype(x.dtype)
+    softmax, top, mass = shares(x.data, axes)
+    y = np.where(top == np.inf, np.inf, top + np.log(mass)).astype(x.dtype)
 
     def backward(dy: Array) -> None:
-        x.accumulate(parts.softmax * dy.reshape(y.shape))
+        x.accumulate(softmax * dy.reshape(y.shape), fresh=True)
 
     return g.record("logsumexp", _shaped(y, axes, keepdims), (x,), backward)
 
@@ -101,6 +103,6 @@ def cumsum(g: Tape, x: Operand, axis: int) -> Tensor:
     axis = checks.one_axis("cumsum", axis, x.ndim)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.flip(np.flip(dy, axis).cumsum(axis, np.float64), axis))
+        x.accumulate(tracing.running_total(dy, axis, reverse=True), fresh=True)
 
-    return g.record("cumsum", x.data.cumsum(axis, np.float64).astype(x.dtype), (x,), backward)
+    return g.record("cumsum", tracing.running_total(x.data, axis), (x,), backward)

@@ -12,6 +12,7 @@ from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.arithmetic import stop_gradient, where
+from tape.tracing.fused import SMALL
 
 # An embedding's `padding_idx` by the id of its weight, which is all that `table=` is handed.
 _padding_rows: dict[int, int | None] = {}
@@ -76,7 +77,11 @@ def one_hot(
     classes = checks.whole_number("one_hot", "classes", classes, least=1)
     keep = None if mask is None else checks.booleans(g, mask)
     ids = checks.ids_below("one_hot", "label", labels, classes, keep)
-    y: Array = (ids[..., None] == np.arange(classes)).astype(arrays.float_dtype(dtype))
+    if ids.size * classes <= SMALL or tracing.is_traced(ids):
+        y: Array = (ids[..., None] == np.arange(classes)).astype(arrays.float_dtype(dtype))
+    else:
+        y = np.zeros((*ids.shape, classes), arrays.float_dtype(dtype))
+        y.reshape(-1, classes)[np.arange(ids.size), ids.ravel()] = ids.ravel() >= 0
     return g.record("one_hot", y, (), None)
 
 
@@ -93,10 +98,11 @@ def maxout(g: Tape, xs: Iterable[Operand]) -> tuple[Tensor, Array]:
     inputs = checks.several("maxout", g, xs)
     checks.equal_shapes("maxout", inputs)
     values = tracing.as_array([x.data for x in inputs])
-    winners = tracing.as_array(values.argmax(0))
+    winners = tracing.first_largest(values, 0).reshape(values.shape[1:])
 
     def backward(dy: Array) -> None:
         for position, x in enumerate(inputs):
-            x.accumulate(np.where(winners == position, dy, 0))
+            x.accumulate(tracing.where(winners == position, dy, 0.0), fresh=True)
 
-    return g.record("maxout", values.max(0), inputs, backward), winners.copy()
+    y = tracing.largest(values, (0,)).reshape(winners.shape)
+    return g.record("maxout", y, inputs, backward), winners.copy()

@@ -1,7 +1,6 @@
 """Ops that only move entries. Backward moves dy the other way. Results are copies, never views."""
 
 import copy
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
-from tape.kernels import Array
+from tape.kernels import Array, rows
 from tape.ops import checks
+from tape.tracing import primitives
 
 Shape = int | Sequence[int]
 
@@ -48,9 +48,10 @@ def transpose(g: Tape, x: Operand, axes: Sequence[int] | None = None) -> Tensor:
         raise ValueError(f"transpose: axes {axes} must name each axis of shape {x.shape} once")
 
     def backward(dy: Array) -> None:
-        x.accumulate(dy.transpose([order.index(axis) for axis in range(x.ndim)]))
+        dx = dy.transpose([order.index(axis) for axis in range(x.ndim)])
+        x.accumulate(tracing.copied(dx), fresh=True)
 
-    return g.record("transpose", x.data.transpose(order).copy(), (x,), backward)
+    return g.record("transpose", tracing.copied(x.data.transpose(order)), (x,), backward)
 
 
 @op
@@ -165,7 +166,7 @@ def index(g: Tape, x: Operand, key: Any) -> Tensor:
     """
     (x,) = g.operands(x)
     try:
-        y = x.data[key].copy()
+        y = tracing.picked(x.data, key)
     except (IndexError, TypeError) as error:
         raise type(error)(f"index: for shape {x.shape}, {error}") from None
     key = _kept(key)
@@ -173,7 +174,7 @@ def index(g: Tape, x: Operand, key: Any) -> Tensor:
     def backward(dy: Array) -> None:
         x.accumulate(dy, at=key)
 
-    return g.record("index", y, (x,), backward)  # type: ignore[no-any-return]
+    return g.record("index", y, (x,), backward)
 
 
 def _kept(key: Any) -> Any:
@@ -193,16 +194,29 @@ def put(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
     x, values = g.operands(x, values)
     y, key = x.data.copy(), _kept(key)
     try:
-        y[key] = np.broadcast_to(values.data, shape := y[key].shape)
+        y[key] = np.broadcast_to(values.data, y[key].shape)
     except (IndexError, TypeError, ValueError) as error:
         raise type(error)(f"put: for shapes {x.shape} and {values.shape}, {error}") from None
 
     def backward(dy: Array) -> None:
-        sources = np.arange(math.prod(shape)).reshape(shape)
-        suppliers = np.full_like(dy, -1, np.intp)
-        suppliers[key] = sources
-        x.accumulate(np.where(suppliers < 0, dy, 0))
+        if x.requires_grad:
+            dx = dy.copy()
+            dx[key] = 0
+            x.accumulate(dx, fresh=True)
         if values.requires_grad:
-            values.accumulate(np.where(suppliers[key] == sources, dy[key], 0), broadcast=True)
+            values.accumulate(_last_picks(dy, key), broadcast=True)
 
     return g.record("put", y, (x, values), backward)
+
+
+def _last_picks(dy: Array, key: Any) -> Array:
+    """dy[key], with 0 for each pick of an entry that is picked again later."""
+    parts = key if type(key) is tuple else (key,)
+    _, ids = primitives.split_key(key)
+    if all(x.dtype == bool for x in ids):
+        return dy[key]  # type: ignore[no-any-return]
+    reach = dy.ndim if any(map(tracing.is_traced, ids)) else rows.axes_reached(parts, dy.ndim)
+    last = np.zeros_like(dy, np.intp, shape=dy.shape[:reach] + (1,) * (dy.ndim - reach))
+    picks = np.arange(last[key].size).reshape(last[key].shape)
+    last[key] = picks
+    return tracing.where(last[key] == picks, dy[key], 0.0)

@@ -110,11 +110,17 @@ def add_at(x: Tensor, key: Any, dx: ArrayLike) -> None:
     if type(key) is ndarray and key.dtype.kind in "iu":
         rows.add_at(grad, key, arrays.gradient_for(dx, key.shape + grad.shape[1:], "accumulate"))
         return
+    is_large = type(dx) is ndarray and dx.size > rows.LONG  # too large to pick just for its shape
+    if is_large and (found := rows.along_one_axis(grad.shape, key)):
+        rows.add_at(grad, key, arrays.gradient_for(dx, found[2], "accumulate"))
+        return
     part = grad[key]
     if type(dx) is not ndarray or dx.shape != part.shape:
         dx = arrays.gradient_for(dx, part.shape, "accumulate")
     if type(part) is ndarray and part.base is (grad if grad.base is None else grad.base):
         part += dx  # a view, so nothing is picked twice
+    elif type(part) is not ndarray:  # one entry
+        grad[key] += dx
     else:
         rows.add_at(grad, key, dx)
 

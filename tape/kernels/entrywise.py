@@ -1,8 +1,9 @@
 """Turning a formula into a kernel: `loop(lambda a, b: a * np.tanh(b), 2)(y, a, b)`.
 
 The formula is compiled for vectors, on which this file defines the NumPy functions in `ON_VECTORS`.
-A loop's operands are flat C-contiguous arrays of one size, or matrices of one shape whose last
-stride is one entry or 0. Any input may also be a number.
+A loop's operands are flat C-contiguous arrays of one size. Or they all have two axes, or all three,
+and a last stride of one entry or 0; then an input's axis of size 1 is broadcast. Any input may also
+be a number.
 """
 
 import functools
@@ -78,14 +79,18 @@ def _lanes(_: Any, y: Any, xs: Any) -> Any:
     return types.intp(y, xs), lambda context, *_: context.get_constant(types.intp, count)
 
 
-def _locate(context: Any, builder: Any, kind: Any, array: Any, row: Any, i: Any) -> tuple[Any, Any]:
-    """Where entry i of a row is, and the stride along it."""
+def _locate(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> tuple[Any, Any]:
+    """Where the entry at the last few of three indices is, and the stride along its row."""
     parts = context.make_array(kind)(context, builder, array)
-    *down, across = cgutils.unpack_tuple(builder, parts.strides)
-    if not down:
-        return builder.gep(parts.data, [i]), None
-    offset = builder.add(builder.mul(row, down[0]), builder.mul(i, across))
-    return cgutils.pointer_add(builder, parts.data, offset), across
+    indices = cgutils.unpack_tuple(builder, at)[-kind.ndim :]
+    if kind.ndim == 1:
+        return builder.gep(parts.data, indices), None
+    sizes, strides = (cgutils.unpack_tuple(builder, x) for x in (parts.shape, parts.strides))
+    offset = zero = cgutils.intp_t(0)
+    for index, size, stride in zip(indices, sizes, strides, strict=True):
+        step = builder.select(builder.icmp_signed("==", size, size.type(1)), zero, stride)
+        offset = builder.add(offset, builder.mul(index, step))
+    return cgutils.pointer_add(builder, parts.data, offset), step
 
 
 def _in_memory(dtype: Any, count: int) -> Vector:
@@ -93,17 +98,17 @@ def _in_memory(dtype: Any, count: int) -> Vector:
 
 
 @intrinsic
-def _read(_: Any, y: Any, xs: Any, row: Any, i: Any, left: Any) -> Any:
+def _read(_: Any, y: Any, xs: Any, at: Any, left: Any) -> Any:
     """A vector of each input. A number takes the dtype of `y`."""
     count = _lane_count(y, xs)
     results = types.Tuple([Vector(getattr(x, "dtype", y.dtype), count) for x in xs])
 
-    def read(context: Any, builder: Any, kind: Any, x: Any, row: Any, i: Any, left: Any) -> Any:
+    def read(context: Any, builder: Any, kind: Any, x: Any, at: Any, left: Any) -> Any:
         if not isinstance(kind, types.Array):
             return _spread(context, builder, x, kind, Vector(y.dtype, count))
         stored = _in_memory(kind.dtype, count)
         zeros = context.get_value_type(stored)(None)
-        pointer, stride = _locate(context, builder, kind, x, row, i)
+        pointer, stride = _locate(context, builder, kind, x, at)
         value = cgutils.alloca_once(builder, zeros.type)
         repeats = cgutils.false_bit if stride is None else cgutils.is_null(builder, stride)
         with builder.if_else(repeats) as (one_entry, consecutive):
@@ -121,34 +126,36 @@ def _read(_: Any, y: Any, xs: Any, row: Any, i: Any, left: Any) -> Any:
         values = [read(context, builder, *pair, *args[2:]) for pair in pairs]
         return context.make_tuple(builder, results, values)
 
-    return results(y, xs, types.intp, types.intp, types.intp), emit
+    return results(y, xs, at, types.intp), emit
 
 
 @intrinsic
-def _write(_: Any, y: Any, value: Any, row: Any, i: Any, left: Any) -> Any:
+def _write(_: Any, y: Any, value: Any, at: Any, left: Any) -> Any:
     if value.dtype != y.dtype:
         return None
     stored = _in_memory(y.dtype, value.count)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer, _ = _locate(context, builder, y, args[0], *args[2:4])
+        pointer, _ = _locate(context, builder, y, args[0], args[2])
         lanes = builder.zext(args[1], context.get_value_type(stored))
-        return _transfer(context, builder, stored, pointer, args[4], lanes, storing=True)
+        return _transfer(context, builder, stored, pointer, args[3], lanes, storing=True)
 
-    return types.none(y, value, types.intp, types.intp, types.intp), emit
+    return types.none(y, value, at, types.intp), emit
 
 
 @functools.cache
 def loop(formula: Callable[..., Any], arity: int) -> Callable[..., None]:
-    """The kernel `(y, *inputs)` that writes `formula(*inputs)` into y. It takes up to 4 inputs."""
+    """The kernel `(y, *inputs)` that writes `formula(*inputs)` into y. It takes up to 5 inputs."""
     function = inlined(formula) if inspect.isfunction(formula) else formula
 
     @inlined
     def run(y: Array, xs: Any) -> None:
         n = y.shape[-1]
-        for row in range(len(y) if y.ndim == 2 else 1):
-            for i in range(0, n, _lanes(y, xs)):
-                _write(y, function(*_read(y, xs, row, i, n - i)), row, i, n - i)
+        for block in range(len(y) if y.ndim == 3 else 1):
+            for row in range(y.shape[y.ndim - 2] if y.ndim > 1 else 1):
+                for i in range(0, n, _lanes(y, xs)):
+                    at = block, row, i
+                    _write(y, function(*_read(y, xs, at, n - i)), at, n - i)
 
     # Numba takes several times as long to call a function of *args.
     def unary(y: Array, a: Any) -> None:
@@ -163,5 +170,8 @@ def loop(formula: Callable[..., Any], arity: int) -> Callable[..., None]:
     def quaternary(y: Array, a: Any, b: Any, c: Any, d: Any) -> None:
         run(y, (a, b, c, d))
 
-    forms: list[Callable[..., None]] = [unary, binary, ternary, quaternary]
+    def quinary(y: Array, a: Any, b: Any, c: Any, d: Any, e: Any) -> None:
+        run(y, (a, b, c, d, e))
+
+    forms: list[Callable[..., None]] = [unary, binary, ternary, quaternary, quinary]
     return kernel(forms[arity - 1])

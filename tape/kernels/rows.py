@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array
+from tape.kernels import Array, vector
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.vector import entry, lanes, load, store
+from tape.kernels.vector import entry, lanes, load, splat, store, widened
 
 LONG = 4096  # terms. Added one by one in float32, more can drift by over 1e-4 of their sum
+Shape = tuple[int, ...]
+_ALL = slice(None)
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+_FEW = 128  # entries, which NumPy adds in less time than it takes to work out where they go
 
 
 @inlined
@@ -31,15 +35,21 @@ def add(source: Array, target: Array) -> None:
 
 
 @inlined
-def total(x: Array) -> float:
-    """The sum in float64. Four sums at a time keep the adder busy."""
-    a = b = c = d = 0.0
-    whole = x.size - x.size % 4
-    for i in range(0, whole, 4):
-        a, b, c, d = a + entry(x, i), b + entry(x, i + 1), c + entry(x, i + 2), d + entry(x, i + 3)
-    for i in range(whole, x.size):
-        a += entry(x, i)
-    return (a + b) + (c + d)
+def total(x: Array, weights: Any = None) -> float:
+    """Σ x, or Σ x ⊙ weights, in float64. It is a sum of short sums, which drifts less."""
+    if x.size < 16:  # combining the lanes would take longer
+        few = 0.0
+        for i in range(x.size):
+            few += entry(x, i) if weights is None else np.float64(entry(x, i)) * entry(weights, i)
+        return few
+    whole = zeros = widened(splat(x, 0))
+    for start in range(0, x.size, 1024):
+        part = zeros
+        for i in range(start, min(start + 1024, x.size), lanes(x)):
+            terms = widened(load(x, i))
+            part += terms if weights is None else terms * widened(load(weights, i))
+        whole += part
+    return vector.total(whole)  # type: ignore[no-any-return]
 
 
 @kernel
@@ -66,6 +76,12 @@ def _scatter_add(values: Array, ids: Array, table: Array) -> None:
         add(values[i], table[ids[i]])
 
 
+@kernel
+def _scatter_add_entries(values: Array, ids: Array, table: Array) -> None:
+    for i in range(len(ids)):
+        table[ids[i], 0] += values[i, 0]
+
+
 def scatter_add(values: Array, ids: Array, table: Array) -> None:
     """table[ids[i]] += values[i], for every i. If an id is frequent, the sums are in float64."""
     if len(ids) <= LONG or (counts := np.bincount(ids)).max() <= LONG:
@@ -79,26 +95,77 @@ def scatter_add(values: Array, ids: Array, table: Array) -> None:
     table[used] += sums
 
 
-def _is_ids(part: Any) -> bool:
-    return isinstance(part, np.ndarray) and part.dtype.kind in "iu"
+def along_one_axis(shape: Shape, key: Any) -> tuple[Shape, Array, Shape] | None:
+    """x[key] as x.reshape(blocks).take(ids, 1).reshape(result), if one array does all the picking.
+
+    That is a mask, or ids that are in range and count from the front.
+    """
+    parts = key if type(key) is tuple else (key,)
+    if np.ndarray not in map(type, parts):
+        return None
+    picking = [at for at, part in enumerate(parts) if type(part) is np.ndarray]
+    whole = [part for part in parts if part is Ellipsis or (type(part) is slice and part == _ALL)]
+    if len(picking) != 1 or len(whole) != len(parts) - 1 or whole.count(Ellipsis) > 1:
+        return None
+    (at,), array = picking, parts[picking[0]]
+    reach = array.ndim if array.dtype == bool else 1
+    if (spare := len(shape) - reach - whole.count(_ALL)) < 0 or array.dtype.kind not in "biu":
+        return None
+    start = at + spare - 1 if Ellipsis in whole[:at] else at
+    before, middle, after = shape[:start], shape[start : start + reach], shape[start + reach :]
+    if array.dtype != bool:
+        ids, picked = array.astype(np.intp).ravel(), array.shape
+        fits = all_below(ids, middle[0])
+    else:
+        ids = np.flatnonzero(array)
+        picked, fits = ids.shape, array.shape == middle
+    blocks = math.prod(before), math.prod(middle), math.prod(after)
+    return (blocks, ids, before + picked + after) if fits else None
+
+
+def _picks(shape: Shape, key: Any) -> tuple[Array, int]:
+    """What x[key] picks, as rows of some matrix that x can be reshaped to, and their width."""
+    is_ids = type(key) is np.ndarray and key.dtype == np.intp  # the commonest, as from a lookup
+    if is_ids and all_below(ids := key.ravel(), shape[0]):
+        return ids, math.prod(shape[1:])
+    if found := along_one_axis(shape, key):
+        (count, length, width), ids, _ = found
+        return (np.arange(count)[:, None] * length + ids).ravel() if count > 1 else ids, width
+    parts = key if type(key) is tuple else (key,)
+    leading = shape[: axes_reached(parts, len(shape))]
+    if (count := math.prod(leading)) <= 16 * LONG:
+        ids = np.arange(count).reshape(leading)[key]
+    else:  # at the cost of the picks alone
+        places = [np.broadcast_to(axis, leading)[key] for axis in np.indices(leading, sparse=True)]
+        ids = np.ravel_multi_index(places, leading)
+    return np.ravel(ids), math.prod(shape[len(leading) :])
+
+
+def axes_reached(parts: tuple[Any, ...], ndim: int) -> int:
+    """How many leading axes the parts of an index bear on. It takes the others whole."""
+    if any(part is Ellipsis for part in parts):
+        return ndim
+    arrays = [np.asarray(part) for part in parts if part is not None]
+    return sum(x.ndim if x.dtype == bool else 1 for x in arrays)
 
 
 def add_at(x: Array, key: Any, values: Array) -> None:
     """`np.add.at` for values of the shape of x[key], in float64 if it may pick an entry often."""
-    ids = key if type(key) is tuple else (key,)
-    if x.flags.carray and x.dtype.kind == "f" and values.size and ids and all(map(_is_ids, ids)):
-        leading = x.shape[: len(ids)]  # whole rows are picked
-        rows = np.ravel(
-            np.arange(math.prod(leading)).reshape(leading)[key] if len(ids) > 1 else key
-        )
-        if all_below(rows := rows.astype(np.intp), math.prod(leading)):
-            values = np.ascontiguousarray(values, x.dtype).reshape(len(rows), -1)
-            scatter_add(values, rows, x.reshape(-1, values.shape[1]))
-            return
-    picks = math.prod(map(np.size, key)) if isinstance(key, tuple) else np.size(key)
-    if picks <= LONG or x.dtype != np.float32:
+    if x.dtype not in _FLOATS or values.size <= _FEW:
         np.add.at(x, key, values)
-        return
-    axes = [np.broadcast_to(axis, x.shape)[key] for axis in np.ix_(*map(np.arange, x.shape))]
-    used, places = np.unique(np.ravel_multi_index(axes, x.shape), return_inverse=True)
-    x.flat[used] += np.bincount(places.ravel(), values.ravel())
+    elif not x.flags.carray:
+        add_at(dense := x.copy(), key, values)
+        x[...] = dense
+    else:
+        ids, width = _picks(x.shape, key)
+        values = np.ascontiguousarray(values, x.dtype).reshape(len(ids), width)
+        if len(ids) > LONG and _most_repeats(key) > LONG:
+            scatter_add(values, ids, x.reshape(-1, width))
+        else:
+            (_scatter_add if width > 1 else _scatter_add_entries)(values, ids, x.reshape(-1, width))
+
+
+def _most_repeats(key: Any) -> int:
+    """A bound on how often an index picks one entry. Slices and masks never pick it twice."""
+    parts = map(np.asarray, key if type(key) is tuple else (key,))
+    return math.prod(part.size for part in parts if part.dtype != bool)

@@ -108,12 +108,36 @@ def fits_one_register(_: Any) -> Any:
 @intrinsic
 def splat(_: Any, like: Any, number: Any) -> Any:
     """`number` in every lane of a vector with the dtype of `like`, an array or a vector."""
-    vector = Vector(like.dtype)
+    vector = like if isinstance(like, Vector) else Vector(like.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _spread(context, builder, args[1], number, vector)
 
     return vector(like, number), emit
+
+
+def _converted(context: Any, builder: Any, value: Any, given: Vector, vector: Vector) -> Any:
+    resize = "fpext" if vector.dtype.bitwidth > given.dtype.bitwidth else "fptrunc"
+    instruction = resize if isinstance(vector.dtype, types.Float) else "fptosi"
+    return getattr(builder, instruction)(value, context.get_value_type(vector))
+
+
+@intrinsic
+def widened(_: Any, x: Any) -> Any:
+    """As many lanes in float64, for a long sum."""
+    vector = Vector(types.float64, x.count)
+    return vector(x), lambda context, builder, _, xs: _converted(context, builder, xs[0], x, vector)
+
+
+@intrinsic
+def narrowed(_: Any, x: Any, like: Any) -> Any:
+    """Widened lanes, back in the dtype of `like`."""
+    vector = Vector(like.dtype, x.count)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _converted(context, builder, args[0], x, vector)
+
+    return vector(x, like), emit
 
 
 @intrinsic
@@ -205,6 +229,50 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def store_first(_: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
+    """`store`, of no more than `count` lanes, which are cast to the array's dtype."""
+    vector = Vector(_vector_of(array).dtype, value.count)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, left = _address(context, builder, signature, args, 1)
+        left = builder.select(builder.icmp_signed("<", left, args[3]), left, args[3])
+        lanes = _converted(context, builder, args[2], value, vector)
+        return _transfer(context, builder, vector, pointer, left, lanes, storing=True)
+
+    return types.none(array, types.intp, value, types.intp), emit
+
+
+@intrinsic
+def gather(_: Any, array: Any, index: Any, step: Any, count: Any) -> Any:
+    """A vector of up to `count` entries, `step` apart, from a flat index."""
+    vector = _vector_of(array)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes, one = context.get_value_type(vector)(None), args[3].type(1)
+        for lane in range(vector.count):  # any lanes beyond `count` repeat the last entry
+            fits = builder.icmp_signed(">", args[3], one.type(lane))
+            nth = builder.select(fits, one.type(lane), builder.sub(args[3], one))
+            at = args[0], builder.add(args[1], builder.mul(nth, args[2]))
+            pointer, _ = _address(context, builder, signature, at, 1)
+            lanes = builder.insert_element(lanes, builder.load(pointer), _I32(lane))
+        return lanes
+
+    return vector(array, types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
+def keep_first(_: Any, x: Any, count: Any) -> Any:
+    """x in the first `count` lanes, and 0 in any others."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        all_lanes = args[1].type(x.count)
+        kept = builder.select(builder.icmp_signed("<", args[1], all_lanes), args[1], all_lanes)
+        return builder.select(_first_lanes(builder, kept, x.count), args[0], args[0].type(None))
+
+    return x(x, types.intp), emit
+
+
+@intrinsic
 def select(_: Any, condition: Any, yes: Any, no: Any) -> Any:
     """`yes` in the lanes where the comparison holds and `no` elsewhere. Either may be a number."""
     floats = Vector(types.float32 if condition.count * 4 == BYTES else types.float64)
@@ -281,12 +349,14 @@ def total(_: Any, x: Any) -> Any:
 
 @intrinsic
 def largest(_: Any, x: Any) -> Any:
-    """The largest lane, of a vector without NaN."""
+    """The largest lane, or NaN if there is one."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _fold(
-            builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
-        )
+        def larger(a: Any, b: Any) -> Any:
+            wins = builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("!=", a, a))
+            return builder.select(wins, a, b)
+
+        return _fold(builder, args[0], larger)
 
     return x.dtype(x), emit
 

@@ -3,6 +3,7 @@
     trace        what a trace is, and how a primitive finds the one that its inputs belong to
     primitives   each primitive's function on plain arrays, and its shape rule
     fused        kernels as primitives: entrywise formulas, products, checks and any other
+    along        sums and their kin along axes, by kernels where the arrays are plain
     functions    with `reductions`, NumPy's functions in terms of the primitives
     array        `Traced`, which answers NumPy's dispatch with those
     program      the trace that writes the primitives down, for `tape.machine` to run
@@ -10,6 +11,7 @@
 The names below work on plain arrays and traced ones alike, which is why ops use them.
 """
 
+from tape.tracing.along import first_largest, largest, running_total, total
 from tape.tracing.array import Traced
 from tape.tracing.fused import (
     add_product,
@@ -17,6 +19,7 @@ from tape.tracing.fused import (
     call,
     check,
     checked_ids,
+    copied,
     empty,
     erf,
     exp,
@@ -24,12 +27,13 @@ from tape.tracing.fused import (
     launch,
     matvec,
     normal_cdf,
+    picked,
     product,
     sigmoid,
     softplus,
     take_rows,
     tanh,
-    total,
+    where,
     zeros,
 )
 from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels
@@ -43,20 +47,26 @@ __all__ = [
     "call",
     "check",
     "checked_ids",
+    "copied",
     "empty",
     "erf",
     "exp",
+    "first_largest",
     "formula",
     "is_traced",
+    "largest",
     "launch",
     "matvec",
     "normal_cdf",
+    "picked",
     "product",
+    "running_total",
     "runs_kernels",
     "sigmoid",
     "softplus",
     "take_rows",
     "tanh",
     "total",
+    "where",
     "zeros",
 ]

@@ -5,19 +5,22 @@ cannot be, so an op that uses those needs a composed twin of its own.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy import ndarray
 
 from tape.kernels import Array, blas, elementary, entrywise, products, rows, threads, workspace
+from tape.kernels.arrays import transpose
 from tape.kernels.jit import inlined
 from tape.tracing import primitives
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
 
-_empty, _contiguous = np.empty, np.ascontiguousarray  # a look-up in `np` is slow
+_empty, _array, _contiguous = np.empty, np.asarray, np.ascontiguousarray  # `np.` is slow
+SMALL = 1 << 10  # entries, up to which the cost of a call matters more than that of the work
 
 
 def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]:
@@ -37,22 +40,15 @@ def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]
         return in_general(x, *(() if other is None else (other,)), *rest)
 
     def loop(arity: int) -> Callable[..., None]:
-        return loops.setdefault(arity, entrywise.loop(kernel, arity))
+        return loops.get(arity) or loops.setdefault(arity, entrywise.loop(kernel, arity))
 
     def in_general(*given: Any) -> Array:
         dtype, trace = given[0].dtype, deepest(given)
-        xs = [x.astype(dtype) if isinstance(x, Symbol) else np.asarray(x, dtype) for x in given]  # type: ignore[attr-defined]
-        if trace is not None:
-            return trace.apply(primitive, xs, {})  # type: ignore[no-any-return]
-        y = np.empty(primitives.common_shape(tuple(xs)), dtype)
-        flat = [
-            one
-            if type(one) is float
-            else (x if x.shape == y.shape else np.full(y.shape, x)).ravel()
-            for one, x in zip(given, xs, strict=True)
-        ]
-        loop(len(xs))(y.ravel(), *flat)
-        return y
+        if trace is None:
+            xs = [x if type(x) is float else _array(x, dtype) for x in given]
+            return _broadcasting(loop(len(xs)), xs, dtype)
+        xs = [x.astype(dtype) if isinstance(x, Symbol) else _array(x, dtype) for x in given]  # type: ignore[attr-defined]
+        return trace.apply(primitive, xs, {})  # type: ignore[no-any-return]
 
     primitive = Primitive(name, in_general, _first_dtype, kernel, twin)
     function.py_func = kernel  # type: ignore[attr-defined]  # what the cache of kernels watches
@@ -60,12 +56,47 @@ def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]
     return function
 
 
+def _broadcasting(loop: Callable[..., None], xs: Sequence[Any], dtype: Any) -> Array:
+    """Run a loop on arrays and Python floats, without stretching any in memory."""
+    shape, whole, parts = _merged(*[None if type(x) is float else x.shape for x in xs])
+    y = _empty(shape, dtype)
+    if len(whole) == 1:
+        loop(y.ravel(), *[x if type(x) is float else x.ravel() for x in xs])
+        return y
+    pairs = zip(xs, parts, strict=True)
+    views = [x if part is None else _contiguous(x).reshape(part) for x, part in pairs]
+    if len(whole) == 3:
+        loop(y.reshape(whole), *views)
+        return y
+    for at in np.ndindex(whole[:-3]):
+        inner = [x if type(x) is float else x[tuple(np.mod(at, x.shape[:-3]))] for x in views]
+        loop(y.reshape(whole)[at], *inner)
+    return y
+
+
+@functools.lru_cache(1024)
+def _merged(*shapes: Shape | None) -> tuple[Shape, Shape, list[Shape | None]]:
+    """The common shape. Then it and each shape again, with axes that broadcast alike made one.
+
+    That leaves one axis if nothing is stretched, and otherwise at least three.
+    """
+    common = np.broadcast_shapes(*[shape or () for shape in shapes])
+    padded = [(1,) * (len(common) - len(x)) + x for x in (common, *shapes) if x is not None]
+    if len(set(padded)) == 1:
+        return common, (math.prod(common),), []
+    axes = [sizes for sizes in zip(*padded, strict=True) if sizes[0] != 1]
+    runs = itertools.groupby(axes, lambda sizes: [size == 1 for size in sizes])
+    sizes = [tuple(map(math.prod, zip(*run, strict=True))) for _, run in runs]
+    merged = zip(*[(1,) * len(padded)] * (3 - len(sizes)), *sizes, strict=True)
+    return common, next(merged), [None if shape is None else next(merged) for shape in shapes]
+
+
 def _first_dtype(*xs: Any) -> Form:
     return primitives.common_shape(xs), xs[0].dtype
 
 
 def formula(function: Callable[..., Any]) -> Callable[..., Array]:
-    """Fuse a function of up to four inputs into one loop. It is also its own twin.
+    """Fuse a function of up to five inputs into one loop. It is also its own twin.
 
     It may use operators, other formulas and the NumPy functions of `kernels.entrywise`.
 
@@ -82,6 +113,41 @@ sigmoid, softplus = (
 )
 erf = _entrywise("erf", elementary.erf)
 normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
+
+
+def where(condition: Any, a: Any, b: Any) -> Array:
+    """`np.where` for arrays of one dtype, or one and a float. NumPy's branches on each entry."""
+    like = b if type(a) is float else a
+    if like.size > SMALL or condition.size > SMALL:
+        xs = condition, a, b
+        if deepest(xs) is None:
+            return _broadcasting(entrywise.loop(np.where, 3), xs, like.dtype)
+    return np.where(condition, a, b)  # type: ignore[no-any-return]
+
+
+def copied(x: Any) -> Array:
+    """`x.copy()`, which for a large transposed array would miss the cache at every entry."""
+    if x.size <= 16 * SMALL or type(x) is not ndarray or not 2 <= (view := x.squeeze()).ndim <= 4:
+        return x.copy()  # type: ignore[no-any-return]
+    order = np.argsort(view.strides)[::-1]
+    if order[-1] == view.ndim - 1 or not (dense := view.transpose(order)).flags.c_contiguous:
+        return x.copy()
+    y, padding = _empty(x.shape, x.dtype), (None,) * (4 - view.ndim)
+    views = [np.moveaxis(one, order[-1], -2)[padding] for one in (view, y.squeeze())]
+    x_steps, y_steps = (tuple(stride // x.itemsize for stride in one.strides) for one in views)
+    transpose(dense.ravel(), views[0].shape, x_steps, y_steps, y.ravel())
+    return y
+
+
+def picked(x: Any, key: Any) -> Array:
+    """A copy of x[key]."""
+    if type(key) is int or type(key) is slice or type(x) is not ndarray:
+        return x[key].copy()  # type: ignore[no-any-return]
+    if x.size > 16 * SMALL and x.flags.carray and (found := rows.along_one_axis(x.shape, key)):
+        blocks, ids, shape = found
+        return x.reshape(blocks).take(ids, 1).reshape(shape)
+    y = x[key]
+    return y if y.base is None and y.flags.carray else y.copy()  # type: ignore[no-any-return]
 
 
 def product(a: Any, b: Any, out: Any = None) -> Array:
@@ -129,16 +195,6 @@ def take_rows(table: Any, ids: Any) -> Array:
     if type(table) is type(ids) is ndarray:
         return table.take(ids, 0)
     return primitives.index(table, ids, key=(primitives.ARRAY,))  # type: ignore[no-any-return]
-
-
-def total(x: Any, axes: Shape) -> Array:
-    """The sum in float64, keeping its axes."""
-    kept = x.shape[len(axes) :]
-    if type(x) is ndarray and axes[-1:] == (len(axes) - 1,) and math.prod(kept) > 1:
-        sums = np.zeros((1,) * len(axes) + kept)  # as for a bias: whole rows are added up
-        rows.add_up(x.ravel().reshape(-1, sums.size), sums.ravel())
-        return sums
-    return np.add.reduce(x, axes, np.float64, keepdims=True)
 
 
 def _in_range(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:

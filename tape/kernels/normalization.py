@@ -1,0 +1,119 @@
+"""Softmax and standardisation along the middle axis of x (a, b, c), by the strips of `arrays`.
+
+A strip stays in the cache for all its passes. y is like x, and the other results are (a, c).
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from tape.kernels import Array, elementary
+from tape.kernels.arrays import fetch_next, store_strip, strip, strip_max, strip_total
+from tape.kernels.jit import inlined, kernel
+from tape.kernels.vector import (
+    Lanes,
+    by_dtype,
+    keep_first,
+    lanes,
+    load,
+    load_or,
+    narrowed,
+    select,
+    splat,
+    sqrt,
+    store,
+    store_first,
+    widened,
+)
+
+
+@kernel
+def softmax(x: Array, log: bool, y: Array, tops: Array, masses: Array) -> None:
+    """Or its logarithm. A mass is Σ exp(x − top), or 1 if the top is −inf."""
+    for i in range(len(x)):
+        xs, ys = x[i], y[i]
+        for k in range(0, x.shape[2], lanes(x)):
+            top = strip_max(xs, k)
+            shift, sums = select(top == -np.inf, 0, top), widened(splat(x, 0))
+            for j in strip(xs, k):
+                share = elementary.exp_negative(load_or(xs, j, -np.inf) - shift)
+                sums += widened(share)
+                fetch_next(xs, j)
+                fetch_next(ys, j)
+                if not log:
+                    store_strip(ys, k, j, share)
+            mass = select(top == -np.inf, 1, narrowed(strip_total(xs, sums), x))
+            factor = elementary.log(mass) if log else 1 / mass
+            for j in strip(xs, k):
+                store_strip(ys, k, j, load(xs, j) - shift - factor if log else load(ys, j) * factor)
+            store(tops[i], k, top)
+            store(masses[i], k, mass)
+
+
+@inlined
+def _moment(x: Array, k: int, centre: Lanes, scale: Lanes, squared: bool) -> Lanes:
+    """The mean of (x − centre)·scale or of its square, in float64."""
+    sums = splat(centre, 0)
+    for j in strip(x, k):
+        terms = keep_first((widened(load(x, j)) - centre) * scale, x.size - j)
+        sums += terms * terms if squared else terms
+    return strip_total(x, sums) / len(x)
+
+
+@inlined
+def _safe_scale(x: Array, k: int, mean: Lanes, eps: float) -> Lanes:
+    """A power of 2 that keeps the squares of (x − mean) within float64."""
+    sizes = splat(mean, 0)
+    for j in strip(x, k):
+        sizes += keep_first(abs(widened(load(x, j)) - mean), x.size - j)
+    size = strip_total(x, sizes) + np.sqrt(eps)
+    return select(size > 1e100, 2.0**-600, select(size < 1e-100, 2.0**600, splat(mean, 1)))
+
+
+@kernel
+def standardize(x: Array, eps: float, y: Array, spreads: Array) -> None:
+    """y = (x − mean) / spread, with spread = √(variance + eps)."""
+    one = widened(splat(x, 1))
+    for i in range(len(x)):
+        xs, ys = x[i], y[i]
+        for k in range(0, x.shape[2], lanes(x)):
+            mean, scale = _moment(xs, k, splat(one, 0), one, False), one
+            if by_dtype(x, False, True):  # no wider dtype absorbs its rounding or its squares
+                mean += _moment(xs, k, mean, one, False)
+                scale = _safe_scale(xs, k, mean, eps)
+            spread = sqrt(_moment(xs, k, mean, scale, True) + eps * scale * scale)
+            inverse = 1 / spread
+            for j in strip(xs, k):
+                store_strip(ys, k, j, (widened(load(xs, j)) - mean) * scale * inverse)
+                fetch_next(xs, j)
+                fetch_next(ys, j)
+            store_first(spreads[i], k, spread / scale, lanes(x))
+
+
+@functools.cache
+def slope(formula: Callable[..., Lanes]) -> Callable[..., None]:
+    """The kernel that writes dx = formula(y, dy, Σ dy / count, Σ y ⊙ dy / count, saved).
+
+    The compiler drops a sum that the formula does not use.
+    """
+
+    def normalized_slope(y: Array, dy: Array, count: int, saved: Array, dx: Array) -> None:
+        for i in range(len(y)):
+            ys, dys = y[i], dy[i]
+            for k in range(0, y.shape[2], lanes(y)):
+                plain = weighted = widened(splat(y, 0))
+                for j in strip(ys, k):
+                    plain += widened(load(dys, j))
+                    weighted += widened(load(dys, j) * load(ys, j))
+                first = narrowed(strip_total(ys, plain) * (1 / count), y)
+                second = narrowed(strip_total(ys, weighted) * (1 / count), y)
+                third = splat(y, saved[i, 0]) if y.shape[2] == 1 else load(saved[i], k)
+                for j in strip(ys, k):
+                    value = formula(load(ys, j), load(dys, j), first, second, third)
+                    store_strip(dx[i], k, j, value)
+                    fetch_next(ys, j)
+                    fetch_next(dys, j)
+                    fetch_next(dx[i], j)
+
+    return kernel(normalized_slope)
