@@ -54,7 +54,7 @@ def _run(args: argparse.Namespace, results: Results) -> None:
         print(f"{name} ...", file=sys.stderr)
         try:
             if name in WORKLOADS:
-                w = replace(WORKLOADS[name], trees=args.trees if name == "tree" else None)
+                w = replace(WORKLOADS[name], trees=args.trees)
                 _measure_peak(results, settings)
                 results.races[name] = race(entrants(w, settings), settings)
             elif name in STUDIES:

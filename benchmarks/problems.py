@@ -17,7 +17,7 @@ Step = Callable[[Any], float]  # does the work for one batch, and returns its su
 
 class Problem(NamedTuple):
     weights: Weights
-    batches: list[Any]  # (ids, targets), each (T, B), and any lengths; trees; or numbers to draw by
+    batches: list[Any]  # (ids, targets), each (T, B), and any lengths; B trees; or numbers to draw
     words: float  # tokens in a mean step
     stride: int = 1  # steps that are timed together, where batches differ in size
 
@@ -28,8 +28,10 @@ def make(w: Workload) -> Problem:
         forest, V = trees.load(w)
         shapes = {"leaf": (3 * w.H, w.E), "join": (5 * w.H, 2 * w.H), "out": (SENTIMENTS, w.H)}
         biases = {f"{name}_bias": shape[:1] for name, shape in shapes.items()}
-        words = float(np.mean([len(tree.words) for tree in forest]))
-        return Problem(_weights(w, V, shapes | biases, rng), forest, words, len(forest))
+        count = len(forest) // w.B
+        words = sum(len(tree.words) for tree in forest) / count
+        batches: list[Any] = [forest[i::count] for i in range(count)]
+        return Problem(_weights(w, V, shapes | biases, rng), batches, words, count)
 
     weights = _weights(w, w.V, _sequence_shapes(w), rng)
     if w.saturated:  # gates, gradients and moments then reach down through the denormal numbers

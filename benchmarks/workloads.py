@@ -55,6 +55,7 @@ WORKLOADS = {
         ],
         # T is the mean number of words, and V the vocabulary, of the random trees.
         Workload("tree", "tree", B=1, T=19, H=128, V=18_000, E=128, peers=("torch", "dynet")),
+        Workload("trees", "tree", B=16, T=19, H=128, V=18_000, E=128, peers=("torch", "dynet")),
         Workload("sample", "sample", B=1, T=1, H=256),
     ]
 }
@@ -68,8 +69,8 @@ def flops(w: Workload, words: float, projects_table: bool) -> float:
     the embedding table, and not each token, is credited with the table's rows alone.
     """
     if w.kind == "tree":
-        leaves, joins = 3 * w.H * w.E * words, 5 * w.H * 2 * w.H * (words - 1)
-        return 6 * (leaves + joins + SENTIMENTS * w.H * (2 * words - 1))
+        leaves, joins = 3 * w.H * w.E * words, 5 * w.H * 2 * w.H * (words - w.B)
+        return 6 * (leaves + joins + SENTIMENTS * w.H * (2 * words - w.B))
     width = (GATES[w.cell] + (w.cell == "mlstm")) * w.H
     first = width * w.E * (min(w.V, words) if projects_table else words)
     rest = (width * w.H * (2 * w.depth - 1) + w.V * w.H) * words

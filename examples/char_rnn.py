@@ -28,7 +28,7 @@ def main(epochs: int = 60, H: int = 64, window: int = 25, seed: int = 0) -> str:
     for epoch in range(epochs):
         h, c, total = zeros, zeros, 0.0
         for start in range(0, len(ids) - 1, window):  # h and c carry over; their gradients do not
-            g, chunk, rows = Graph(), ids[start : start + window + 1], []
+            g, chunk, rows = Graph(lazy=True), ids[start : start + window + 1], []
             for char in chunk[:-1]:
                 logits, h, c = step(g, char, h, c)
                 rows.append(logits)

@@ -79,21 +79,28 @@ def fit(trees: list[Tree], epochs: int, H: int, rng: np.random.Generator) -> Tre
     model = TreeLSTM(words, H, rng)
     adagrad = optim.Adagrad(model, lr=0.05)
     for epoch in range(1, epochs + 1):
-        total, phrases = 0.0, 0
-        for count, choice in enumerate(rng.permutation(len(trees)), start=1):
-            g, labels = Graph(rng=rng), [node.label for node in trees[choice].nodes()]
-            loss = losses.cross_entropy(g, model(g, trees[choice]), labels, reduction="sum")
+        total, phrases, order = 0.0, 0, rng.permutation(len(trees))
+        for start in range(0, len(trees), 10):
+            g = Graph(lazy=True, rng=rng)  # which runs the ten trees' products together
+            batch = [trees[choice] for choice in order[start : start + 10]]
+            labels = [[node.label for node in tree.nodes()] for tree in batch]
+            loss = g.sum(
+                g.stack(
+                    losses.cross_entropy(g, model(g, tree), own, reduction="sum")
+                    for tree, own in zip(batch, labels, strict=True)
+                )
+            )
             g.backward(loss)
-            if count % 10 == 0 or count == len(trees):  # gradients add up from graph to graph
-                adagrad.step()
-            total, phrases = total + loss.item(), phrases + len(labels)
+            adagrad.step()
+            total, phrases = total + loss.item(), phrases + sum(map(len, labels))
         print(f"epoch {epoch}  loss {total / phrases:.4f} per phrase", flush=True)
     return model
 
 
 def root_accuracy(model: TreeLSTM, trees: list[Tree]) -> float:
-    g = Graph(record=False)
-    return float(np.mean([model(g, tree).data[-1].argmax() == tree.label for tree in trees]))
+    g = Graph(record=False, lazy=True)
+    pairs = [(model(g, tree), tree.label) for tree in trees]  # no value is read until all are there
+    return float(np.mean([logits.data[-1].argmax() == label for logits, label in pairs]))
 
 
 def made_up(rng: np.random.Generator, depth: int = 4) -> Tree:

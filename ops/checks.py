@@ -51,6 +51,8 @@ def shape_of(x: Any) -> tuple[int, ...]:
         return x.shape
     if not isinstance(x, (list, tuple)) or not x:
         return np.shape(x)
+    if _NUMBERS.issuperset(map(type, x)):
+        return (len(x),)
     if len(shapes := set(map(shape_of, x))) > 1:
         raise ValueError(f"the items of a list must have one shape, not {sorted(shapes)[:2]}")
     return (len(x), *shapes.pop())

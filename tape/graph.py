@@ -23,7 +23,8 @@ class Graph(RandomTape):
 
     `record=False` keeps nothing, for inference. `training` (by default as `record`) switches
     dropout and noise on, and they draw from `rng`. `debug=True` stops at the first op that makes
-    a NaN, and catches writes to recorded values. Inside `with graph:`, operators record on it.
+    a NaN, and catches writes to recorded values. `lazy=True` puts small ops off until a value is
+    needed, and then runs them together. Inside `with graph:`, operators record on it.
 
     >>> x = Tensor(3.0)
     >>> with Graph() as g:
@@ -33,6 +34,8 @@ class Graph(RandomTape):
     7.0
     """
 
+    _lazy: Any = None
+
     def __init__(
         self,
         *,
@@ -40,6 +43,7 @@ class Graph(RandomTape):
         training: bool | None = None,
         rng: np.random.Generator | None = None,
         debug: bool = False,
+        lazy: bool = False,
     ) -> None:
         super().__init__(record, training, rng)
         self._gc_pause = collector.GCPause() if record else None
@@ -47,6 +51,16 @@ class Graph(RandomTape):
             from tape.viewing.debugging import Debugger
 
             self.watcher = Debugger()
+        elif lazy:
+            from tape.transforms.lazy import Lazy
+
+            self.watcher = self._lazy = Lazy(self._pass, self._entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return super().__iter__() if self._lazy is None else self._lazy.entries(self)
+
+    def __len__(self) -> int:
+        return super().__len__() if self._lazy is None else sum(1 for _ in self)
 
     def backward(self, output: Tensor | None = None, grad: ArrayLike | None = None) -> None:
         try:

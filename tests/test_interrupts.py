@@ -8,6 +8,8 @@ import linecache
 import signal
 import sys
 import time
+import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,8 +20,12 @@ from tape import Graph, Tensor, nn, optim
 from tape.core import gradients
 from tape.core.operators import entered
 
-# No Python program can guard these. The last is a weak reference's callback.
-UNGUARDED = "__del__", "__enter__", "__exit__", "_resume"
+
+def is_unguarded(frame):
+    """No Python program can guard these, nor the callback of a weak reference."""
+    if frame.f_code.co_name in ("__del__", "__enter__", "__exit__", "_resume"):
+        return True
+    return any(one.f_code.co_filename == weakref.__file__ for one, _ in traceback.walk_stack(frame))
 
 
 def before_line(count, action):
@@ -28,7 +34,7 @@ def before_line(count, action):
 
     def trace(frame, event, _):
         nonlocal ran
-        if frame.f_code.co_name in UNGUARDED:
+        if is_unguarded(frame):
             return None
         source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
         if event == "line" and not source.startswith(("with ", "try:")):  # signals never come there
@@ -70,7 +76,7 @@ def by_timer(make_action, most=60):
         times.append(time.perf_counter() - start)
 
     def interrupt(_, frame):
-        if frame.f_code.co_name not in (*UNGUARDED, "by_timer"):
+        if frame.f_code.co_name != "by_timer" and not is_unguarded(frame):
             raise KeyboardInterrupt
 
     for delay in np.linspace(1e-6, min(times), most):
@@ -128,8 +134,8 @@ class Model(nn.Module):
 IDS = np.array([[1, 2], [1, 3]])
 
 
-def learn(model):
-    with Graph() as g:
+def learn(model, lazy=False):
+    with Graph(lazy=lazy) as g:
         g.backward(model(g, IDS))
 
 
@@ -163,12 +169,13 @@ def is_same(a, b):
     )
 
 
-@pytest.mark.parametrize("how", ["plain", "compiled step", "compiled entry"])
+@pytest.mark.parametrize("how", ["plain", "lazy", "compiled step", "compiled entry"])
 def test_after_forward_or_backward_the_next_step_is_exact(interrupted, how):
     run = Run()
     compiled = tape.compile(run.model)
     action = {
         "plain": lambda: learn(run.model),
+        "lazy": lambda: learn(run.model, lazy=True),
         "compiled step": lambda: compiled(IDS),
         "compiled entry": lambda: learn(compiled),
     }[how]

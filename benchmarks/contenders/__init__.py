@@ -16,12 +16,12 @@ SINGLE_THREADED = {"dynet"}
 _WAYS = {
     "tape": {
         "layers": ["fused, table"],
-        "by-hand": ["op by op"],
+        "by-hand": ["op by op", "lazy"],
         "compiled": ["compiled"],
         "mlstm": ["compiled, table"],
         "padded": ["fused, table"],
         "cells": ["Recurrent"],
-        "tree": ["op by op", "compiled cell"],
+        "tree": ["op by op", "compiled cell", "lazy"],
         "sample": ["compiled"],
     },
     "torch": {

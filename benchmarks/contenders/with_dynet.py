@@ -128,7 +128,7 @@ def tree_lstm(w: Workload, p: Parameters) -> Loss:
             hs.append(cmult(logistic(o), tanh(cs[-1])))
         return _read_out(p, hs, tree.labels)
 
-    return loss
+    return lambda trees: dy.esum(list(map(loss, trees)))
 
 
 def sample(w: Workload, p: Parameters) -> Step:

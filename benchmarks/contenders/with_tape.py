@@ -1,7 +1,7 @@
 """tape, through its public API and as its manual advises."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
     adam = optim.Adam(parameters, lr=ADAM_LR)
 
     def on_the_tape(*batch: Array) -> Tensor:
-        g = Graph()
+        g = Graph(lazy=way == "lazy")
         total = loss(g, *batch)
         g.backward(total)
         return total
@@ -181,14 +181,16 @@ def tree_lstm(w: Workload, weights: Weights, way: str) -> Step:
 
     cell = tape.compile(join) if "compiled" in way else join
 
-    def step(tree: Tree) -> float:
-        g = Graph()
+    def loss(g: Graph, tree: Tree) -> Tensor:
         nodes = leaves(g, tree.words)
         for left, right in tree.joins:
             nodes.append(cell(g, *nodes[left], *nodes[right]))
         logits = g.linear(g.stack([h for h, _ in nodes]), p["out"], p["out_bias"])
-        total = losses.cross_entropy(g, logits, tree.labels, reduction="sum")
-        g.backward(total)
+        return losses.cross_entropy(g, logits, tree.labels, reduction="sum")
+
+    def step(trees: list[Tree]) -> float:
+        g = Graph(lazy=way == "lazy")
+        g.backward(total := reduce(g.add, [loss(g, tree) for tree in trees]))
         adagrad.step()
         return float(total)
 

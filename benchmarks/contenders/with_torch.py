@@ -1,6 +1,7 @@
 """PyTorch: fused layers and fused Adam, and eager ops where the cell is written by hand."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -97,7 +98,7 @@ def tree_lstm(w: Workload, weights: Weights) -> Step:
         torch.optim.Adagrad([p["table"]], lr=ADAGRAD_LR),  # the fused one takes no sparse rows
     ]
 
-    def step(tree: Tree) -> float:
+    def loss(tree: Tree) -> Tensor:
         x = embedding(torch.tensor(tree.words), p["table"], sparse=True)
         i, o, u = linear(x, p["leaf"], p["leaf_bias"]).chunk(3, 1)
         c = sigmoid(i) * tanh(u)
@@ -107,9 +108,9 @@ def tree_lstm(w: Workload, weights: Weights) -> Step:
             i, f, k, o, u = z.chunk(5)
             cs.append(sigmoid(i) * tanh(u) + sigmoid(f) * cs[left] + sigmoid(k) * cs[right])
             hs.append(sigmoid(o) * tanh(cs[-1]))
-        return _update(_read_out(p, torch.stack(hs), torch.tensor(tree.labels)), optimizers)
+        return _read_out(p, torch.stack(hs), torch.tensor(tree.labels))
 
-    return step
+    return lambda trees: _update(reduce(torch.add, map(loss, trees)), optimizers)
 
 
 def sample(w: Workload, weights: Weights) -> Step:

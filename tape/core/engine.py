@@ -146,11 +146,11 @@ class Tape:
         """The values as tensors of one dtype. Arrays, lists and numbers become constants."""
         mine, dtype = self._pass, None
         for x in values:  # mostly they are leaves and our own results, all alike
-            if type(x) is not Tensor or (x._origin is not mine and x._origin is not None):
+            if not isinstance(x, Tensor) or (x._origin is not mine and x._origin is not None):
                 break
             if dtype is None:
-                dtype = x.data.dtype
-            elif dtype is not x.data.dtype:
+                dtype = x._array.dtype
+            elif dtype is not x._array.dtype:
                 break
         else:
             if dtype is FLOAT32 or dtype is FLOAT64:

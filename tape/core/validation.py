@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from tape.core import arrays, gradients
 from tape.core.arrays import FLOAT32, FLOAT64
 from tape.core.operators import Operators
+from tape.core.watching import is_inspected
 from tape.kernels import Array
 
 Tape = Any  # these stand above this file
@@ -31,6 +32,11 @@ def mark_changed(tensors: Iterable[Tensor]) -> None:
         tensor._changed += 1
 
 
+def changes(x: Tensor) -> int:
+    """How often `mark_changed` has been told of it."""
+    return x._changed  # type: ignore[no-any-return]
+
+
 def is_foreign(x: Tensor, mine: Pass) -> bool:
     """Whether `x` is another graph's result, and so a constant to the pass `mine`."""
     origin = x._origin
@@ -38,7 +44,7 @@ def is_foreign(x: Tensor, mine: Pass) -> bool:
         return False
     if x.requires_grad and mine.recording and not origin.finished:
         raise RuntimeError(
-            f"{_described(x)} is the result of another graph that has not run "
+            f"{described(x)} is the result of another graph that has not run "
             "backward, and using it here would cut its gradient. Use one graph for both parts, "
             "run backward on the first, or pass `t.data` to make it a constant"
         )
@@ -62,8 +68,8 @@ def admit(tape: Tape, x: Tensor) -> bool:
     if tape.recording and not (x.requires_grad and x in tape._leaves):
         if type(x.data) is not np.ndarray:
             _require_array(x)
-        data, changes, _ = tape._leaves.get(x) or (x.data, x._changed, None)
-        tape._leaves[x] = data, changes, x.requires_grad
+        data, count, _ = tape._leaves.get(x) or (x.data, x._changed, None)
+        tape._leaves[x] = data, count, x.requires_grad
     return x.requires_grad  # type: ignore[no-any-return]
 
 
@@ -87,7 +93,7 @@ def common_dtype(values: tuple[Any, ...], mine: Pass) -> np.dtype[Any]:
         if x.requires_grad and (x._origin is mine or not is_foreign(x, mine)):
             wanted[x._array.dtype] = x
     if len(wanted) > 1:
-        both = " with ".join(f"{_described(x)} in {dtype}" for dtype, x in wanted.items())
+        both = " with ".join(f"{described(x)} in {dtype}" for dtype, x in wanted.items())
         raise TypeError(
             f"cannot mix {both}, as both want gradients: "
             "give them one dtype, with `Tensor(..., dtype=)` or `module.astype()`"
@@ -95,7 +101,7 @@ def common_dtype(values: tuple[Any, ...], mine: Pass) -> np.dtype[Any]:
     for dtype, x in wanted.items():
         if dtype != FLOAT32 and dtype != FLOAT64:  # its gradient would be rounded
             raise TypeError(
-                f"{_described(x)} has dtype {dtype}; an array assigned to `.data`, or recorded by "
+                f"{described(x)} has dtype {dtype}; an array assigned to `.data`, or recorded by "
                 "an op, must hold floats: float32 or float64"
             )
     found = wanted or {x.dtype for x in tensors} or set(map(arrays.own_dtype, values))
@@ -144,7 +150,7 @@ def starting_point(tape: Tape, output: Tensor, grad: ArrayLike | None) -> tuple[
             x.requires_grad and not was_wanted
         ):  # it would get some of its gradient, and not the rest
             raise RuntimeError(
-                f"backward: {_described(x)} had requires_grad=False in the forward pass and has "
+                f"backward: {described(x)} had requires_grad=False in the forward pass and has "
                 "requires_grad=True now. Unfreeze it after backward, or before the forward pass"
             )
     if grad is not None:
@@ -159,13 +165,13 @@ def starting_point(tape: Tape, output: Tensor, grad: ArrayLike | None) -> tuple[
 
 def require_unchanged(tape: Tape) -> None:
     """The closures read their inputs' values, so these must be as the forward pass saw them."""
-    for x, (data, changes, _) in tape._leaves.items():
-        if x._changed == changes and x.data is data:
+    for x, (data, count, _) in tape._leaves.items():
+        if x._changed == count and x.data is data:
             continue
         if (op := next((entry.name for entry in tape if x in set(entry.inputs)), None)) is None:
             continue
-        what, cure = f"{_described(x)} since {op} used it", "or run the forward pass again"
-        if x._changed != changes:
+        what, cure = f"{described(x)} since {op} used it", "or run the forward pass again"
+        if x._changed != count:
             raise RuntimeError(
                 f"backward: an optimizer step or a weight load has changed {what}. "
                 f"Call backward before the step, {cure}"
@@ -175,12 +181,12 @@ def require_unchanged(tape: Tape) -> None:
             raise RuntimeError(
                 f"{problem}, in shape {data.shape} and {data.dtype}. Undo that, {cure}"
             )
-        if tape.watcher is None and not np.array_equal(x.data, data, equal_nan=True):
+        if not is_inspected(tape) and not np.array_equal(x.data, data, equal_nan=True):
             message = f"{problem}, so gradients may be wrong. Replace it after backward, {cure}"
             warnings.warn(message, stacklevel=2)
 
 
-def _described(x: Tensor) -> str:
+def described(x: Tensor) -> str:
     return f"{x.name or 'a tensor'} of shape {np.shape(x._array)}"
 
 

@@ -11,9 +11,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Watcher:
     """What `tape.watcher` may hold. A subclass overrides what it wants to see."""
 
+    inspects = True  # whether it must also see the ops inside a compiled function
+
     def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
         """Run a function that is marked as an op."""
         return function(g, *args, **kwargs)
+
+    def call_unary(self, function: Callable[..., Any], g: Any, x: Any) -> Any:
+        return self.call(function, g, (x,), {})
+
+    def call_binary(self, function: Callable[..., Any], g: Any, a: Any, b: Any) -> Any:
+        return self.call(function, g, (a, b), {})
 
     def recorded(self, entry: Any) -> Any:
         """See the entry of any op, marked or not, and return the one to keep."""
@@ -21,6 +29,10 @@ class Watcher:
 
     def before_backward(self, tape: Any, output: Any, dy: Any) -> None:
         """Raise if the backward pass should not start."""
+
+
+def is_inspected(tape: Any) -> bool:
+    return tape.watcher is not None and tape.watcher.inspects
 
 
 def op(function: F) -> F:
@@ -45,10 +57,10 @@ def op(function: F) -> F:
         return g.watcher.call(function, g, args, kwargs)
 
     def unary(g: Any, x: Any) -> Any:
-        return function(g, x) if g.watcher is None else general(g, x)
+        return function(g, x) if g.watcher is None else g.watcher.call_unary(function, g, x)
 
     def binary(g: Any, a: Any, b: Any) -> Any:
-        return function(g, a, b) if g.watcher is None else general(g, a, b)
+        return function(g, a, b) if g.watcher is None else g.watcher.call_binary(function, g, a, b)
 
     # Python calls a function more quickly if it has no *args, and if its code is its own.
     parameters = inspect.signature(function).parameters.values()

@@ -20,11 +20,11 @@ from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from tape.kernels import Array
-from tape.kernels.jit import kernel
+from tape.kernels.jit import inlined, kernel
 from tape.kernels.vector import intrinsic
 
 REGION_SHIFT = 40
-_WORD = ir.IntType(64)
+_WORD, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
 _PLACES = (types.int64,) * 3  # what an adapter takes: the addresses of a row, the bases, the arena
 
 
@@ -66,6 +66,91 @@ def run(table: Array, bases: Array, arena: Array, first: int, last: int) -> int:
     return -1
 
 
+@inlined
+def run_at(first: int, last: int, bases: Array, arena: int) -> bool:
+    """`run`, for the rows between two addresses. Returns whether they succeeded."""
+    while first < last:
+        length = _step(first, bases.ctypes.data, arena)
+        if length == 0:
+            return False
+        first += 8 * length
+    return True
+
+
+@kernel
+def address(x: Array) -> int:
+    """Several times as quick as NumPy's `x.ctypes.data`."""
+    return x.ctypes.data
+
+
+@inlined
+def locate(word: int, bases: Array, arena: int) -> int:
+    """The address that a word of the table stands for."""
+    region = word >> REGION_SHIFT
+    return (bases[region] if region else arena) + (word & (1 << REGION_SHIFT) - 1)
+
+
+@intrinsic
+def record_at(_: Any, address: Any, dtype: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(types.int64, dtype), emit
+
+
+@intrinsic
+def array_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """`numba.carray` would need Numba's runtime."""
+    kind = types.Array(dtype.dtype, len(shape), "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, sizes = (
+            context.make_array(kind)(context, builder),
+            cgutils.unpack_tuple(builder, args[1]),
+        )
+        strides = [_WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(args[0], array.data.type)
+        populate_array(array, data, sizes, strides, strides[-1], meminfo=None)
+        return array._getvalue()
+
+    return kind(types.int64, types.UniTuple(types.int64, len(shape)), dtype), emit
+
+
+@intrinsic
+def move(_: Any, source: Any, target: Any, size: Any) -> Any:
+    """Copy bytes from one address to another."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source, target = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+        return context.get_dummy_value()
+
+    return types.none(*_PLACES), emit
+
+
+@intrinsic
+def zero(_: Any, target: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[1], 0)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), emit
+
+
+@intrinsic
+def call_at(_: Any, address: Any, numbers: Any) -> Any:
+    """Call the kernel at an address on a tuple of whole numbers."""
+    kinds = (types.int64,) * len(numbers)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, args[1])
+        return _call(context, builder, args[0], types.none, kinds, given)
+
+    return types.boolean(types.int64, types.UniTuple(types.int64, len(numbers))), emit
+
+
 @kernel
 def repeat(
     table: Array, bases: Array, arena: Array, first: int, last: int, steps: Array, count: int
@@ -82,11 +167,12 @@ def repeat(
 @functools.cache
 def addresses(function: Any, signature: tuple[Any, ...]) -> tuple[int, int]:
     """Of the adapter and of the kernel, which is compiled for these types."""
-    address, result = _compiled(function, signature)
-    return _compiled(_adapter(signature, result), _PLACES)[0], address
+    address, result = address_of(function, signature)
+    return address_of(_adapter(signature, result), _PLACES)[0], address
 
 
-def _compiled(function: Any, signature: tuple[Any, ...]) -> tuple[int, Any]:
+def address_of(function: Any, signature: tuple[Any, ...]) -> tuple[int, Any]:
+    """Of a kernel, which is compiled for these types; and the type that it returns."""
     function.compile(signature)
     found = function.overloads[signature]
     address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)

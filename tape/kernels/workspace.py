@@ -46,9 +46,12 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """
     if (size := math.prod(shape)) * dtype.itemsize < _WORTH_ALIGNING:
         return np.zeros(shape, dtype)
-    raw = np.zeros(size + _ALIGNMENT // dtype.itemsize, dtype)
-    start = -raw.ctypes.data % _ALIGNMENT // dtype.itemsize
-    return raw[start : start + size].reshape(shape)
+    return _on_a_line(np.zeros(size + _ALIGNMENT // dtype.itemsize, dtype), size).reshape(shape)
+
+
+def _on_a_line(raw: Array, size: int) -> Array:
+    start = -raw.ctypes.data % _ALIGNMENT // raw.itemsize
+    return raw[start : start + size]
 
 
 def aligned(array: Array) -> Array:
@@ -76,7 +79,7 @@ def _take(size: int) -> Array:
         _idle.appendleft(block)
     with contextlib.suppress(IndexError):
         _idle.popleft()  # sizes have changed: let a block go, or the pool would keep one of each
-    return zeros((size,), np.dtype(np.uint8))
+    return _on_a_line(np.empty(size + _ALIGNMENT, np.uint8), size)
 
 
 def _give_back(block: Array) -> None:

@@ -9,6 +9,8 @@ plan       the table of those calls, which `tape.kernels.machine` runs
 loop       a plan as the body of a loop over time
 motion     moving work out of such a loop
 rows       whether threads can share a batch
+routine    a small plan that stops for a product, which many calls can then share
+batch      a log of calls of routines, run in one go
 """
 
 from tape.machine.plan import Plan, Regions, Stage

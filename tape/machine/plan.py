@@ -29,6 +29,7 @@ class Stage(NamedTuple):
     name: str
     nodes: list[Node]
     outputs: list[Node]
+    located: Sequence[Node] = ()  # outputs that need not be in the arena
 
 
 class Regions:
@@ -53,15 +54,17 @@ class Plan:
     The inputs in `pointed` are read where they lie, each as a region. `updates` pair a node with
     the region that the last stage writes it into. If `repeatable`, a stage spoils no value of an
     earlier one, and so may run again. The body of a loop names the regions that are `fixed` while
-    it is repeated: what is packed from those is packed in a stage before all others.
+    it is repeated: what is packed from those is packed in a stage before all others. What no
+    later stage needs goes into the region `scratch`, if there is one, and not into the arena.
     """
 
     def __init__(
         self, stages: Sequence[Stage], pointed: Sequence[Node], updates: list[tuple[Node, Node]],
         repeatable: bool = False, fixed: Sequence[Node] | None = None,
+        scratch: Node | None = None,
     ) -> None:  # fmt: skip
         everything = [node for stage in stages for node in stage.nodes]
-        outputs = [node for stage in stages for node in stage.outputs]
+        outputs = [node for stage in stages for node in (*stage.outputs, *stage.located)]
         results = [*outputs, *[node for node, _ in updates]]
         needed = passes.needed(everything, results)
         orders = [passes.merge_products([x for x in one.nodes if x in needed]) for one in stages]
@@ -86,11 +89,13 @@ class Plan:
             if target not in needed:
                 lowering.compute_in(node, given[target])
         self._views = {x: view for x, view in given.items() if x in needed and x not in self.region}
+        self._located: dict[Node, View] = {}
         self._calls: list[list[Call]] = []
         for stage, order in zip(stages, orders, strict=True):
             for node in order:
                 lowering.lower(node, next(positions))
             self._views |= {node: lowering.keep(node) for node in stage.outputs}
+            self._located |= {node: lowering.dense(node) for node in stage.located}
             if stage is stages[-1]:
                 lowering.write_back([(node, given[target]) for node, target in updates])
             self._calls.append(lowering.calls)
@@ -99,24 +104,36 @@ class Plan:
         if fixed is not None:
             self._names.insert(0, "once")
             self._calls.insert(0, lowering.once)
-        self._calls = strips.fused(self._calls, {view.buffer for view in self._views.values()})
-        self._lay_out(lowering, repeatable or fixed is not None)
+        pinned = [view.buffer for view in (*self._views.values(), *self._located.values())]
+        self._calls = strips.fused(self._calls, set(pinned))
+        self._lay_out(lowering, pinned, repeatable or fixed is not None, scratch)
         self._encode()
         self._description = self._described()
         del self._calls
 
-    def _lay_out(self, lowering: Lowering, repeatable: bool) -> None:
+    def _lay_out(
+        self,
+        lowering: Lowering,
+        pinned: list[memory.Buffer],
+        repeatable: bool,
+        scratch: Node | None,
+    ) -> None:
         stages = [
             [[x.buffer for x in call.arguments if type(x) is View] for call in calls]
             for calls in self._calls
         ]
-        pinned = [view.buffer for view in self._views.values()]
         if repeatable:
-            first, *later = [{buffer for step in stage for buffer in step} for stage in stages]
-            pinned += first & set().union(*later)
+            used = (dict.fromkeys(x for step in stage for x in step) for stage in stages)
+            pinned += [x for x, count in Counter(itertools.chain(*used)).items() if count > 1]
+        pinned += [x for stage in stages for step in stage for x in step if x.pinned]
         for buffer in pinned:
             buffer.pinned = True
         self.size = memory.place([step for stage in stages for step in stage], pinned)
+        self.scratch_size = self.size
+        if scratch:  # the pinned buffers come first
+            self.size = max([x.offset + x.size for x in pinned if x.region == ARENA], default=0)
+            for x in (x for stage in stages for step in stage for x in step):
+                x.region = self.region[scratch] if x.region == ARENA and not x.pinned else x.region
         end = max([buffer.offset + buffer.size for buffer, _ in lowering.constants], default=0)
         count = CONSTANTS + 1 + len(self.region)
         self.regions = Regions([None] * count, np.zeros(count, np.intp))
@@ -147,7 +164,7 @@ class Plan:
                         descriptors[key] = _descriptor(call)
                     table.append(descriptors[key].ctypes.data)
                     views = [x for x in call.arguments if type(x) is View]
-                    table += [x.buffer.region << machine.REGION_SHIFT | x.offset for x in views]
+                    table += map(_word, views)
                 steps.append((first, len(table)))
             self._steps.append(steps)
         self._table, self._descriptors = np.array(table, np.int64), list(descriptors.values())
@@ -167,6 +184,17 @@ class Plan:
             return lambda arena: np.ndarray(view.shape, view.dtype, arena, view.offset, strides)
         start = view.offset // view.dtype.itemsize  # a slice is quicker
         return operator.itemgetter(slice(start, start + view.size))
+
+    def place(self, node: Node) -> int:
+        """Of an output, as in the table. In the arena, that is its offset."""
+        return _word(self._views.get(node) or self._located[node])
+
+    def bounds(self) -> list[int] | None:
+        """The address in the table of each stage, and of its end. None if a stage needs Python."""
+        if any(type(step) is not tuple for steps in self._steps for step in steps):
+            return None
+        lengths = [sum(last - first for first, last in steps) for steps in self._steps]
+        return [self._table.ctypes.data + 8 * at for at in itertools.accumulate([0, *lengths])]
 
     def run(self, stage: int, arena: Array, regions: Regions) -> None:
         for step in self._steps[stage]:
@@ -215,6 +243,10 @@ class Plan:
             if len(calls) > _LISTED:
                 lines.append(f"  ... and {len(calls) - _LISTED} more")
         return "\n".join(lines)
+
+
+def _word(x: View) -> int:
+    return x.buffer.region << machine.REGION_SHIFT | x.offset
 
 
 def _arrays(call: Call, arena: Array, regions: Regions) -> list[Any]:

@@ -10,4 +10,8 @@ scanning      running one at each step of a sequence
 compiling     `compile`, and its cache of those
 freshness     noticing that a module has changed since it was recorded
 closures      pointing a function at the copies of what it closes over
+lazy          the watcher of `Graph(lazy=True)`, which logs each op call
+recipes       the remembered program of such a call
+pending       the log, and the tensors that wait for it
+runs          a log that has run, as an entry of the tape
 """

@@ -17,6 +17,7 @@ from numpy import ndarray
 
 from tape import trees
 from tape.core import Tape, Tensor, validation
+from tape.core.watching import is_inspected
 from tape.graph import Graph
 from tape.ops.selection import padding_row
 from tape.tracing import Untraceable
@@ -110,7 +111,7 @@ class Compiled:
             user, mode = _RECORDING if self._backward else FINISHED, None
         elif type(g) is Graph and g.watcher is None:
             user, mode, args = g, (g.recording, g.training), args[1:]
-        else:  # a tool or a transform, which wants to see each op
+        else:  # a tool, a transform or a lazy graph, which takes each op by itself
             return self._inline(g, args[1:], named)
         leaves, structure = trees.flatten((*args, *named.values()) if named else args)
         inputs, kinds = _described(leaves, structure, user)
@@ -138,7 +139,7 @@ class Compiled:
                 self._keep(key, str(plan))
             return plan.runner if type(plan) is _Plan else None
 
-        if type(g) is not Graph or g.watcher is not None:
+        if type(g) is not Graph or is_inspected(g):
             return None
         with self._lock:
             return scanning.scan(g, steps_for, x, state, valid, order)

@@ -22,6 +22,7 @@ from numpy.typing import ArrayLike
 
 from tape import trees
 from tape.core import Entry, Operand, Tensor, Watcher, arrays, validation
+from tape.core.watching import is_inspected
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.ops import matching, selection
@@ -136,7 +137,7 @@ class _Inner(StandIn):
 class _Forwarding(Watcher):
     """Tells the outer graph's watcher when we are inside an op."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Any) -> None:
         self.call = watcher.call  # type: ignore[method-assign]
 
 
@@ -147,7 +148,7 @@ class InnerGraph(Graph):
         super().__init__(training=outer.training if training is None else training, rng=rng)
         self.result_type = _Inner
         self.outer, self.trace, self._own_rng = outer, _OnGraph(outer), rng
-        self.watcher = outer.watcher and _Forwarding(outer.watcher)
+        self.watcher = _Forwarding(outer.watcher) if is_inspected(outer) else None
         self._varying: set[Tensor] = set()  # what depends on the arguments
         self._stand_ins: dict[Tensor, _Inner] = {}  # for the outer tensors that are closed over
 

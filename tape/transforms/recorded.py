@@ -95,7 +95,7 @@ class Recorded:
                 self.forward = nodes.copy()
                 if self.use is Use.STEP and g.recording:
                     Tape.start_backward(g, loss_in(result, self.name), None)
-                self.seeds = [self._seed(g, y) for y in tensors if self.use is not Use.STEP]
+                self.seeds = [g.seed(y) for y in tensors if self.use is not Use.STEP]
                 g.trace_backward()
                 leaves = {i: x for i, x in enumerate(stand_ins) if i not in self.fed}
                 self._note_gradients({**leaves, **g.closed_over}, stand_ins)
@@ -120,13 +120,6 @@ class Recorded:
                 )
         return tensors
 
-    def _seed(self, g: Recorder, y: Tensor) -> Node | None:
-        if not y.requires_grad:
-            return None
-        dy: Any = g.program.input(y.shape, y.dtype)
-        y.accumulate(dy)
-        return self._node(dy)
-
     def _note_gradients(self, leaves: dict[Source, Leaf], stand_ins: list[Any]) -> None:
         shares: list[Any] = []
         for position in self.fed:
@@ -140,7 +133,7 @@ class Recorded:
             if x.products and self.use is Use.STEP:
                 _ = x.grad
             elif x.products:  # they wait for those of the graph's other entries, or of other steps
-                pairs = x.products if self.use is Use.CELL else [_piled(x.products, x.shape)]
+                pairs = x.products if self.use is Use.CELL else [piled(x.products, x.shape)]
                 shares += [(source, Tensor.accumulate_product, pair) for pair in pairs]
         node = self._node
         self.shares = [Share(source, add, list(map(node, xs))) for source, add, xs in shares]
@@ -163,7 +156,7 @@ class Recorded:
         return trees.rebuild(self.structure, iter(tensors))
 
 
-def _piled(factors: Any, shape: tuple[int, ...]) -> Any:
+def piled(factors: Any, shape: tuple[int, ...]) -> Any:
     if len(factors) == 1:
         return factors[0]
     sides = zip(zip(*factors, strict=True), shape, strict=True)

@@ -17,7 +17,7 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.sparse import SparseTensor
 from tape.tracing import Traced, Untraceable
-from tape.tracing.program import Program
+from tape.tracing.program import Node, Program
 from tape.transforms.stand_ins import StandIn
 
 TENSOR_VALUE, DRAW = "the value of a tensor", "g.rng"  # what a recording refuses outside an op
@@ -52,7 +52,7 @@ class OpWatcher(Watcher):
         if self.is_inside:
             return function(g, *args, **kwargs)
         # A generator runs the caller's code, which is not inside this op.
-        args, kwargs = [*map(_drained, args)], {key: _drained(x) for key, x in kwargs.items()}
+        args, kwargs = [*map(drained, args)], {key: drained(x) for key, x in kwargs.items()}
         with self.inside(), _blaming(function):
             return function(g, *args, **kwargs)
 
@@ -62,7 +62,7 @@ class OpWatcher(Watcher):
         return entry
 
 
-def _drained(x: Any) -> Any:
+def drained(x: Any) -> Any:
     return list(x) if isinstance(x, Iterable) and not hasattr(x, "__len__") else x
 
 
@@ -179,6 +179,14 @@ class Recorder(Graph):
 
     def start_backward(self, *_: Any) -> NoReturn:
         raise CompileError("tape.compile: return the loss; the compiled call runs backward itself")
+
+    def seed(self, y: Tensor) -> Node | None:
+        """Give a result a gradient that is an input, if it takes one."""
+        if not y.requires_grad:
+            return None
+        dy: Any = self.program.input(y.shape, y.dtype)
+        y.accumulate(dy)
+        return self.program.node(dy)
 
     def trace_backward(self) -> None:
         """Run the closures, from the gradients that some results have been given."""

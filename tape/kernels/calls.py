@@ -1,0 +1,201 @@
+"""Running a log of calls, forward or backward, in the order that `agenda` found."""
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+
+from tape.kernels import Array, machine, products
+from tape.kernels.agenda import input_of, output_of, pass_of, routine
+from tape.kernels.jit import inlined, kernel
+from tape.kernels.machine import array_at
+from tape.kernels.vector import BYTES
+
+FORWARD, BACKWARD = 0, 1
+_WORTH_PACKING = 6  # rows of one product
+
+
+@inlined
+def _is_due(call: Any, slots: Array, direction: int) -> bool:
+    """Backward passes over a call that no gradient has reached."""
+    reached = direction == FORWARD
+    for slot in slots[call.first : call.first + routine(call).outputs]:
+        reached |= slot.reached > 0
+    return reached
+
+
+@kernel
+def clear(log: Array, calls: Array, slots: Array, order: Array) -> None:
+    """Forget any earlier backward pass over these calls."""
+    for number in order:
+        call = calls[number]
+        for source in log[call.inputs : call.inputs + routine(call).inputs]:
+            if source >= 0:
+                slots[source].directly = 0
+                slots[source].shares[:] = 0
+        for i in range(routine(call).outputs):
+            output = output_of(call, i)
+            slot = slots[call.first + i]
+            slot.reached, slot.grad = 0, call.frame + output.grad
+            slot.unset = output.size if output.grad >= 0 else 0
+
+
+@kernel
+def reach(log: Array, calls: Array, slots: Array, order: Array) -> None:
+    """Mark the slots that gradients will flow into, and add up the sizes of their shares."""
+    for number in order[::-1]:
+        call = calls[number]
+        for i in range(routine(call).inputs if _is_due(call, slots, BACKWARD) else 0):
+            one = input_of(call, i)
+            if one.directly:
+                slot = slots[log[call.inputs + i]]
+                slot.reached = slot.directly = 1
+            for side in range(2 if one.kind >= 0 else 0):
+                slots[log[call.inputs + i]].shares[2 * one.kind + side] += one.sizes[side]
+
+
+@kernel
+def reserve(calls: Array, groups: Array, order: Array, ends: Array, direction: int) -> int:
+    """Choose the matrices to pack. Returns the bytes for those, after the rows of any one run."""
+    size = 0
+    for group in groups:
+        group.panels = group.is_packed = 0
+    for run in range(len(ends) - 1):
+        rows = width = 0
+        for number in order[ends[run] : ends[run + 1]]:
+            one = pass_of(calls[number], direction)
+            if one.matrix >= 0:
+                rows, width = rows + one.m, (one.k + one.n) * one.itemsize
+                if rows >= _WORTH_PACKING:
+                    panels = (one.n * one.itemsize + BYTES - 1) // BYTES
+                    groups[calls[number].group].panels = panels * one.k * BYTES
+        size = max(size, (rows * width // BYTES + 1) * BYTES)
+    for group in groups:
+        if group.panels:
+            group.panels, size = size, size + group.panels
+    return size
+
+
+@kernel
+def execute(
+    log: Array, pool: Array, calls: Array, slots: Array, groups: Array, order: Array, ends: Array,
+    direction: int, bases: Array, scratch: Array,
+) -> bool:  # fmt: skip
+    """Returns whether every instruction succeeded. A slot's `shares` say where the next go."""
+    for number in range(len(ends) - 1):
+        run = len(ends) - 2 - number if direction else number
+        members = order[ends[run] : ends[run + 1]]
+        for member in members if calls[members[0]].group else members[:0]:
+            call, one = calls[member], pass_of(calls[member], direction)
+            if one.matrix >= 0 and _is_due(call, slots, direction):
+                _point(log, pool, call, slots, bases, direction)
+                if not machine.run_at(one.start, one.middle, bases, call.frame):
+                    return False
+                call.left = machine.locate(one.left, bases, call.frame)
+        if calls[members[0]].group:
+            _multiply(log, calls, slots, groups, members, direction, scratch.ctypes.data)
+        for member in members:
+            call, one = calls[member], pass_of(calls[member], direction)
+            if _is_due(call, slots, direction):
+                _point(log, pool, call, slots, bases, direction)
+                if not machine.run_at(one.middle, one.end, bases, call.frame):
+                    return False
+                if direction == BACKWARD:
+                    _hand_on(log, call, slots, bases)
+    return True
+
+
+@inlined
+def _point(log: Array, pool: Array, call: Any, slots: Array, bases: Array, direction: int) -> None:
+    """The regions are the arena, constants, scratch, and each input's value and gradient."""
+    bases[1] = routine(call).constants
+    for i in range(routine(call).inputs):
+        source = log[call.inputs + i]
+        if source < 0:
+            bases[3 + 2 * i] = np.int64(pool.ctypes.data) + ~source
+        else:
+            bases[3 + 2 * i], bases[4 + 2 * i] = slots[source].value, slots[source].grad
+            if direction == BACKWARD and input_of(call, i).directly:
+                _start(slots[source])
+    for i in range(routine(call).outputs if direction == BACKWARD else 0):
+        _start(slots[call.first + i])
+
+
+@inlined
+def _start(slot: Any) -> None:
+    if slot.unset:
+        machine.zero(slot.grad, slot.unset)
+        slot.unset = 0
+
+
+@inlined
+def _hand_on(log: Array, call: Any, slots: Array, bases: Array) -> None:
+    for i in range(routine(call).inputs):
+        one = input_of(call, i)
+        for side in range(2 if one.kind >= 0 else 0):
+            places, at = slots[log[call.inputs + i]].shares, 2 * one.kind + side
+            start = machine.locate(one.places[side], bases, call.frame)
+            machine.move(start, places[at], one.sizes[side])
+            places[at] += one.sizes[side]
+
+
+@kernel
+def _multiply(
+    log: Array, calls: Array, slots: Array, groups: Array, members: Array, direction: int,
+    scratch: Any,
+) -> None:  # fmt: skip
+    """The products of a run: one by one, or if the matrix is worth packing, as one."""
+    group, start = groups[calls[members[0]].group], np.int64(scratch)
+    end, rows, matrix, last = start, 0, 0, pass_of(calls[members[0]], direction)
+    for member in members:
+        call, one = calls[member], pass_of(calls[member], direction)
+        if one.matrix >= 0 and _is_due(call, slots, direction):
+            matrix, last = slots[log[call.inputs + one.matrix]].value, one
+            left, result = call.left, call.frame + one.result
+            if group.panels:
+                machine.move(left, end, one.m * one.k * one.itemsize)
+                end, rows = end + one.m * one.k * one.itemsize, rows + one.m
+            else:
+                sizes = one.m, one.k, one.n, one.transposed
+                machine.call_at(one.multiply, (left, matrix, result, 0, 0) + sizes)  # noqa: RUF005
+    if not rows:
+        return
+    places = start, matrix, end, start + group.panels, group.is_packed
+    machine.call_at(last.multiply, places + (rows, last.k, last.n, last.transposed))  # noqa: RUF005
+    group.is_packed = 1
+    for member in members:
+        call, one = calls[member], pass_of(calls[member], direction)
+        if one.matrix >= 0 and _is_due(call, slots, direction):
+            machine.move(end, call.frame + one.result, one.m * one.n * one.itemsize)
+            end += one.m * one.n * one.itemsize
+
+
+@functools.cache
+def multiplier(dtype: np.dtype[Any]) -> int:
+    """The address of the kernel for products in this dtype. No other dtype's is compiled."""
+    width = BYTES // dtype.itemsize
+
+    def multiply(
+        left: int, right: int, result: int, packed: int, is_packed: int, m: int, k: int, n: int,
+        transposed: int,
+    ) -> None:  # fmt: skip
+        a = array_at(left, (m, k), dtype)
+        b = array_at(right, (n, k) if transposed else (k, n), dtype)
+        c = array_at(result, (m, n), dtype)
+        if packed:
+            panels = array_at(packed, ((n + width - 1) // width, k, width), dtype)
+            if not is_packed:
+                products.pack(b, transposed > 0, panels)
+            products.multiply(a, panels, c, products.ASSIGN)
+        for i in range(0 if packed else m):
+            if transposed:
+                products.matvec(b, a[i], c[i])
+            else:
+                products.vecmat(a[i], b, c[i])
+
+    _alive.append(compiled := kernel(multiply))
+    return machine.address_of(compiled, (numba.int64,) * 9)[0]
+
+
+_alive: list[Any] = []  # an address keeps no kernel alive

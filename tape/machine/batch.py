@@ -1,0 +1,115 @@
+"""A log of calls of routines, run in one go. `kernels.agenda` says what a log and a slot are."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tape.kernels import Array, agenda, calls, workspace
+from tape.kernels.machine import address
+from tape.machine.routine import LARGEST
+from tape.tracing.trace import Shape
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Batch:
+    """Runs forward when it is made.
+
+    The log uses `count` slots. `arrays` has the values of those that no call fills, C-contiguous.
+    """
+
+    def __init__(self, log: list[int], pool: bytes, arrays: dict[int, Array], count: int) -> None:
+        self._log, self._pool = (
+            np.frombuffer(struct.pack(f"{len(log)}q", *log), np.int64),
+            np.frombuffer(pool, _BYTE),
+        )
+        self._frames, self._arrays = (
+            workspace.empty((_rounded(agenda.frames_size(self._log)),), _BYTE),
+            arrays,
+        )
+        self._start = address(self._frames)
+        slots = self._slots = np.zeros(count, agenda.SLOT)
+        slots["value"][list(arrays)] = [address(array.ravel()) for array in arrays.values()]
+        made, links = np.zeros(count, agenda.CALL), np.empty((len(log), 2), np.int64)
+        count, groups = agenda.read(self._log, self._start, made, slots, links)
+        self._calls, self._groups = made[:count], np.zeros(groups + 1, agenda.GROUP)
+        order, ends, *lists = np.zeros((4, count + 1), np.int64)
+        runs = agenda.schedule(
+            self._log, self._calls, slots, links, self._groups, order, ends, *lists
+        )
+        self._order, self._ends = order[:count], ends[: runs + 1]
+        self._bases = np.empty(2 * len(log), np.int64)
+        self._execute(self._order, self._ends, calls.FORWARD)
+
+    def _execute(self, order: Array, ends: Array, direction: int) -> None:
+        size = calls.reserve(self._calls, self._groups, order, ends, direction)
+        scratch = workspace.empty((_rounded(LARGEST + size),), _BYTE)
+        self._bases[2] = address(scratch)
+        tables = self._log, self._pool, self._calls, self._slots, self._groups, order, ends
+        if not calls.execute(*tables, direction, self._bases, scratch[LARGEST:]):
+            raise IndexError("an op on a lazy graph has computed an index that is out of range")
+
+    def __iter__(self) -> Iterator[tuple[int, int, list[int]]]:
+        """Each call's routine, its first output and its inputs, as in the log."""
+        starts = self._calls["inputs"].tolist()
+        for start, end in zip(starts, [*starts[1:], len(self._log) + 2], strict=True):
+            routine, first, *inputs = self._log[start - 2 : end - 2].tolist()
+            yield routine, first, inputs
+
+    def views(self, field: str, forms: dict[int, Any]) -> list[Array]:
+        """The "value" or the "grad" of outputs, by slot. A form has a shape and a dtype."""
+        column = self._slots[field]
+        return [
+            np.ndarray(form.shape, form.dtype, self._frames, column.item(slot) - self._start)
+            for slot, form in forms.items()
+        ]
+
+    def pooled(self, source: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        return np.ndarray(shape, dtype, self._pool, ~source)
+
+    def marked(self, field: str, things: dict[int, Any]) -> dict[int, Any]:
+        """Those whose slots have a "maker", or were "reached" by the last backward pass."""
+        column = self._slots[field]
+        return {slot: thing for slot, thing in things.items() if column.item(slot)}
+
+    def backward(
+        self, seeds: dict[int, Array], sources: list[int], gradient: Callable[[int], Array],
+        only: int | None = None,
+    ) -> list[tuple[int, int, Array, Array]]:  # fmt: skip
+        """Run all calls backward, or `only` one, from the gradients of some outputs.
+
+        `sources` are the slots that they read and do not fill, and `gradient` gives such a slot's
+        array to add to. Returns the shares that remain: slot, kind, and the bytes of two arrays.
+        """
+        order, ends, slots = self._order, self._ends, self._slots
+        if only is not None:
+            order, ends = np.array([only], np.int64), np.arange(2, dtype=np.int64)
+        calls.clear(self._log, self._calls, slots, order)
+        for view, dy in zip(self.views("grad", seeds), seeds.values(), strict=True):
+            view[...] = dy
+        slots["reached"][list(seeds)], slots["unset"][[*seeds, *sources]] = 1, 0
+        calls.reach(self._log, self._calls, slots, order)
+
+        grads = {slot: gradient(slot) for slot in self.marked("directly", dict.fromkeys(sources))}
+        slots["grad"][list(grads)] = [address(grad.ravel()) for grad in grads.values()]
+        sizes = slots["shares"][sources]
+        rooms = sizes + -sizes % 64
+        starts, memory = (
+            rooms.cumsum().reshape(rooms.shape) - rooms,
+            workspace.empty((_rounded(int(rooms.sum())),), _BYTE),
+        )
+        slots["shares"][sources] = starts + address(memory)
+        self._execute(order, ends, calls.BACKWARD)
+        return [
+            (slot, kind, *[memory[at[i] : at[i] + size[i]] for i in (2 * kind, 2 * kind + 1)])  # type: ignore[misc]
+            for slot, at, size in zip(sources, starts.tolist(), sizes.tolist(), strict=True)
+            for kind in range(2)
+            if size[2 * kind]
+        ]
+
+
+def _rounded(size: int) -> int:
+    """Up to one of a few sizes, so that the pool has a block for a log of any length."""
+    return size + -size % (1 << max(size.bit_length() - 2, 0))
