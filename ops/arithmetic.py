@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, op
+from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.kernels import Array
 from tape.ops import checks
 
@@ -67,11 +67,18 @@ def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            a.accumulate(b.data * dy, fresh=True, broadcast=True)
+            da = b.data * dy if a.data.size == dy.size else _share(a, b.data, dy)
+            a.accumulate(da, fresh=True, broadcast=True)
         if b.requires_grad:
-            b.accumulate(a.data * dy, fresh=True, broadcast=True)
+            db = a.data * dy if b.data.size == dy.size else _share(b, a.data, dy)
+            b.accumulate(db, fresh=True, broadcast=True)
 
     return g.record("mul", _broadcast("mul", operator.mul, a, b), (a, b), backward)
+
+
+def _share(x: Tensor, other: Array, dy: Array) -> Array:
+    """other ⊙ dy for an x that was stretched. If `other` was not, it is summed in the same pass."""
+    return arrays.summed_to(other, x.shape, dy) if other.shape == dy.shape else other * dy
 
 
 @op

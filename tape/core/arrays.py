@@ -57,13 +57,13 @@ def result(value: Any) -> Array:
     return np.asarray(value) if isinstance(value, np.floating) else floats(value)
 
 
-def summed_to(dx: Any, shape: tuple[int, ...]) -> Any:
-    """`dx`, summed over the axes along which a value of this shape was broadcast."""
+def summed_to(dx: Any, shape: tuple[int, ...], weights: Any = None) -> Any:
+    """`dx` or dx ⊙ weights, summed over the axes along which this shape was broadcast."""
     new = dx.ndim - len(shape)
     if dx.shape == shape or new < 0:
-        return dx
+        return dx if weights is None else dx * weights
     stretched = [new + axis for axis, size in enumerate(shape) if size == 1 != dx.shape[new + axis]]
-    sums = tracing.total(dx, (*range(new), *stretched))
+    sums = tracing.total(dx, (*range(new), *stretched), weights)
     return sums.reshape(sums.shape[new:]).astype(dx.dtype)
 
 

@@ -15,15 +15,21 @@ from tape.tracing.fused import SMALL, copied
 from tape.tracing.trace import Shape
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+_SHORT = 12  # entries of a row, up to which a softmax or a norm repays transposing
 _empty = np.empty
 
 
 @functools.lru_cache(1024)
-def _layout(shape: Shape, axes: Shape) -> tuple[Shape, Shape, Shape | None]:
-    """The shape as a kernel sees it, a result's shape, and any new order that the axes need."""
+def _layout(shape: Shape, axes: Shape, short: int = 0) -> tuple[Shape, Shape, Shape | None]:
+    """The shape as a kernel sees it, a result's shape, and any new order that the axes need.
+
+    Many rows that are `short` become columns, which fill a vector.
+    """
     axes = tuple(axis % len(shape) for axis in axes)
     others = [axis for axis in range(len(shape)) if axis not in axes]
     before = [axis for axis in others if not axes or axis < axes[-1]]
+    if before and math.prod(shape[len(before) :]) <= short and math.prod(shape) > 16 * SMALL:
+        before = []
     order = (*before, *axes, *others[len(before) :])
     groups = before, axes, others[len(before) :]
     blocks = tuple(math.prod(shape[axis] for axis in group) for group in groups)
@@ -102,7 +108,7 @@ def running_total(x: Any, axis: int, reverse: bool = False) -> Array:
 
 def normalized(kernel: Any, x: Array, axes: Shape, setting: Any, count: int) -> list[Array]:
     """Run one of `kernels.normalization` on a plain array: y, and `count` reduced results."""
-    blocks, kept, order = _layout(x.shape, axes)
+    blocks, kept, order = _layout(x.shape, axes, _SHORT)
     y, others = _empty(blocks, x.dtype), [_empty(blocks[::2], x.dtype) for _ in range(count)]
     kernel(_blocks(x, blocks, order), setting, y, *others)
     return [_restored(y, x.shape, order), *[other.reshape(kept) for other in others]]
@@ -119,7 +125,7 @@ def normalized_slope(
         plain = saved if uses == "weighted" else divided_total(dy, axes, count)
         weighted = saved if uses == "plain" else divided_total(dy, axes, count, y)
         return formula(y, dy, plain, weighted, saved)  # type: ignore[no-any-return]
-    blocks, _, order = _layout(y.shape, axes)
+    blocks, _, order = _layout(y.shape, axes, _SHORT)
     dx, given = _empty(blocks, y.dtype), (_blocks(y, blocks, order), _blocks(dy, blocks, order))
     normalization.slope(formula)(*given, count, saved.reshape(blocks[::2]), dx)
     return _restored(dx, y.shape, order)

@@ -10,7 +10,7 @@ import tape
 from tape import Graph, Tensor, tracing
 
 both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
-SHAPES = [(1100,), (70, 17), (3, 16, 33), (41, 15, 3), (2, 1, 600), (5, 4, 7, 9)]
+SHAPES = [(1100,), (70, 17), (3, 16, 33), (41, 15, 3), (2, 1, 600), (5, 4, 7, 9), (1500, 4, 3)]
 
 
 def normal(shape, dtype=np.float64, seed=0):
@@ -220,3 +220,10 @@ def test_noise_is_numpys_for_the_same_seed(bits, dtype):
 def test_one_hot_with_a_mask():
     labels, mask = np.arange(600).reshape(20, 30) % 7, MASK[..., 0]
     assert_array_equal(Graph().one_hot(labels, 7, mask).data, np.eye(7)[labels] * mask[..., None])
+
+
+@both_dtypes
+def test_a_product_broadcasts_along_any_axes(dtype):
+    for shape, axes in every_choice_of_axes():
+        x = normal(shape, dtype)
+        require_same_function(Graph.mul, np.multiply, x, x.max(axes, keepdims=True))
