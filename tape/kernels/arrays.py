@@ -128,9 +128,13 @@ def _sum(x: Array, weights: Any, y: Array) -> None:
         store_first(y, 0, sums, len(y))
         return
     rows.fill(y, 0.0)
+    if weights is None:
+        rows.add_up(x, y)
+        return
     for j in range(len(x)):
+        row, factors = x[j], weights[j]
         for k in range(len(y)):
-            y[k] += x[j, k] if weights is None else np.float64(x[j, k]) * weights[j, k]
+            y[k] += np.float64(row[k]) * factors[k]
 
 
 @kernel
