@@ -115,6 +115,11 @@ def strip_max(x: Array, k: int) -> Lanes:
 
 
 @inlined
+def _term(x: Array, weights: Any, j: int, k: int) -> Any:
+    return np.float64(x[j, k]) if weights is None else np.float64(x[j, k]) * weights[j, k]
+
+
+@inlined
 def _sum(x: Array, weights: Any, y: Array) -> None:
     """For one block. A wide one goes row by row, which is kinder to the cache in a single pass."""
     if x.shape[1] == 1:
@@ -128,13 +133,14 @@ def _sum(x: Array, weights: Any, y: Array) -> None:
         store_first(y, 0, sums, len(y))
         return
     rows.fill(y, 0.0)
-    if weights is None:
-        rows.add_up(x, y)
-        return
-    for j in range(len(x)):
-        row, factors = x[j], weights[j]
+    whole = len(x) - len(x) % 4
+    for j in range(0, whole, 4):  # which spares three in four of the writes
         for k in range(len(y)):
-            y[k] += np.float64(row[k]) * factors[k]
+            first = _term(x, weights, j, k) + _term(x, weights, j + 1, k)
+            y[k] += first + (_term(x, weights, j + 2, k) + _term(x, weights, j + 3, k))
+    for j in range(whole, len(x)):
+        for k in range(len(y)):
+            y[k] += _term(x, weights, j, k)
 
 
 @kernel
