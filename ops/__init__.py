@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tape.ops.activations import *
 from tape.ops.arithmetic import *
 from tape.ops.attending import *
+from tape.ops.contraction import *
 from tape.ops.convolution import *
 from tape.ops.cross_entropy import *
 from tape.ops.noise import *
@@ -13,6 +14,7 @@ from tape.ops.normalization import *
 from tape.ops.products import *
 from tape.ops.recurrent import *
 from tape.ops.reductions import *
+from tape.ops.scans import *
 from tape.ops.selection import *
 from tape.ops.shape import *
 

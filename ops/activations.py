@@ -75,6 +75,21 @@ _ELU = (
     formula(lambda x, dy, a, scale: scale * np.where(x > 0, 1, a * np.exp(np.minimum(x, 0))) * dy),
 )
 _SOFTPLUS = tracing.softplus, formula(lambda x, dy: tracing.sigmoid(x) * dy)
+_LOG_SIGMOID = (
+    formula(lambda x: -tracing.softplus(-x)),
+    formula(lambda x, dy: tracing.sigmoid(-x) * dy),
+)
+
+
+@formula
+def _silu(x: Array) -> Array:
+    return np.maximum(x, -800) * tracing.sigmoid(x)  # type: ignore[no-any-return]  # −inf gives 0
+
+
+@formula
+def _silu_slope(x: Array, dy: Array) -> Array:
+    gate = tracing.sigmoid(x)
+    return gate * (1 + np.minimum(np.maximum(x, -800), 800) * (1 - gate)) * dy  # type: ignore[no-any-return]
 
 
 @formula
@@ -164,6 +179,26 @@ def softplus(g: Tape, x: Operand) -> Tensor:
     [0.0, 1000.0]
     """
     return _activation(g, "softplus", x, _SOFTPLUS)
+
+
+@op
+def log_sigmoid(g: Tape, x: Operand) -> Tensor:
+    """ln σ(x), without overflow. dx = σ(−x) ⊙ dy.
+
+    >>> Graph().log_sigmoid([-1000, 1000]).data.tolist()
+    [-1000.0, -0.0]
+    """
+    return _activation(g, "log_sigmoid", x, _LOG_SIGMOID)
+
+
+@op
+def silu(g: Tape, x: Operand) -> Tensor:
+    """x·σ(x). The slope is σ(x)·(1 + x·(1 − σ(x))).
+
+    >>> Graph().silu([0, 100]).data.tolist()
+    [0.0, 100.0]
+    """
+    return _activation(g, "silu", x, (_silu, _silu_slope))
 
 
 @op

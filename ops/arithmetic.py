@@ -12,6 +12,7 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.kernels import Array
 from tape.ops import checks
+from tape.tracing import formula
 
 
 def _broadcast(name: str, function: Callable[[Array, Array], Array], a: Tensor, b: Tensor) -> Array:
@@ -229,6 +230,39 @@ def xlogy(g: Tape, a: Operand, b: Operand) -> Tensor:
             b.accumulate(a.data / safe * dy, fresh=True, broadcast=True)
 
     return g.record("xlogy", a.data * logarithm, (a, b), backward)
+
+
+@formula
+def _gap(a: Array, b: Array) -> Array:
+    """a − b, which is 0 for two equal infinities."""
+    return np.where((a == b) & (np.abs(a) == np.inf), 0, a - b)
+
+
+@formula
+def _logaddexp(a: Array, b: Array) -> Array:
+    return np.maximum(a, b) + tracing.softplus(-np.abs(_gap(a, b)))  # type: ignore[no-any-return]
+
+
+@formula
+def _logaddexp_slope(a: Array, b: Array, dy: Array) -> Array:
+    return np.where(a == -np.inf, 0, tracing.sigmoid(_gap(a, b))) * dy  # type: ignore[no-any-return]
+
+
+@op
+def logaddexp(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """ln(eᵃ + eᵇ), without overflow. da = σ(a − b) ⊙ dy, and likewise db; −inf gets none.
+
+    >>> Graph().logaddexp([1000, -np.inf], -np.inf).data.tolist()
+    [1000.0, -inf]
+    """
+    a, b = g.operands(a, b)
+
+    def backward(dy: Array) -> None:
+        for x, other in (a, b), (b, a):
+            if x.requires_grad:
+                x.accumulate(_logaddexp_slope(x.data, other.data, dy), fresh=True, broadcast=True)
+
+    return g.record("logaddexp", _broadcast("logaddexp", _logaddexp, a, b), (a, b), backward)
 
 
 @op

@@ -109,14 +109,19 @@ def one_axis(op: str, axis: int, ndim: int) -> int:
 Axes = int | tuple[int, ...] | None
 
 
+def distinct_axes(op: str, given: Iterable[int], ndim: int) -> tuple[int, ...]:
+    axes = tuple(sorted(one_axis(op, one, ndim) for one in given))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{op}: axis {given} names an axis twice")
+    return axes
+
+
 def some_axes(op: str, axis: Axes, x: Tensor, *, may_be_empty: bool = False) -> tuple[int, ...]:
     """The axes of `x` that `axis` names, in order; None names all."""
     if axis is None and (may_be_empty or x.size):
         return tuple(range(x.ndim))
     given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
-    axes = tuple(sorted(one_axis(op, one, x.ndim) for one in given))
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{op}: axis {axis} names an axis twice")
+    axes = distinct_axes(op, given, x.ndim)
     if not may_be_empty and any(x.shape[one] == 0 for one in axes):
         raise ValueError(f"{op}: axis {axis} of shape {x.shape} is empty")
     return axes
@@ -169,7 +174,7 @@ def _refuse_id(op: str, what: str, count: int, wrong: int) -> NoReturn:
 
 
 def require_lengths(op: str, T: int, lengths: Array) -> None:
-    """A rule for `check_values`: each example of a batch has from 1 to T steps."""
+    """A rule for `check_values`: each example of a batch has from 0 to T steps."""
     counts = integers(op, "length", lengths)
-    if (wrong := counts[(counts < 1) | (counts > T)]).size:
-        raise ValueError(f"{op}: lengths must be from 1 to the {T} steps of x, not {wrong[0]}")
+    if (wrong := counts[(counts < 0) | (counts > T)]).size:
+        raise ValueError(f"{op}: lengths must be from 0 to the {T} steps of x, not {wrong[0]}")

@@ -17,18 +17,21 @@ def conv1d(
     stride: int = 1,
     dilation: int = 1,
     padding: str = "valid",
+    groups: int = 1,
 ) -> Tensor:
     """y[t] = bias + Σₖ weight[:, :, k] @ x[t·stride + k·dilation], on x padded with zeros.
 
     x is (T, B, in) or (T, in), weight (out, in, width) as in PyTorch, and bias (out,). "valid"
     pads nothing. "same" and "causal" give ⌈T/stride⌉ steps: the first pads both ends (an odd zero
-    goes last), and the second only the start, so that no output sees its future.
+    goes last), and the second only the start, so that no output sees its future. With
+    `groups`, inputs and outputs are cut into so many parts, and the weight has in/groups.
 
     >>> Graph().conv1d([[1], [2], [3]], [[[1, 10]]], padding="causal").data.ravel().tolist()
     [10.0, 21.0, 32.0]
     """
     x, weight, *biases = inputs = g.operands(x, weight, *(() if bias is None else (bias,)))
-    _check_shapes(x, weight, biases)
+    groups = checks.whole_number("conv1d", "groups", groups, least=1)
+    _check_shapes(x, weight, biases, groups)
     stride = checks.whole_number("conv1d", "stride", stride, least=1)
     dilation = checks.whole_number("conv1d", "dilation", dilation, least=1)
     (outputs, channels, width), T = weight.shape, len(x)
@@ -39,22 +42,25 @@ def conv1d(
         slice(k * dilation, k * dilation + (steps - 1) * stride + 1, stride) for k in range(width)
     ]
     # Whole channels are quicker to gather, but the weight must then be transposed to match.
-    axis = -2 if padded.size > max(outputs * channels, 4096) else -1
+    axis = -2 if groups == 1 and padded.size > max(outputs * channels, 4096) else -1
     windows = np.stack([padded[tap] for tap in taps], axis)  # (steps, B, width, in) or (in, width)
     matching = weight.data if axis == -1 else tracing.copied(weight.data.swapaxes(1, 2))
-    rows, kernel = windows.reshape(-1, channels * width), matching.reshape(outputs, -1)
-    y = tracing.product(rows, kernel.T).reshape(*windows.shape[:-2], outputs)
+    rows = _split(windows.reshape(-1, groups * channels * width), groups)
+    kernel = matching.reshape(*rows.shape[:-2], outputs // groups, channels * width)
+    y = _joined(tracing.product(rows, kernel.swapaxes(-1, -2))).reshape(
+        *windows.shape[:-2], outputs
+    )
 
     def backward(dy: Array) -> None:
-        drows = dy.reshape(len(rows), outputs)
+        drows = _split(dy.reshape(-1, outputs), groups)
         if x.requires_grad:
-            dwindows = tracing.product(drows, kernel).reshape(windows.shape)
+            dwindows = _joined(tracing.product(drows, kernel)).reshape(windows.shape)
             dpadded = np.zeros_like(dwindows, shape=(before + T + after, *x.shape[1:]))
             for k, tap in enumerate(taps):
                 dpadded[tap] += dwindows.swapaxes(-1, axis)[..., k]
             x.accumulate(dpadded[before : before + T])
         if weight.requires_grad:
-            dkernel = tracing.product(drows.T, rows).reshape(matching.shape)
+            dkernel = tracing.product(drows.swapaxes(-1, -2), rows).reshape(matching.shape)
             weight.accumulate(tracing.copied(dkernel.swapaxes(-1, axis)), fresh=True)
         if biases:
             biases[0].accumulate(dy, broadcast=True)
@@ -62,12 +68,27 @@ def conv1d(
     return g.record("conv1d", y + biases[0].data if biases else y, inputs, backward)
 
 
-def _check_shapes(x: Tensor, weight: Tensor, biases: list[Tensor]) -> None:
-    if x.ndim not in (2, 3) or weight.ndim != 3 or x.shape[-1] != weight.shape[1]:
+def _split(rows: Array, groups: int) -> Array:
+    """A matrix as a stack of one for each group of its columns. One group stays a matrix."""
+    if groups == 1:
+        return rows
+    return tracing.copied(rows.reshape(len(rows), groups, rows.shape[1] // groups).swapaxes(0, 1))
+
+
+def _joined(stack: Array) -> Array:
+    return stack if stack.ndim == 2 else tracing.copied(stack.swapaxes(0, 1))
+
+
+def _check_shapes(x: Tensor, weight: Tensor, biases: list[Tensor], groups: int) -> None:
+    if x.ndim not in (2, 3) or weight.ndim != 3 or x.shape[-1] != weight.shape[1] * groups:
         raise ValueError(
             f"conv1d: x has shape {x.shape} and the weight {weight.shape}, "
             "but they must be (time, batch, in) or (time, in), and (out, in, width)"
+            + f", with in / {groups} for the groups"
+            * (groups > 1)
         )
+    if len(weight) % groups:
+        raise ValueError(f"conv1d: {groups} groups cannot share the {len(weight)} outputs equally")
     if len(x) == 0 or weight.size == 0:
         raise ValueError(f"conv1d: the sequence {x.shape} or the weight {weight.shape} is empty")
     if biases and biases[0].shape != weight.shape[:1]:

@@ -12,7 +12,7 @@ import numpy as np
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
-from tape.ops import activations, arithmetic, products, reductions, shape
+from tape.ops import activations, arithmetic, products, reductions, scans, shape
 from tape.tracing import primitives
 from tape.tracing.primitives import Key, joined_key
 
@@ -97,7 +97,7 @@ OPS: dict[str, Callable[..., Tensor]] = {
     "matmul": products.matmul,
     "sum": _sum,
     "max": lambda g, x, axes: reductions.max(g, x, axes, keepdims=True),
-    "cumsum": reductions.cumsum,
+    "cumsum": scans.cumsum,
     "reshape": shape.reshape,
     "transpose": shape.transpose,
     "broadcast": shape.broadcast_to,

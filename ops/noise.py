@@ -32,17 +32,23 @@ def _unchanged(g: RandomTape, name: str, x: Tensor) -> Tensor:
 
 
 @op
-def dropout(g: RandomTape, x: Operand, p: float) -> Tensor:
+def dropout(g: RandomTape, x: Operand, p: float, shared_axes: checks.Axes = ()) -> Tensor:
     """Each entry zeroed with chance p, and the rest scaled by 1/(1 − p). dy is treated alike.
+
+    One mask serves all along `shared_axes`: (0,) drops the same features at each time step.
 
     >>> set(Graph().dropout(np.ones(100), 0.5).data.tolist()) == {0.0, 2.0}
     True
     """
     (x,) = g.operands(x)
     p = tracing.call(checks.setting, "dropout", "p", p, 0, 1)  # it may change from call to call
+    shape = x.shape
+    if shared_axes != ():
+        axes = checks.some_axes("dropout", shared_axes, x, may_be_empty=True)
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     if not g.training or (type(p) is float and p == 0):
         return _unchanged(g, "dropout", x)
-    scales = g.draw(_dropout, x.shape, x.dtype, p)
+    scales = g.draw(_dropout, shape, x.dtype, p)
 
     def backward(dy: Array) -> None:
         x.accumulate(scales * dy, fresh=True)

@@ -6,7 +6,7 @@ All three ops take the same arguments, in PyTorch's shapes and gate order, with 
     weight_ih, weight_hh (G·H, I) and (G·H, H)
     bias_ih, bias_hh     (G·H,), or None
     state                h (B, H), or for the LSTM (h, c); None is zeros
-    lengths              B integers from 1 to T. Later steps are padding: their outputs are 0,
+    lengths              B integers from 0 to T. Later steps are padding: their outputs are 0,
                          and what they hold affects no result and no gradient
     reverse              read each example from its last step to its first
     table                (V, I). Then x holds ids (T, B), and stands for `lookup(table, x)`; each
@@ -107,7 +107,7 @@ def _layer(
     valid = None if lengths is None else np.arange(T)[:, None] < lengths
     if ids is not None:
         ids = checks.ids_below(op, "id", ids.reshape(T, B), len(source), valid)
-        ids = ids if valid is None else np.where(valid, ids, ids[0, 0])
+        ids = ids if valid is None else np.where(valid, ids, np.maximum(ids.max(), 0))
         if (padding := selection.padding_row(table)) is not None:
             picked = np.arange(len(source))
             if len(source) >= T * B:  # a table of just the rows that the steps read
@@ -121,6 +121,8 @@ def _layer(
     else:
         layout = sequence.packed(T, lengths, bool(reverse))
     rows, index, used = _input_rows(source.data, ids, None if lengths is None else layout.places)
+    if tracing.is_traced(lengths):  # the spare rows may be padding, which can hold anything
+        rows = np.where((np.arange(T * B) < layout.lengths.sum())[:, None], rows, 0)
 
     def values(one: Tensor | None, *shape: int) -> Array:
         return np.zeros(shape, rows.dtype) if one is None else one.data.reshape(shape)

@@ -10,6 +10,7 @@ from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.checks import Axes
 from tape.ops.normalization import shares, total
+from tape.tracing import formula
 
 
 def _shaped(y: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
@@ -58,20 +59,35 @@ def max(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tenso
     >>> Graph().max([[1, 5], [3, 4]], axis=1).data.tolist()
     [5.0, 4.0]
     """
+    return _extreme(g, "max", x, axis, keepdims)
+
+
+@op
+def min(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest entry, which gets all of dy. In a tie, the first does.
+
+    >>> Graph().min([[1, 5], [3, 4]], axis=1).data.tolist()
+    [1.0, 3.0]
+    """
+    return _extreme(g, "min", x, axis, keepdims)
+
+
+def _extreme(g: Tape, name: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
     (x,) = g.operands(x)
-    axes = checks.some_axes("max", axis, x)
-    y = tracing.largest(x.data, axes)
+    axes = checks.some_axes(name, axis, x)
+    values = x.data if name == "max" else tracing.as_array(-x.data)
+    y = tracing.largest(values, axes)
 
     def backward(dy: Array) -> None:
         together = range(axes[-1] + 1 - len(axes), axes[-1] + 1) if axes else range(0)
-        moved = np.moveaxis(x.data, axes, together) if len(axes) > 1 else x.data
+        moved = np.moveaxis(values, axes, together) if len(axes) > 1 else values
         before, after = moved.shape[: together.start], moved.shape[together.stop :]
         places = np.arange(math.prod(x.shape[one] for one in axes)).reshape(-1, *[1] * len(after))
         winners = tracing.first_largest(moved.reshape(*before, len(places), *after), len(before))
         dx = tracing.where(winners == places, dy.reshape(winners.shape), 0.0).reshape(moved.shape)
         x.accumulate(np.moveaxis(dx, together, axes).copy() if len(axes) > 1 else dx, fresh=True)
 
-    return g.record("max", _shaped(y, axes, keepdims), (x,), backward)
+    return g.record(name, _shaped(y if name == "max" else -y, axes, keepdims), (x,), backward)
 
 
 @op
@@ -92,17 +108,29 @@ def logsumexp(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) ->
     return g.record("logsumexp", _shaped(y, axes, keepdims), (x,), backward)
 
 
-@op
-def cumsum(g: Tape, x: Operand, axis: int) -> Tensor:
-    """The running sum along an axis. dx is the running sum of dy from the other end.
+@formula
+def _centred(x: Array, mean: Array, rest: Array) -> Array:
+    return (x - mean) - rest  # type: ignore[no-any-return]
 
-    >>> Graph().cumsum([1, 2, 3], 0).data.tolist()
-    [1.0, 3.0, 6.0]
+
+@op
+def var(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """Σ (x − mean)² / (N − ddof), accurate far from zero too. dx = 2(x − mean)·dy / (N − ddof).
+
+    >>> Graph().var([1e6, 1e6 + 2]).item()
+    1.0
     """
     (x,) = g.operands(x)
-    axis = checks.one_axis("cumsum", axis, x.ndim)
+    axes = checks.some_axes("var", axis, x)
+    count = math.prod(x.shape[one] for one in axes)
+    if (divisor := count - checks.setting("var", "ddof", ddof)) <= 0:
+        raise ValueError(f"var: ddof={ddof} must be below the number of entries, {count}")
+    exact = tracing.total(x.data, axes) / count
+    mean = exact.astype(x.dtype)
+    centred = _centred(x.data, mean, exact - mean)
+    y = (tracing.total(centred, axes, centred) / divisor).astype(x.dtype)
 
     def backward(dy: Array) -> None:
-        x.accumulate(tracing.running_total(dy, axis, reverse=True), fresh=True)
+        x.accumulate(centred * (dy.reshape(y.shape) * (2 / divisor)), fresh=True)
 
-    return g.record("cumsum", tracing.running_total(x.data, axis), (x,), backward)
+    return g.record("var", _shaped(y, axes, keepdims), (x,), backward)

@@ -92,6 +92,9 @@ class Run:
         args = *self._shared, self._panels(True), inputs, bias, y
         self._split(lambda i, j: tracing.launch(recurrent.forward, *args, i, j, writes=(*saved, y)))
         self.state = [self._unsorted(history[N:]).copy() for history in (hs, cs)[: len(state)]]
+        if order is not None:  # an example without a step keeps its state
+            is_empty = self._unsorted(lengths == 0)[:, None]
+            self.state = [np.where(is_empty, *pair) for pair in zip(state, self.state, strict=True)]
 
     def backward(self, dy: Array, dstate: list[Array]) -> Gradients:
         (gates, hs, _), is_gru = self._saved, self._kind == recurrent.GRU

@@ -1,6 +1,7 @@
 """Ops that only move entries. Backward moves dy the other way. Results are copies, never views."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -28,10 +29,41 @@ def reshape(g: Tape, x: Operand, shape: Shape) -> Tensor:
     except (ValueError, TypeError) as error:
         raise type(error)(f"reshape: cannot turn shape {x.shape} into {shape}: {error}") from None
 
+    return _reshaped(g, "reshape", x, y)
+
+
+def _reshaped(g: Tape, name: str, x: Tensor, y: Array) -> Tensor:
     def backward(dy: Array) -> None:
         x.accumulate(dy.reshape(x.shape))
 
-    return g.record("reshape", y, (x,), backward)
+    return g.record(name, y, (x,), backward)
+
+
+@op
+def expand_dims(g: Tape, x: Operand, axis: Shape) -> Tensor:
+    """x with new axes of size 1, at these positions of the result.
+
+    >>> Graph().expand_dims([1, 2], (0, -1)).shape
+    (1, 2, 1)
+    """
+    (x,) = g.operands(x)
+    axes = checks.whole_numbers("expand_dims", "axis", axis)
+    axes = checks.distinct_axes("expand_dims", axes, x.ndim + len(axes))
+    return _reshaped(g, "expand_dims", x, np.expand_dims(x.data, axes).copy())
+
+
+@op
+def squeeze(g: Tape, x: Operand, axis: checks.Axes = None) -> Tensor:
+    """x without these axes of size 1, or without all such.
+
+    >>> Graph().squeeze([[[1], [2]]], 0).shape
+    (2, 1)
+    """
+    (x,) = g.operands(x)
+    axes = None if axis is None else checks.some_axes("squeeze", axis, x, may_be_empty=True)
+    if any(x.shape[one] != 1 for one in axes or ()):
+        raise ValueError(f"squeeze: axis {axis} of shape {x.shape} does not have the size 1")
+    return _reshaped(g, "squeeze", x, x.data.squeeze(axes).copy())
 
 
 @op
@@ -46,12 +78,80 @@ def transpose(g: Tape, x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     order = [checks.one_axis("transpose", axis, x.ndim) for axis in given]
     if sorted(order) != list(range(x.ndim)):
         raise ValueError(f"transpose: axes {axes} must name each axis of shape {x.shape} once")
+    return _transposed(g, "transpose", x, order)
 
+
+@op
+def swapaxes(g: Tape, x: Operand, a: int, b: int) -> Tensor:
+    """x with two axes exchanged.
+
+    >>> Graph().swapaxes(np.ones((2, 3, 4)), 0, -1).shape
+    (4, 3, 2)
+    """
+    (x,) = g.operands(x)
+    a, b = (checks.one_axis("swapaxes", axis, x.ndim) for axis in (a, b))
+    return _transposed(g, "swapaxes", x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def _transposed(g: Tape, name: str, x: Tensor, order: list[int]) -> Tensor:
     def backward(dy: Array) -> None:
         dx = dy.transpose([order.index(axis) for axis in range(x.ndim)])
         x.accumulate(tracing.copied(dx), fresh=True)
 
-    return g.record("transpose", tracing.copied(x.data.transpose(order)), (x,), backward)
+    return g.record(name, tracing.copied(x.data.transpose(order)), (x,), backward)
+
+
+@op
+def flip(g: Tape, x: Operand, axis: checks.Axes = None) -> Tensor:
+    """x in reverse order along these axes, or along all.
+
+    >>> Graph().flip([[1, 2], [3, 4]], 0).data.tolist()
+    [[3.0, 4.0], [1.0, 2.0]]
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("flip", axis, x, may_be_empty=True)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(np.flip(dy, axes))
+
+    return g.record("flip", np.flip(x.data, axes).copy(), (x,), backward)
+
+
+@op
+def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0) -> Tensor:
+    """x with `value` around it. `widths` is (before, after) for each axis, or one pair or number.
+
+    >>> Graph().pad([[1, 2]], [(0, 0), (1, 2)], 9).data.tolist()
+    [[9.0, 1.0, 2.0, 9.0, 9.0]]
+    """
+    x, value = g.operands(x, value)
+    if value.shape or checks.shape_of(widths) not in [
+        (),
+        (1,),
+        (2,),
+        (1, 2),
+        (x.ndim, 1),
+        (x.ndim, 2),
+    ]:
+        raise ValueError(
+            f"pad: shape {x.shape} needs widths (before, after) for each axis, and one value; "
+            f"not {widths} and a value of shape {value.shape}"
+        )
+    sizes = np.broadcast_to(np.array(widths, object), (max(x.ndim, 1), 2))[: x.ndim]
+    pairs = [checks.whole_numbers("pad", "each width", pair, least=0) for pair in sizes]
+    inside = (*[slice(low, low + n) for (low, _), n in zip(pairs, x.shape, strict=True)], ...)
+    shape = [sum(pair) + n for pair, n in zip(pairs, x.shape, strict=True)]
+    y = np.full_like(value.data, value.data, shape=shape)
+    y[inside] = x.data
+
+    def backward(dy: Array) -> None:
+        x.accumulate(dy[inside])
+        if value.requires_grad:
+            border = dy.copy()
+            border[inside] = 0
+            value.accumulate(border, broadcast=True)
+
+    return g.record("pad", y, (x, value), backward)
 
 
 @op
@@ -175,6 +275,38 @@ def index(g: Tape, x: Operand, key: Any) -> Tensor:
         x.accumulate(dy, at=key)
 
     return g.record("index", y, (x,), backward)
+
+
+@op
+def take_along_axis(g: Tape, x: Operand, ids: Any, axis: int = -1) -> Tensor:
+    """The entries that `ids` picks along one axis. `ids` has as many axes as x, and broadcasts.
+
+    >>> Graph().take_along_axis([[1, 2], [3, 4]], [[1], [0]], 1).data.tolist()
+    [[2.0], [3.0]]
+    """
+    (x,) = g.operands(x)
+    name = "take_along_axis"
+    axis, picks = checks.one_axis(name, axis, x.ndim), checks.integers(name, "id", ids)
+    if picks.ndim != x.ndim:
+        raise ValueError(f"{name}: ids of shape {picks.shape} need the axes of x, {x.shape}")
+    checks.common_shape(
+        name, *[(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
+    )
+    size, grids = x.shape[axis], np.indices(x.shape, sparse=True)
+    picks = checks.ids_below(
+        name, "id", np.where((picks < 0) & (picks >= -size), picks + size, picks), size
+    )
+    flat = sum(
+        (picks if i == axis else grid) * math.prod(x.shape[i + 1 :]) for i, grid in enumerate(grids)
+    )
+
+    def backward(dy: Array) -> None:
+        dx = np.zeros_like(dy, shape=x.size)
+        x.accumulate(
+            primitives.add_at(dx, dy, flat, key=(primitives.ARRAY,)).reshape(x.shape), fresh=True
+        )
+
+    return g.record(name, tracing.take_rows(x.data.ravel(), flat), (x,), backward)
 
 
 def _kept(key: Any) -> Any:

@@ -145,6 +145,7 @@ class Graph(RandomTape):
     log = ops.log
     log1p = ops.log1p
     xlogy = ops.xlogy
+    logaddexp = ops.logaddexp
     sqrt = ops.sqrt
     sin = ops.sin
     cos = ops.cos
@@ -164,6 +165,8 @@ class Graph(RandomTape):
     elu = ops.elu
     selu = ops.selu
     softplus = ops.softplus
+    log_sigmoid = ops.log_sigmoid
+    silu = ops.silu
     gelu = ops.gelu
     bipolar_relu = ops.bipolar_relu
     bipolar_elu = ops.bipolar_elu
@@ -173,13 +176,20 @@ class Graph(RandomTape):
     matmul = ops.matmul
     linear = ops.linear
     vdot = ops.vdot
+    einsum = ops.einsum
 
     # Reductions
     sum = ops.sum
     mean = ops.mean
     max = ops.max
+    min = ops.min
+    var = ops.var
     logsumexp = ops.logsumexp
+
+    # Scans
     cumsum = ops.cumsum
+    logcumsumexp = ops.logcumsumexp
+    linear_scan = ops.linear_scan
 
     # Along an axis
     softmax = ops.softmax
@@ -188,12 +198,18 @@ class Graph(RandomTape):
 
     # Shape
     reshape = ops.reshape
+    expand_dims = ops.expand_dims
+    squeeze = ops.squeeze
     transpose = ops.transpose
+    swapaxes = ops.swapaxes
+    flip = ops.flip
+    pad = ops.pad
     broadcast_to = ops.broadcast_to
     concat = ops.concat
     stack = ops.stack
     split = ops.split
     index = ops.index
+    take_along_axis = ops.take_along_axis
     put = ops.put
 
     # Selection

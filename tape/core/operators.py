@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -25,6 +26,14 @@ def _apply(op: str, spelling: str, *operands: Any) -> Self:  # type: ignore[type
             f"`with Graph() as g:`, or write `{call}`. To work on the values alone, use `a.data`"
         )
     return getattr(graphs[-1], op)(*operands)  # type: ignore[no-any-return]
+
+
+def _reduce(op: str, x: Any, axis: Any, keepdims: bool, others: dict[str, Any]) -> Any:
+    if "out" in others:  # the call is np.sum(x)
+        x.__array__()
+    if others:
+        raise TypeError(f"Tensor.{op} takes axis= and keepdims=, not {min(others)}=")
+    return _apply(op, f"a.{op}()", x, axis, keepdims)
 
 
 def _values(x: Any) -> Any:
@@ -161,6 +170,29 @@ class Operators:
     @property
     def T(self: Self) -> Self:
         return _apply("transpose", "a.T", self)
+
+    def sum(self: Self, axis: Any = None, keepdims: bool = False, **numpy: Any) -> Self:
+        """`g.sum` on the entered graph. So with the other methods, which follow NumPy's."""
+        return _reduce("sum", self, axis, keepdims, numpy)
+
+    def mean(self: Self, axis: Any = None, keepdims: bool = False, **numpy: Any) -> Self:
+        return _reduce("mean", self, axis, keepdims, numpy)
+
+    def max(self: Self, axis: Any = None, keepdims: bool = False, **numpy: Any) -> Self:
+        return _reduce("max", self, axis, keepdims, numpy)
+
+    def reshape(self: Self, *shape: Any) -> Self:
+        return _apply("reshape", "a.reshape(b)", self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self: Self, *axes: Any) -> Self:
+        if axes in ((0, 1), (-2, -1)):
+            warnings.warn(
+                f"a.transpose{axes} lists the axes in their new order, as in NumPy, and so moves "
+                f"none. To exchange two, write g.swapaxes(a, {axes[0]}, {axes[1]})",
+                stacklevel=2,
+            )
+        order = axes[0] if len(axes) == 1 else axes or None
+        return _apply("transpose", "a.transpose(b)", self, order)
 
     def __getitem__(self: Self, key: Any) -> Self:
         return _apply("index", "a[b]", self, key)

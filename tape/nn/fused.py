@@ -5,7 +5,7 @@ directions:
 
     x        (T, B, input_size), or ids (T, B) if `table=` gives their (V, input_size) table
     state    h (L·D, B, H), or for the LSTM (h, c); None is zeros
-    lengths  B integers from 1 to T. Later steps are padding, and affect nothing
+    lengths  B integers from 0 to T. Later steps are padding, and affect nothing
     y        (T, B, D·H), the top layer's h at each step; 0 at padding
 
 One example may come without the batch axis. `dropout` acts between layers.

@@ -165,16 +165,18 @@ class LayerNorm(Module):
 class Conv1d(Module):
     """A convolution over time, from (T, B, in_channels) or (T, in_channels).
 
-    The weight is (out_channels, in_channels, kernel_size). `padding` is "valid" (none), "same", or
-    "causal" (no output sees its future).
+    The weight is (out_channels, in_channels / groups, kernel_size). `padding` is "valid" (none),
+    "same", or "causal" (no output sees its future).
 
     >>> tape.nn.Conv1d(4, 8, 3, dilation=2, padding="causal")(Graph(), np.ones((10, 4))).shape
     (10, 8)
     """
 
+    groups = 1  # for a module that was pickled without it
+
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: int, stride: int = 1,
-        *, padding: str = "valid", dilation: int = 1, bias: bool = True,
+        *, padding: str = "valid", dilation: int = 1, groups: int = 1, bias: bool = True,
         rng: Seed = None, dtype: DTypeLike = np.float32,
     ) -> None:  # fmt: skip
         build = Builder(self, rng, dtype)
@@ -184,12 +186,18 @@ class Conv1d(Module):
         self.stride = build.size("stride", stride)
         self.padding = build.choice("padding", padding, ("valid", "same", "causal"))
         self.dilation = build.size("dilation", dilation)
-        fan = self.in_channels * self.kernel_size
-        self.weight = build.uniform("weight", (size, self.in_channels, self.kernel_size), fan)
+        self.groups = build.size("groups", groups)
+        if self.in_channels % groups or size % groups:
+            raise ValueError(
+                f"Conv1d: groups={groups} must divide {in_channels} and {size} channels"
+            )
+        fan = self.in_channels // groups * self.kernel_size
+        self.weight = build.uniform("weight", (size, self.in_channels // groups, kernel_size), fan)
         self.bias = build.uniform("bias", (size,), fan) if build.flag("bias", bias) else None
 
     def forward(self, g: Graph, x: Operand) -> Tensor:
-        return g.conv1d(x, self.weight, self.bias, self.stride, self.dilation, self.padding)
+        settings = self.stride, self.dilation, self.padding, self.groups
+        return g.conv1d(x, self.weight, self.bias, *settings)
 
 
 def check_features(layer: Module, x: Any, features: tuple[int, ...]) -> None:

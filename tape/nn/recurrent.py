@@ -14,15 +14,17 @@ from tape.graph import Graph
 from tape.nn.module import Module, members
 from tape.ops import checks
 from tape.ops.checks import shape_of
+from tape.tracing import is_traced
 
 
 class Recurrent(Module):
     """Runs `h, state = cell(g, x[t], state)` for each step, and returns all h and the last state.
 
     x is (T, B, features) or (T, features). The state has the cell's own form: a tensor, or nested
-    tuples, lists and dicts of them, with the batch axis first. `lengths` holds B integers from 1
+    tuples, lists and dicts of them, with the batch axis first. `lengths` holds B integers from 0
     to T. Later steps are padding: their outputs are 0, and what they hold affects no result and no
-    gradient. `reverse` reads each example from its last step to its first.
+    gradient. An example of length 0 keeps its state, for which None is zeros. `reverse` reads each
+    example from its last step to its first.
 
     A cell from `tape.compile` is recorded once for any length, and the whole loop is one entry.
 
@@ -52,24 +54,32 @@ class Recurrent(Module):
                 "(time, features), with at least one step"
             )
         valid, order = _schedule(g, lengths, x, self.reverse)
+        if valid is not None:
+            x = _safely_padded(g, x, valid)
         if hasattr(self.cell, "run_over_time"):  # it is compiled
             result = self.cell.run_over_time(g, _step, x, state, valid, order)
             if result is not None:
                 return result  # type: ignore[no-any-return]
         if self.reverse:
             x = g.index(x, order)
-        if valid is not None:
-            # The cell still runs on padding, and a NaN there would reach its weights' gradients
-            # as 0·NaN. It may not be safe on zeros either, so it gets the example's first step.
-            x = _select(g, valid, x, g.stop_gradient(g.index(x, 0)))
-        outputs = []
-        for t in range(len(x)):  # every example has a first step
-            y, state = _step(
-                self.cell, g, g.index(x, t), None if valid is None or t == 0 else valid[t], state
-            )
+        outputs, all_start = [], valid is None or (not is_traced(valid) and valid[0].all())
+        for t in range(len(x)):
+            mask = None if valid is None or (t == 0 and all_start) else valid[t]
+            y, state = _step(self.cell, g, g.index(x, t), mask, state)
             outputs.append(y)
         y = g.stack(outputs) if valid is None else _select(g, valid, g.stack(outputs), 0)
         return g.index(y, order) if self.reverse else y, state
+
+
+def _safely_padded(g: Graph, x: Tensor, valid: Any) -> Tensor:
+    """The cell still runs on padding, and a NaN there would reach its weights' gradients as 0·NaN.
+
+    It may not be safe on zeros either. So it gets the example's first step, or else another's.
+    """
+    firsts = g.index(g.stop_gradient(x), 0)
+    other = g.index(firsts, valid[0].argmax()) if valid.ndim > 1 else firsts
+    firsts = _select(g, valid[0], firsts, g.where(valid.any(), other, 1))
+    return _select(g, valid, x, firsts)  # type: ignore[no-any-return]
 
 
 def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tensor, Any]:
@@ -106,6 +116,7 @@ def _schedule(g: Graph, lengths: Any, x: Tensor, reverse: bool) -> tuple[Any, An
 def _select_state(g: Graph, valid: Any, new: Any, old: Any) -> Any:
     """`_select` for each part of a state. A dict's parts are paired by key."""
     now, before = _by_keys(new), _by_keys(old)
+    before = dict.fromkeys(now) if old is None else before
     if now.keys() != before.keys():
         raise ValueError("Recurrent: with lengths, a cell's state must have one form at every step")
     parts = (_select(g, valid, part, before[keys]) for keys, part in now.items())
@@ -123,7 +134,9 @@ def _select(g: Graph, valid: Any, new: Any, old: Any) -> Any:
     if new is None:
         return None
     _require_batch_first(new, valid)
-    return g.where(valid.reshape(valid.shape + (1,) * (new.ndim - valid.ndim)), new, old)
+    return g.where(
+        valid.reshape(valid.shape + (1,) * (new.ndim - valid.ndim)), new, 0 if old is None else old
+    )
 
 
 def _require_batch_first(new: Any, valid: Any) -> None:

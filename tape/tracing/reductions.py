@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tape.tracing import primitives
+from tape.tracing import along, fused, primitives
 from tape.tracing.functions import axes_of, cast, result_type
 from tape.tracing.trace import Primitive, Untraceable, as_array
 
@@ -130,42 +130,52 @@ def spelled_out(equation: str, ndims: list[int]) -> tuple[list[str], str]:
 
 
 def einsum(equation: str, *operands: Any, optimize: Any = False) -> Any:
-    """Two operands at a time, each pair as one stack of products."""
     xs: list[Any] = [as_array(x) for x in operands]
     terms, result = spelled_out(equation, [x.ndim for x in xs])
-    y, letters = _distinct(xs[0], terms[0])
+    y = contracted(terms, result, xs)
+    return xs[0].as_view(y) if len(xs) == 1 and len(set(terms[0])) == len(result) > 0 else y
+
+
+def contracted(terms: list[str], result: str, xs: list[Any]) -> Any:
+    """An einsum of plain or traced arrays: two at a time, each pair as one stack of products."""
+    y, letters = _reduced_to(xs[0], terms[0], result + "".join(terms[1:]))
     for position in range(1, len(xs)):
-        x, others = _distinct(xs[position], terms[position])
         later = result + "".join(terms[position + 1 :])
+        x, others = _reduced_to(xs[position], terms[position], later + letters)
         shared = [c for c in letters if c in others]
         batch, summed = [c for c in shared if c in later], [c for c in shared if c not in later]
-        left, right = (
-            [c for c in letters if c not in others],
-            [c for c in others if c not in shared],
-        )
+        left, right = ([c for c in own if c not in shared] for own in (letters, others))
         sizes = dict(zip(letters, y.shape, strict=True))
         sizes |= {c: n for c, n in zip(others, x.shape, strict=True) if sizes.get(c, 1) == 1}
         a = _grouped(y, letters, sizes, batch, left, summed)
-        y = matmul(a, _grouped(x, others, sizes, batch, summed, right))
+        b = _grouped(x, others, sizes, batch, summed, right)
+        if not summed:
+            y = _times(a, b) if a.dtype.kind == "f" and a.dtype == b.dtype else a * b
+        else:
+            y = matmul(a, b) if batch else matmul(a[0], b[0])
         letters = "".join(batch + left + right)
         y = y.reshape([sizes[c] for c in letters])
-    y = y.sum(tuple(i for i, c in enumerate(letters) if c not in result))
-    y = y.transpose([[c for c in letters if c in result].index(c) for c in result])
-    return xs[0].as_view(y) if len(xs) == 1 and len(letters) == len(result) > 0 else y
+    return y if letters == result else fused.copied(y.transpose(list(map(letters.index, result))))
 
 
-def _distinct(x: Any, term: str) -> tuple[Any, str]:
-    """The diagonal along letters that occur twice."""
+_times = fused.formula(lambda a, b: a * b)
+
+
+def _reduced_to(x: Any, term: str, needed: str) -> tuple[Any, str]:
+    """The diagonal along letters that occur twice, summed over those that are not needed."""
     if len(term) != x.ndim:
         raise ValueError(f"einsum: the letters {term!r} do not fit the shape {x.shape}")
     letters = "".join(dict.fromkeys(term))
     if letters != term:
         x = x.ravel()[np.einsum(f"{term}->{letters}", np.arange(x.size).reshape(x.shape))]
-    return x, letters
+    if axes := tuple(i for i, c in enumerate(letters) if c not in needed):
+        x = along.divided_total(x, axes).squeeze(axes) if x.dtype.kind == "f" else x.sum(axes)
+    return x, "".join(c for c in letters if c in needed)
 
 
 def _grouped(x: Any, letters: str, sizes: dict[str, int], *groups: list[str]) -> Any:
-    x = np.broadcast_to(x, [sizes[c] for c in letters])
+    shape = tuple(sizes[c] for c in letters)
+    x = x if x.shape == shape else np.broadcast_to(x, shape).copy()
     x = x.transpose([letters.index(c) for group in groups for c in group])
     return x.reshape([math.prod(sizes[c] for c in group) for group in groups])
 

@@ -157,7 +157,8 @@ def scan(
         state = trees.rebuild(
             structure, (None if one is None else next(examples) for one in leaves)
         )
-        mask = None if valid is None or all(one is None for one in leaves) else valid[0, ...]
+        is_bare = all(one is None for one in leaves)  # then there may be no state to keep
+        mask = None if valid is None or (is_bare and valid[0].all()) else valid[0, ...]
         steps = steps_for(g.wrap(x.data[0], x.requires_grad), mask, state)
         if steps is None or (start and not steps.steady):
             return None
@@ -170,13 +171,12 @@ def scan(
     ):
         return None
 
-    def masked(array: Array, other: Any) -> Array:
+    def masked(array: Array) -> Array:
         if valid is None:
             return array
-        return np.where(valid.reshape(valid.shape + (1,) * (array.ndim - valid.ndim)), array, other)
+        return np.where(valid.reshape(valid.shape + (1,) * (array.ndim - valid.ndim)), array, 0)
 
-    inputs = x.data[order]
-    sequences = [masked(inputs, inputs[0])] + ([] if valid is None else [valid])
+    sequences = [x.data[order]] + ([] if valid is None else [valid])
     ys, lasts, pullbacks = [], [one.data for one in firsts], []
     for steps, when in parts:
         y, lasts, pullback = steps.forward(g, [one[when] for one in sequences], lasts)
@@ -184,17 +184,17 @@ def scan(
         pullbacks.append((pullback, when))
 
     def backward(dy: Array, *dlasts: Array) -> None:
-        dy, dstate, dxs = masked(dy[order], 0), list(dlasts), list[Any]()
+        dy, dstate, dxs = masked(dy[order]), list(dlasts), list[Any]()
         for pullback, when in reversed(pullbacks):
             dx, dstate = pullback(dy[when], dstate)
             dxs.insert(0, dx)
         if x.requires_grad:
-            x.accumulate(masked(np.concatenate(dxs), 0)[order], fresh=True)
+            x.accumulate(np.concatenate(dxs)[order], fresh=True)
         for one, dx in zip(firsts, dstate, strict=True):
             one.accumulate(dx)
 
     found = parts[-1][0].found
-    values = np.ascontiguousarray(masked(np.concatenate(ys), 0)[order]), *map(np.array, lasts)
+    values = np.ascontiguousarray(masked(np.concatenate(ys))[order]), *map(np.array, lasts)
     closed_over = dict.fromkeys(one for steps, _ in parts for one in steps.found.leaves)
     results = g.record(found.name, values, (x, *firsts, *closed_over), backward)
     return found.rebuilt(list(results), [])  # type: ignore[no-any-return]

@@ -206,7 +206,7 @@ def test_a_plain_function_is_a_cell():
         ((0, 2, 2), None, "at least one step"),
         ((2,), None, "x has shape"),
         ((4, 2, 2), [4], "one length for each example"),
-        ((4, 2, 2), [4, 0], "from 1 to the 4 steps of x, not 0"),
+        ((4, 2, 2), [4, -1], "from 0 to the 4 steps of x, not -1"),
         ((4, 2, 2), [4, 5], "not 5"),
         ((4, 2, 2), [4, 1.5], "must be an integer"),
     ],

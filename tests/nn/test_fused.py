@@ -142,7 +142,7 @@ H = np.zeros((1, 2, 4))
         ((6, 3, 5), {"state": (H, H)}, r"state has shape \(1, 2, 4\).*needs \(1, 3, 4\)"),
         ((6, 2, 5), {"state": (H[0], H[0])}, "a row for each layer"),
         ((6, 2, 5), {"state": H}, r"pair \(h, c\)"),
-        ((6, 2, 5), {"lengths": [6, 7]}, "from 1 to the 6 steps"),
+        ((6, 2, 5), {"lengths": [6, 7]}, "from 0 to the 6 steps"),
         ((6, 2, 5), {"lengths": [6]}, "batch size is 2"),
     ],
 )

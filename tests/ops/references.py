@@ -64,8 +64,13 @@ def dot_product_attention(
     return np.moveaxis(weights @ v, -2, time_axis)
 
 
-def dropout(x, p):
-    return x * (np.random.default_rng(SEED).random(x.shape, np.float32) >= p) / (1 - p)
+def linear_scan(a, b, h=0):
+    return np.array([h := gate * h + x for gate, x in zip(*np.broadcast_arrays(a, b), strict=True)])
+
+
+def dropout(x, p, shared_axes=()):
+    shape = x.sum(shared_axes, keepdims=True).shape
+    return x * (np.random.default_rng(SEED).random(shape, np.float32) >= p) / (1 - p)
 
 
 def gaussian_noise(x, std, mean=0.0):
@@ -78,7 +83,12 @@ def softmax_cross_entropy(logits, target, mask=True):
     return np.where(mask, -(target * log_softmax(logits)).sum(-1), 0)
 
 
-def conv1d(x, weight, bias=0, stride=1, dilation=1, padding="valid"):
+def conv1d(x, weight, bias=0, stride=1, dilation=1, padding="valid", groups=1):
+    if groups > 1:
+        pairs = zip(np.split(x, groups, -1), np.split(weight, groups), strict=True)
+        return (
+            np.concatenate([conv1d(*one, 0, stride, dilation, padding) for one in pairs], -1) + bias
+        )
     T, reach = len(x), (weight.shape[2] - 1) * dilation
     steps = math.ceil((T - reach if padding == "valid" else T) / stride)
     missing = max((steps - 1) * stride + reach + 1 - T, 0)
@@ -149,6 +159,13 @@ REFERENCES = {
     "cos": np.cos,
     "erf": np.vectorize(math.erf, [float]),
     "cumsum": np.cumsum,
+    "logcumsumexp": lambda x, axis: np.log(np.exp(x).cumsum(axis)),
+    "linear_scan": linear_scan,
+    "log_sigmoid": lambda x: np.log(sigmoid(x)),
+    "silu": lambda x: x * sigmoid(x),
+    "pad": lambda x, widths, value=0: np.pad(x, widths, constant_values=value),
+    **{op: getattr(np, op) for op in ("logaddexp", "min", "var", "einsum", "take_along_axis")},
+    **{op: getattr(np, op) for op in ("expand_dims", "squeeze", "swapaxes", "flip")},
     "put": put,
     "log": np.log,
     "log1p": np.log1p,

@@ -53,6 +53,17 @@ def attention(q, k, v, mask=None, causal=False, time_axis=0, bias=0, scale=None,
     return y.movedim(-2, time_axis)
 
 
+def linear_scan(a, b, h=0):
+    return torch.stack(
+        [h := gate * h + x for gate, x in zip(*torch.broadcast_tensors(a, b), strict=True)]
+    )
+
+
+def pad(x, widths, value=0):
+    sides = np.broadcast_to(widths, (x.ndim, 2))[::-1].ravel().tolist()
+    return functional.pad(x - value, sides) + value
+
+
 def cross_entropy(logits, target, mask=True):
     rows, target = logits.reshape(-1, logits.shape[-1]), torch.as_tensor(target)
     target = target.reshape(rows.shape if target.shape == logits.shape else -1)
@@ -60,13 +71,13 @@ def cross_entropy(logits, target, mask=True):
     return y.reshape(logits.shape[:-1]) * torch.tensor(mask)
 
 
-def conv1d(x, weight, bias=None, stride=1, dilation=1, padding="valid"):
+def conv1d(x, weight, bias=None, stride=1, dilation=1, padding="valid", groups=1):
     x = x.movedim(0, -1)
     if padding == "causal":
         x, padding = functional.pad(x, ((weight.shape[2] - 1) * dilation, 0)), "valid"
     if padding == "same" and stride > 1:
         pytest.skip("PyTorch has no strided 'same' padding")
-    return functional.conv1d(x, weight, bias, stride, padding, dilation).movedim(-1, 0)
+    return functional.conv1d(x, weight, bias, stride, padding, dilation, groups).movedim(-1, 0)
 
 
 def recurrent(module):
@@ -83,6 +94,8 @@ def recurrent(module):
         if state is not None:
             state = tuple(torch.stack([one, one]) for one in leaves(state))
             state = state if len(state) == 2 else state[0]
+        if lengths is not None and 0 in lengths:
+            pytest.skip("PyTorch packs no empty sequence")
         if lengths is not None:
             x = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
         y, last = torch.func.functional_call(net, weights, (x, state))
@@ -94,7 +107,8 @@ def recurrent(module):
 
 
 SAME_NAME = "neg exp expm1 sin cos erf log log1p sqrt abs tanh sigmoid matmul reshape broadcast_to"
-FUNCTIONAL = "relu leaky_relu elu selu softplus gelu linear"
+SAME_NAME += " einsum swapaxes squeeze"
+FUNCTIONAL = "relu leaky_relu elu selu softplus gelu silu linear"
 TWINS = {
     **{name: getattr(torch, name) for name in SAME_NAME.split()},
     **{name: getattr(functional, name) for name in FUNCTIONAL.split()},
@@ -106,6 +120,20 @@ TWINS = {
     "xlogy": binary(torch.xlogy),
     "maximum": binary(torch.maximum),
     "minimum": binary(torch.minimum),
+    "logaddexp": binary(torch.logaddexp),
+    "log_sigmoid": functional.logsigmoid,
+    "min": reducing(torch.amin),
+    "var": lambda x, axis=None, keepdims=False, ddof=0: x.var(
+        axis, correction=ddof, keepdim=keepdims
+    ),
+    "logcumsumexp": lambda x, axis: x.logcumsumexp(axis),
+    "linear_scan": linear_scan,
+    "expand_dims": lambda x, axis: x.reshape(np.expand_dims(np.empty(x.shape), axis).shape),
+    "flip": lambda x, axis: x.flip(axis),
+    "pad": pad,
+    "take_along_axis": lambda x, ids, axis: x.take_along_dim(
+        torch.tensor(ids) % x.shape[axis], axis
+    ),
     "clip": clip,
     "cumsum": lambda x, axis: x.cumsum(axis),
     "where": lambda condition, a, b: torch.where(torch.tensor(condition), a, b),
