@@ -115,7 +115,8 @@ def _layer(
             source = selection.padded_lookup(g, source, picked, padding)
     if not tracing.runs_kernels(source.data):
         weights = weight_ih, weight_hh, bias_ih, bias_hh
-        return unrolled.layer(g, kind, source, ids, steps, weights, states, valid, bool(reverse))
+        layer = getattr(type(g), "recurrent_layer", unrolled.layer)  # ONNX has nodes for these
+        return layer(g, kind, source, ids, steps, weights, states, valid, bool(reverse))
     if lengths is None:
         layout = sequence.unpadded(T, B, bool(reverse))
     else:

@@ -59,7 +59,8 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch, set_threads):
     try:
         exec(code, {"__name__": "__main__"})
     except ImportError as error:
-        if (error.name or "").partition(".")[0] not in ("torch", "scipy", "mpi4py"):
+        optional = "torch", "scipy", "mpi4py", "onnx", "onnxruntime"
+        if (error.name or "").partition(".")[0] not in optional:
             raise
         pytest.skip(f"the rest of the page needs {error.name}")
 

@@ -71,6 +71,12 @@ def masked(ufunc: np.ufunc, inputs: Any, mask: Any, others: Any) -> Any:
 
 
 def _on_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
+    if (trace := deepest(numbers)) and not trace.runs_python:
+        may_divide = ufunc is np.power and (isinstance(numbers[1], Symbol) or numbers[1] < 0)
+        least = float if may_divide else int if ufunc in _ON_NUMBERS else bool
+        y = entrywise(ufunc, *[as_array(cast(x, result_type(x, least))) for x in numbers])
+        y.weak = True
+        return y
     if ufunc is np.power and isinstance(numbers[1], Symbol):  # it may turn out negative
         return fused.call(math.pow, *numbers)
     return fused.call(_ON_NUMBERS.get(ufunc) or (lambda *xs: ufunc(*xs).item()), *numbers)

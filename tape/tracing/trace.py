@@ -26,6 +26,7 @@ class Trace:
 
     depth = 0
     runs_kernels = True  # or else it needs each step as a primitive that it can differentiate
+    runs_python = True  # or else it needs arithmetic on numbers as primitives too
 
     @property
     def is_over(self) -> bool:

@@ -1,0 +1,193 @@
+"""A graph whose program has only the primitives that ONNX has. Others give way to their twins."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tape import tracing
+from tape.core import Tensor, validation
+from tape.kernels import recurrent
+from tape.onnx import nodes
+from tape.ops import unrolled
+from tape.tracing import Untraceable, fused
+from tape.tracing.program import CONSTANT, Node, Program
+from tape.tracing.trace import Primitive
+from tape.transforms.recording import DRAW, OpWatcher, Recorder
+
+_LIBRARIES = {"tape", "numpy", *sys.stdlib_module_names} - {"__main__"}
+
+
+def _log1p(x: Any) -> Any:
+    """The ratio undoes the rounding of 1 + x."""
+    u = 1 + x
+    return np.where((u == 1) | (u == np.inf), x, np.log(u) * (x / (u - 1)))
+
+
+def _expm1(x: Any) -> Any:
+    """The ratio undoes the rounding of eˣ."""
+    u = np.exp(x)
+    return np.where(u == 1, x, np.where(np.abs(x) < 1, (u - 1) * (x / np.log(u)), u - 1))
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    return np.maximum(a, b) + np.log1p(np.exp(np.where(a == b, 0, -np.abs(a - b))))
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    rest = np.fmod(a, b)
+    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+_TWINS: dict[str, Callable[..., Any]] = {
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "logaddexp": _logaddexp,
+    "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    "normal_cdf": lambda x: 0.5 + 0.5 * tracing.erf(x * 0.5**0.5),
+    "log2": lambda x: np.log(x) / np.log(2).item(),
+    "log10": lambda x: np.log(x) / np.log(10).item(),
+    "exp2": lambda x: 2**x,
+    "positive": lambda x: x,
+    "fabs": np.abs,
+    "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
+    "remainder": _remainder,
+    "floor_divide": lambda a, b: np.rint((a - a % b) / b),
+    "not_equal": lambda a, b: ~(a == b),
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: np.abs(x) == np.inf,
+    "isfinite": lambda x: np.abs(x) < np.inf,
+    "invert": lambda x: -x - 1,
+}
+
+# ONNX's node, and where each of its gates is among ours.
+_LAYERS: dict[int, tuple[str, list[int], dict[str, Any]]] = {
+    recurrent.TANH: ("RNN", [0], {"activations": ("Tanh",)}),
+    recurrent.RELU: ("RNN", [0], {"activations": ("Relu",)}),
+    recurrent.GRU: ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
+    recurrent.LSTM: ("LSTM", [0, 3, 1, 2], {}),
+}
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of these places that is in the user's code."""
+    for frame, line in frames:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}, line {line}"
+    return "in the model"
+
+
+class _Ops(OpWatcher):
+    subject = "the function"  # of an error's sentence; an op that raises stays it
+
+    def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+        before = self.subject
+        self.subject = before if self.is_inside else f"the op {function.__name__!r}"
+        result = super().call(function, g, args, kwargs)
+        self.subject = before
+        return result
+
+
+class _Program(Program):
+    """A call that has no node is an error only if an output needs it, so it is just noted."""
+
+    runs_kernels = runs_python = False
+
+    def __init__(self, ops: _Ops) -> None:
+        super().__init__()
+        self.refusals: dict[Node, str] = {}
+        self._ops = ops
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
+        name = "" if _is_foreign(primitive.function) else primitive.name
+        if twin := primitive.twin or _TWINS.get(name):
+            shape, dtype = primitive.infer(*inputs, **params)
+            y = twin(*[self.traced(self.node(x)) for x in inputs], **params)
+            return self.traced(self.node(np.broadcast_to(y, shape).astype(dtype)))
+        count = len(self.nodes)
+        result = super().apply(primitive, inputs, params)
+        for node in self.nodes[count:]:
+            if node.primitive is primitive and not nodes.has_node(name):
+                self.refusals[node] = (
+                    f"{users_line(traceback.walk_stack(None))}, {self._ops.subject} uses "
+                    f"{_spelled(node)}, for which ONNX has no node"
+                )
+        return result
+
+
+def _is_foreign(function: Any) -> bool:
+    """Whether it is a ufunc from outside NumPy, whose name may mean anything."""
+    return isinstance(function, np.ufunc) and getattr(np, function.__name__, None) is not function
+
+
+def _spelled(node: Node) -> str:
+    if node.primitive is fused.kernel:
+        return "a kernel without a composed twin"
+    if node.primitive is not fused.python:
+        return (
+            "the ufunc " if _is_foreign(node.primitive.function) else "np."
+        ) + node.primitive.name
+    function = inspect.unwrap(node.params["function"])
+    function = getattr(function, "func", function)
+    is_numpy = str(getattr(function, "__module__", "")).startswith("numpy")
+    return ("np." if is_numpy else "the function ") + getattr(function, "__name__", repr(function))
+
+
+class Exporter(Recorder):
+    """Records a forward pass with training off."""
+
+    program: _Program
+    ops: _Ops
+
+    def __init__(self) -> None:
+        super().__init__(record=False, training=False)
+        self.watcher = self.ops = _Ops()
+        self.program = _Program(self.ops)
+
+    def ours(self, x: Any) -> Any:
+        """Here an earlier graph's result is as good as a parameter."""
+        if not isinstance(x, Tensor) or validation.is_result_of(self, x):
+            return x
+        if x not in self.closed_over:
+            self.closed_over[x] = self.stand_in(x, False)
+        return self.closed_over[x]
+
+    def draw(self, function: Callable[..., Any], *settings: Any) -> NoReturn:
+        raise Untraceable(DRAW)
+
+    def recurrent_layer(
+        self, kind: int, source: Tensor, ids: Any, steps: tuple[int, ...],
+        weights: tuple[Any, ...], states: list[Any], valid: Any, reverse: bool,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        """`unrolled.layer` as one node, which onnxruntime has for float32 alone."""
+        given = [self.program.node(x) for x in (source.data, weights[1].data, ids) if x is not None]
+        if source.dtype != np.float32 or all(x.primitive is CONSTANT for x in given):
+            return unrolled.layer(self, kind, source, ids, steps, weights, states, valid, reverse)
+        name, gates, attributes = _LAYERS[kind]
+        T, B, H = steps[0], steps[1] if len(steps) == 2 else 1, weights[1].shape[1]
+
+        def reordered(w: Tensor | None) -> Any:
+            data = np.zeros(len(gates) * H, np.float32) if w is None else w.data
+            return np.concatenate([data[gate * H : (gate + 1) * H] for gate in gates])[None]
+
+        x = source.data if ids is None else tracing.take_rows(source.data, ids)
+        W, R, *biases = map(reordered, weights)
+        zeros = np.zeros((1, B, H), np.float32)
+        firsts = [zeros if one is None else one.data.reshape(1, B, H) for one in states]
+        lengths = np.full(B, T) if valid is None else np.maximum(valid.sum(0), 1)
+        y, *lasts = nodes.layer(
+            x.reshape(T, B, source.shape[-1]), W, R, np.concatenate(biases, 1),
+            lengths.astype(np.int32), *firsts,
+            node=name, hidden_size=H, direction="reverse" if reverse else "forward", **attributes,
+        )  # fmt: skip
+        if valid is not None:  # ONNX leaves open what padding and an empty sequence give
+            y = np.where(valid[:, None, :, None], y, 0)
+            lasts = [np.where(valid[0, :, None], *pair) for pair in zip(lasts, firsts, strict=True)]
+        results = y.reshape(*steps, H), *[last.reshape(*steps[1:], H) for last in lasts]
+        return tuple(map(self.wrap, results))
