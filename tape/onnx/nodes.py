@@ -57,7 +57,7 @@ class _Writer:
 
     def __init__(self, onnx: Any, taken: set[str]) -> None:
         self.onnx, self.taken = onnx, taken
-        self.names: dict[Node, Any] = {}
+        self.names: dict[Any, Any] = {}  # of the program's nodes, and of whole numbers
         self.nodes: list[Any] = []
 
     def node(self, kind: str, *inputs: Any, results: int = 1, **attributes: Any) -> Any:
@@ -70,10 +70,13 @@ class _Writer:
     def name(self, x: Any) -> Any:
         if isinstance(x, Node | str):
             return self.names[x] if isinstance(x, Node) else x
-        return self.values(np.array(x, _INTEGER))
+        array = np.array(x, _INTEGER)
+        if (key := (array.shape, array.tobytes())) not in self.names:
+            self.names[key] = self.values(array)
+        return self.names[key]
 
     def values(self, array: Array) -> Any:
-        if array.size > 8 and not any(array.strides):
+        if array.size > 8 and not any(array.strides):  # one number throughout
             return self.node("Expand", self.values(np.array(array.flat[0])), array.shape)
         return self.node("Constant", value=self.onnx.numpy_helper.from_array(array))
 

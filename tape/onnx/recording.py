@@ -174,7 +174,7 @@ class Exporter(Recorder):
 
         def reordered(w: Tensor | None) -> Any:
             data = np.zeros(len(gates) * H, np.float32) if w is None else w.data
-            return np.concatenate([data[gate * H : (gate + 1) * H] for gate in gates])[None]
+            return data.reshape(len(gates), H, *data.shape[1:])[gates].reshape(1, *data.shape)
 
         x = source.data if ids is None else tracing.take_rows(source.data, ids)
         W, R, *biases = map(reordered, weights)
