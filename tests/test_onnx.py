@@ -106,7 +106,7 @@ def test_every_loss(case, reduction):
     check(lambda g, a, y, mask: case(g, a, y, mask=mask, reduction=reduction), a, y, mask)
 
 
-X, IDS, LENGTHS = floats(5, 3, 4), np.arange(15).reshape(5, 3) % 7, np.array([2, 5, 1])
+X, IDS, LENGTHS = floats(5, 3, 4), np.arange(15).reshape(5, 3) % 7, np.array([2, 5, 0])
 LAYERS = [name for name in nn.__all__ if name not in ("init", "Module", "Recurrent")]
 CELLS = [name for name in LAYERS if name.endswith("Cell")]
 SIZES = {"Embedding": (7, 4), "Conv1d": (4, 6, 2), "MultiheadAttention": (4, 2)}
