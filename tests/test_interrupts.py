@@ -221,7 +221,15 @@ def test_no_deferred_gradient_comes_back_after_zero_grad(interrupted):
         assert not gradients.pending and not any(w.has_grad or w.grad.any() for w in weights)
 
 
-@pytest.mark.parametrize("kind", [optim.Adam, functools.partial(optim.SGD, momentum=0.9)])
+def in_groups(model, **settings):
+    weights = model.parameters()
+    groups = [{"params": weights[::2], "momentum": 0.9}, {"params": weights[1::2], "lr": 0.01}]
+    return optim.SGD(groups, **settings)
+
+
+@pytest.mark.parametrize(
+    "kind", [optim.Adam, functools.partial(optim.SGD, momentum=0.9), in_groups]
+)
 def test_a_step_that_is_repeated_moves_each_tensor_once(interrupted, kind):
     run = Run(kind)
     run.ready(run.optimizer.step)()

@@ -34,7 +34,8 @@ def train(group, seed):
     rng = np.random.default_rng(seed)
     table = SparseTensor(rng.normal(size=(20, 3)))
     weight, rare, idle = (Tensor(rng.normal(size=shape)) for shape in [(3,), (), (2,)])
-    params = [table, weight, rare, idle]
+    tensors = [table, weight, rare, idle]
+    params = [{"params": table, "lr": 0.2}, {"params": tensors[1:], "weight_decay": 0}]
     if group:
         group.broadcast(params)
     adam, data, losses = optim.AdamW(params, lr=0.1), np.random.default_rng(1), []
@@ -54,7 +55,7 @@ def train(group, seed):
         losses.append(group.mean(loss, count) if group else loss.item())
         optim.clip_grad_norm(params, 1.0)
         adam.step()
-    return np.concatenate([losses, *(tensor.data.ravel() for tensor in params)])
+    return np.concatenate([losses, *(tensor.data.ravel() for tensor in tensors)])
 
 
 def test_ranks_that_declare_their_parameters_in_other_orders_are_refused():

@@ -15,9 +15,10 @@ from tape.core import Tensor, arrays, gradients, interrupts, validation
 from tape.kernels import Array, threads, workspace
 from tape.kernels.optimizers import unchecked
 from tape.optim import settings as checks
+from tape.optim.groups import Group, GroupView, Rates, Update, keywords, overridden
 from tape.optim.parameters import (
     Params,
-    collect,
+    collect_groups,
     describe,
     positions,
     require_floats,
@@ -25,7 +26,6 @@ from tape.optim.parameters import (
 )
 from tape.sparse import SparseTensor, as_rows
 
-Update = tuple[Callable[..., None], tuple[float, ...], list[str]]  # kernel, settings, moment names
 _LARGE, _PIECES = (
     1 << 16,
     16,
@@ -95,43 +95,53 @@ class _Slot:
 class Optimizer:
     """The base of the optimizers. `params` is a module, or a list or mapping of tensors and such.
 
+    It may also be a list of groups: dicts with "params", and any settings that are their own.
     Every optimizer first adds `weight_decay·w + l1_decay·sign(w)` to the gradient d of a weight w.
     `maximize` negates d before that.
     """
 
     def __init__(self, params: Params, lr: float, **settings: float) -> None:
         self._name = type(self).__name__
-        self.lr = lr
-        self._adopt(*self._checked(self._name, settings))
-        count = len(self._update[2])
-        self._slots = [
-            _Slot(t, np.zeros((count, *t.shape), t.dtype), 0, name)
-            for t, name in collect(self._name, params).items()
-        ]
+        lr = checks.number(self._name, "lr", lr)
+        self._settings = self._group(self._name, slice(0), settings).settings
+        self._slots: list[_Slot] = []
+        self._groups: list[Group] = []
+        rates = []
+        for i, (tensors, own) in enumerate(collect_groups(self._name, params)):
+            caller = f"{self._name}, group {i}"
+            span = slice(len(self._slots), len(self._slots) + len(tensors))
+            self._groups.append(self._group(caller, span, overridden(caller, settings, own)))
+            rates.append(checks.number(caller, "lr", own.get("lr", lr)))
+            count = len(self._groups[i].update[2])
+            for t, name in tensors.items():
+                self._slots.append(_Slot(t, np.zeros((count, *t.shape), t.dtype), 0, name))
+        if len(self._groups) == 1:
+            self._settings = self._groups[0].settings
+        self._rates = Rates.of(rates, lr)
+        self._lr = self._rates.base
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_update": None}  # a pickled kernel is code for one Python alone
+        """Without the kernels: a pickled one is code for one Python alone."""
+        return vars(self) | {"_groups": [group[:2] for group in self._groups]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._update = self._plan(self._settings)
+        vars(self).update({k: x for k, x in state.items() if k not in ("_update", "_shared")})
+        groups = state.get("_groups", [(slice(0, len(self._slots)), self._settings)])
+        self._groups = [self._group(self._name, *group) for group in groups]
+        self._rates = state.get("_rates", Rates.of([self._lr]))
 
     def _plan(self, s: Mapping[str, float]) -> Update:
         """For the settings `s`: the kernel, its settings, and the names of its moments."""
         raise NotImplementedError("Optimizer is a base class; use SGD, Adam or another")
 
-    def _checked(self, caller: str, given: Mapping[str, Any]) -> tuple[dict[str, float], Update]:
-        settings = {name: checks.setting(caller, name, value) for name, value in given.items()}
-        return settings, self._plan(settings)
-
-    def _adopt(self, settings: dict[str, float], update: Update) -> None:
-        self._settings, self._update = settings, update
-        direction = -1.0 if settings["maximize"] else 1.0
-        self._shared = direction, settings["weight_decay"], settings["l1_decay"]
+    def _group(self, caller: str, span: slice, given: Mapping[str, Any]) -> Group:
+        s = {name: checks.setting(caller, name, value) for name, value in given.items()}
+        direction = -1.0 if s["maximize"] else 1.0
+        return Group(span, s, self._plan(s), (direction, s["weight_decay"], s["l1_decay"]))
 
     @property
     def lr(self) -> float:
-        """The learning rate, which may be changed between steps."""
+        """The learning rate, which may be changed between steps. That scales every group's."""
         return self._lr
 
     @lr.setter
@@ -140,8 +150,26 @@ class Optimizer:
 
     @property
     def settings(self) -> Mapping[str, float]:
-        """The other settings, which are fixed."""
+        """The other settings, which are fixed. A group may have its own."""
         return MappingProxyType(self._settings)
+
+    @property
+    def param_groups(self) -> tuple[GroupView, ...]:
+        """For each group its "params", "lr" and other settings. Only "lr" may be assigned to."""
+        return tuple(
+            GroupView(partial(self._read_group, i), partial(self._set_rate, i))
+            for i in range(len(self._groups))
+        )
+
+    def _read_group(self, i: int) -> dict[str, Any]:
+        group, lr = self._groups[i], self._rates.at(self._lr, i)
+        return {"params": self.parameters()[group.span], "lr": lr, **keywords(group.settings)}
+
+    def _set_rate(self, i: int, value: float) -> None:
+        given = [self._rates.at(self._lr, k) for k in range(len(self._groups))]
+        given[i] = checks.number(self._name, "lr", value)
+        rates = Rates.of(given, self._lr, given[i])
+        vars(self).update(_rates=rates, _lr=rates.base)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learning_rate":
@@ -153,7 +181,8 @@ class Optimizer:
     def __repr__(self) -> str:
         used = {"lr": self._lr} | {name: value for name, value in self._settings.items() if value}
         notes = [f"{k}={True if k in checks.SWITCHES else value}" for k, value in used.items()]
-        return f"{self._name}({len(self._slots)} tensors, {', '.join(notes)})"
+        groups = f" in {len(self._groups)} groups" * (len(self._groups) > 1)
+        return f"{self._name}({len(self._slots)} tensors{groups}, {', '.join(notes)})"
 
     def parameters(self) -> list[Tensor]:
         """The tensors that it updates, once each, in the order that its state numbers them."""
@@ -164,26 +193,26 @@ class Optimizer:
 
         If it is interrupted, all of them have stepped or none has, so it may be called again.
         """
-        kernel, settings, _ = self._update
-        shared, stored = (self._lr, *self._shared), gradients.stored
+        stored = gradients.stored
         with gradients.lock:
             gradients.settle_all()
             due, calls, after, size = [], [], [], 0
-            for slot in self._slots:  # check them all before any changes
-                tensor = slot.tensor
-                if not tensor.requires_grad:
-                    after.append(tensor.zero_grad)
-                elif tensor.has_grad:
-                    data = tensor.data
-                    if not (
-                        data is slot.data and stored(tensor) is slot.grad and data.flags.writeable
-                    ):
-                        slot.check(self._name)
-                        after += slot.prepare(kernel, len(settings))
-                    due.append((slot, count := slot.steps + 1))
-                    for call in slot.updates:
-                        calls.append((call, count, shared, settings))
-                    size += data.size if len(slot.updates) > 1 else 0
+            for i, (span, _, (kernel, settings, _), shared) in enumerate(self._groups):
+                common = self._rates.at(self._lr, i), *shared
+                for slot in self._slots[span]:  # check them all before any changes
+                    tensor = slot.tensor
+                    if not tensor.requires_grad:
+                        after.append(tensor.zero_grad)
+                    elif tensor.has_grad:
+                        data = tensor.data
+                        same = data is slot.data and stored(tensor) is slot.grad
+                        if not (same and data.flags.writeable):
+                            slot.check(self._name)
+                            after += slot.prepare(kernel, len(settings))
+                        due.append((slot, count := slot.steps + 1))
+                        for call in slot.updates:
+                            calls.append((call, count, common, settings))
+                        size += data.size if len(slot.updates) > 1 else 0
             run_kernels = threads.once(calls, size * threads.PER_ENTRY)
 
             def update() -> None:
@@ -205,14 +234,30 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the settings, step counts and moments, as arrays that `tape.save` can write."""
-        state = checks.pack(self._name, {"lr": self._lr, **self._settings}, version=2)
+        values = {"lr": self._lr, **self._settings} | self._group_values()
+        state = checks.pack(self._name, values, version=2)
         state["names"] = checks.as_bytes(json.dumps([slot.name for slot in self._slots]))
+        homes = self._homes()
+        if len(self._groups) > 1:
+            state["groups"] = np.array(homes, np.int64)
         with gradients.lock:
             state["steps"] = np.array([slot.steps for slot in self._slots], np.int64)
-            for position, slot in enumerate(self._slots):
-                for name, moment in zip(self._update[2], slot.fitted_moments(), strict=True):
+            for position, (slot, home) in enumerate(zip(self._slots, homes, strict=True)):
+                names = self._groups[home].update[2]
+                for name, moment in zip(names, slot.fitted_moments(), strict=True):
                     state[f"{position}.{name}"] = np.array(moment)
         return state
+
+    def _homes(self) -> list[int]:
+        """Each tensor's group."""
+        return [i for i, group in enumerate(self._groups) for _ in self._slots[group.span]]
+
+    def _group_values(self) -> dict[str, float]:
+        """What a state holds of the groups. A single one has the optimizer's own settings."""
+        values = {"base_lr": self._rates.base}
+        for i, (group, lr) in enumerate(zip(self._groups, self._rates.given, strict=True)):
+            values |= {f"group{i}.{k}": x for k, x in {"lr": lr, **group.settings}.items()}
+        return values if len(self._groups) > 1 else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a saved state, with its `lr` and settings, after checking all of it.
@@ -221,31 +266,52 @@ class Optimizer:
         """
         caller = f"{self._name}.load_state_dict"
         has_names = checks.require_kind(self._name, state) > 1
-        scalars = ["lr", "steps", *self._settings] + ["names"] * has_names
+        count = max(1, sum(f"group{i}.lr" in state for i in range(len(state))))
+        if count != len(self._groups):
+            raise ValueError(
+                f"{caller}: the state has {count} parameter group{'s' * (count > 1)}, and this "
+                f"optimizer has {len(self._groups)}; make it with the groups that were saved"
+            )
+        scalars = ["lr", "steps", *self._settings, *self._group_values()]
+        scalars += ["names"] * has_names + ["groups"] * (count > 1)
         checks.require_names(caller, state, scalars, exact=False)
         lr = checks.number(caller, "lr", state["lr"])
-        settings, update = self._checked(caller, {name: state[name] for name in self._settings})
-        if np.shape(state["steps"]) != (len(self._slots),):
-            raise ValueError(
-                f"{caller}: the state is for {np.size(state['steps'])} tensors, "
-                f"and this optimizer has {len(self._slots)}"
-            )
-        keys = [[f"{i}.{name}" for name in update[2]] for i in range(len(self._slots))]
-        checks.require_names(caller, state, scalars + [k for own in keys for k in own], exact=True)
+        settings = self._group(caller, slice(0), {k: state[k] for k in self._settings}).settings
+        prefixes = [f"group{i}." for i in range(count)] if count > 1 else [""]
+        groups = [
+            self._group(caller, group.span, {k: state[prefix + k] for k in settings})
+            for group, prefix in zip(self._groups, prefixes, strict=True)
+        ]
+        given = [checks.number(caller, "lr", state[prefix + "lr"]) for prefix in prefixes]
+        rates = Rates.of(given, checks.number(caller, "base_lr", state.get("base_lr", lr)))
+        homes = self._homes()
+        saved_homes = state.get("groups", homes)
+        for value in (state["steps"], saved_homes):
+            if np.shape(value) != (len(self._slots),):
+                raise ValueError(
+                    f"{caller}: the state is for {np.size(value)} tensors, "
+                    f"and this optimizer has {len(self._slots)}"
+                )
         names = [slot.name for slot in self._slots]
         saved = checks.saved_names(caller, state["names"], len(names)) if has_names else names
-        steps = [checks.count(caller, "steps", count) for count in state["steps"]]
+        places = positions(caller, saved, names)
+        for slot, i, home in zip(self._slots, places, homes, strict=True):
+            if saved_homes[i] != home:
+                raise ValueError(
+                    f"{caller}: {describe(slot.tensor)} is in the parameter group {home}, and was "
+                    f"saved in {saved_homes[i]}; make the optimizer with the groups that were saved"
+                )
+        keys = [[f"{i}.{k}" for k in groups[home].update[2]] for i, home in enumerate(saved_homes)]
+        checks.require_names(caller, state, scalars + [k for own in keys for k in own], exact=True)
+        steps = [checks.count(caller, "steps", taken) for taken in state["steps"]]
         slots = [
             _Slot(slot.tensor, _stacked(caller, slot.tensor, state, keys[i]), steps[i], slot.name)
-            for slot, i in zip(self._slots, positions(caller, saved, names), strict=True)
+            for slot, i in zip(self._slots, places, strict=True)
         ]
-
-        def adopt() -> None:
-            self._lr, self._slots = lr, slots
-            self._adopt(settings, update)
-
         with gradients.lock:
-            interrupts.complete(adopt)
+            vars(self).update(
+                _lr=lr, _rates=rates, _settings=settings, _groups=groups, _slots=slots
+            )
 
 
 def _stacked(caller: str, tensor: Tensor, state: Mapping[str, Any], keys: list[str]) -> Array:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 
 from tape.kernels import optimizers as kernels
-from tape.optim.base import Optimizer, Update
+from tape.optim import settings as checks
+from tape.optim.base import Optimizer
+from tape.optim.groups import Update
 from tape.optim.parameters import Params
 
 
@@ -131,12 +133,8 @@ class Adam(Optimizer):
         eps: float = 1e-8, *, amsgrad: bool = False,
         weight_decay: float = 0.0, l1_decay: float = 0.0, maximize: bool = False,
     ) -> None:  # fmt: skip
-        try:
-            beta1, beta2 = betas
-        except (TypeError, ValueError):
-            raise TypeError(f"{type(self).__name__}: betas must be a pair, not {betas!r}") from None
         super().__init__(
-            params, lr, beta1=beta1, beta2=beta2, eps=eps, amsgrad=amsgrad,
+            params, lr, **checks.betas(type(self).__name__, betas), eps=eps, amsgrad=amsgrad,
             weight_decay=weight_decay, l1_decay=l1_decay, maximize=maximize,
         )  # fmt: skip
 

@@ -1,7 +1,9 @@
 """Finding the tensors in what users pass as `params`, and telling which have a gradient."""
 
+import numbers
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,14 +24,66 @@ def collect(caller: str, params: Params) -> dict[Tensor, str]:
 
     A mapping is read in the order of its keys' text.
     """
-    found: dict[Tensor, str] = {}
-    _visit(caller, params, "", found)
-    if not found:
+    (found, _), *others = _groups(caller, params)
+    for tensors, _ in others:
+        found |= tensors
+    return found
+
+
+def collect_groups(caller: str, params: Params) -> list[tuple[dict[Tensor, str], dict[str, Any]]]:
+    """The tensors and the own settings of each parameter group, which must not overlap."""
+    groups, homes = _groups(caller, params), dict[Tensor, int]()
+    for i, (tensors, _) in enumerate(groups):
+        for tensor in tensors:
+            if homes.setdefault(tensor, i) != i:
+                raise ValueError(
+                    f"{caller}: {describe(tensor)} is in the parameter groups {homes[tensor]} and "
+                    f"{i}. A tensor, also a tied one, belongs to one group"
+                )
+    return groups
+
+
+def _groups(caller: str, params: Any) -> list[tuple[dict[Tensor, str], dict[str, Any]]]:
+    """Whatever stands outside the groups is one more, with no settings of its own."""
+    if hasattr(params, "parameters"):
+        params = params.parameters()
+    if isinstance(params, Iterator):
+        params = list(params)
+    items = params if isinstance(params, list | tuple) else [params]
+    is_group = partial(_is_group, in_list=items is params)
+    kinds = set(map(type, items))  # clipping comes here at every step
+    if not (any(issubclass(kind, Mapping) for kind in kinds) and any(map(is_group, items))):
+        items = [params]
+    groups: list[tuple[dict[Tensor, str], dict[str, Any]]] = []
+    outside: dict[Tensor, str] = {}
+    for item in items:
+        if not is_group(item):
+            if not outside:
+                groups.append((outside := {}, {}))
+            _visit(caller, item, "", outside)
+            continue
+        if isinstance(item["params"], Iterator):  # or clipping by the same list would find nothing
+            item["params"] = list(item["params"])
+        groups.append(({}, {key: item[key] for key in item if key != "params"}))
+        _visit(caller, item["params"], "", groups[-1][0])
+    if not any(tensors for tensors, _ in groups):
         raise ValueError(
             f"{caller}: there are no parameters. Pass a module or a list of tensors; "
             "an iterator is empty once it has been used"
         )
-    return found
+    return groups
+
+
+def _is_group(item: Any, in_list: bool) -> bool:
+    """A mapping of names to tensors may have the key "params" too, but it holds no setting."""
+    if not isinstance(item, Mapping) or "params" not in item:
+        return False
+    return (in_list and len(item) == 1) or any(_is_setting(item[k]) for k in item if k != "params")
+
+
+def _is_setting(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, numbers.Number | np.generic | np.ndarray | str | None)
 
 
 def _visit(caller: str, item: Any, path: str, found: dict[Tensor, str]) -> None:
@@ -44,8 +98,11 @@ def _visit(caller: str, item: Any, path: str, found: dict[Tensor, str]) -> None:
     if hasattr(item, "parameters"):
         item = item.parameters()
     if isinstance(item, Mapping):
-        if "params" in item and isinstance(item.get("lr"), int | float):
-            raise TypeError(f"{caller}: there are no parameter groups; use an optimizer for each")
+        if isinstance(item.get("lr"), int | float) or _is_group(item, in_list=False):
+            raise TypeError(
+                f"{caller}: a parameter group is a dict with the key 'params', and stands in the "
+                f"outermost list; found one with {list(item)}"
+            )
         for key in sorted(item, key=str):
             _visit(caller, item[key], f"{path}{key}.", found)
         return

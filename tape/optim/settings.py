@@ -10,7 +10,7 @@ import numpy as np
 
 from tape.kernels import Array
 
-FORMAT = 2  # the newest of the states of optimizers and schedules; 2 added the parameters' names
+FORMAT = 2  # the newest of the states of optimizers and schedules; 2 added names and groups
 
 SWITCHES = ("amsgrad", "centered", "maximize", "nesterov")
 _BELOW_ONE = ("beta", "beta1", "beta2", "momentum")
@@ -47,6 +47,15 @@ def setting(caller: str, name: str, value: Any) -> float:
     if name in _UP_TO_ONE and size > 1:
         raise ValueError(f"{caller}: {name} must be from 0 to 1, not {value}")
     return size
+
+
+def betas(caller: str, pair: Any) -> dict[str, Any]:
+    """Adam's pair, as two settings."""
+    try:
+        beta1, beta2 = pair
+    except (TypeError, ValueError):
+        raise TypeError(f"{caller}: betas must be a pair, not {pair!r}") from None
+    return {"beta1": beta1, "beta2": beta2}
 
 
 def pack(kind: str, values: Mapping[str, float], version: int) -> dict[str, Array]:

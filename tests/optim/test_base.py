@@ -36,7 +36,7 @@ def test_parameters_are_found_in_modules_lists_and_mappings():
         ("weights", "not str"),
         ({Tensor(1)}, "a set has no order"),
         ([Graph().tanh(Tensor(1))], "the result of an op"),
-        ([{"params": [Tensor(1)], "lr": 0.1}], "no parameter groups"),
+        ([{"param": [Tensor(1)], "lr": 0.1}], "a dict with the key 'params'"),
     ],
 )
 def test_what_is_no_parameter_is_refused(params, message):
