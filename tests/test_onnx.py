@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tape
-from tape import Graph, Tensor, nn, tracing
+from tape import Graph, Tensor, losses, nn, tracing
 from tests.losses.table import CASES as LOSSES
 from tests.ops.table import CASES, leaves
 
@@ -107,6 +107,16 @@ def test_every_loss(case, reduction):
 
 
 X, IDS, LENGTHS = floats(5, 3, 4), np.arange(15).reshape(5, 3) % 7, np.array([2, 5, 0])
+OTHER_LOSSES = {
+    "ctc": (X, np.array([[1, 1], [3, -1], [2, 0]]), np.array([5, 3, 2]), np.array([2, 1, 0]))
+}
+
+
+@pytest.mark.parametrize("name", sorted({*losses.__all__} - {case.name for case in LOSSES}))
+def test_every_loss_that_takes_other_arguments(name):
+    check(getattr(losses, name), *OTHER_LOSSES[name])
+
+
 LAYERS = [name for name in nn.__all__ if name not in ("init", "Module", "Recurrent")]
 CELLS = [name for name in LAYERS if name.endswith("Cell")]
 SIZES = {"Embedding": (7, 4), "Conv1d": (4, 6, 2), "MultiheadAttention": (4, 2)}
