@@ -89,7 +89,7 @@ def _recurrent(op: str, gates: int, twin: str) -> Case:
 
 X, ROW, MATRIX = Input(SHAPE), Input((H,)), Input((H, H), "weight")
 POSITIVE, IDS = Input(SHAPE, "positive"), Input((T, B), "ids")
-_UNARY = "abs cos elu erf exp expm1 gelu leaky_relu neg relu selu sigmoid sin softplus tanh"
+_UNARY = "abs cos elu erf exp expm1 gelu leaky_relu neg relu selu sigmoid silu sin softplus tanh"
 _RANDOM = 0.01  # the libraries draw different numbers
 
 # A name is the op's, and then what sets this case apart.
@@ -97,7 +97,7 @@ CASES = {
     **{op: _alike(op, [X]) for op in _UNARY.split()},
     **{f"bipolar_{op}": _bipolar(op) for op in ("relu", "elu", "selu")},
     **{op: _alike(op, [POSITIVE]) for op in ("log", "log1p", "sqrt")},
-    **{op: _alike(op, [X, X]) for op in ("add", "sub", "mul", "maximum", "minimum")},
+    **{op: _alike(op, [X, X]) for op in ("add", "sub", "mul", "maximum", "minimum", "logaddexp")},
     **{op: _alike(op, [X, POSITIVE]) for op in ("div", "xlogy")},
     **{f"{op}, broadcast": _alike(op, [X, ROW]) for op in ("add", "mul")},
     **{op: _alike(op, [X]) for op in ("sum", "mean")},
@@ -106,6 +106,17 @@ CASES = {
        for axis in (0, -1)},
     "power": _alike("power", [POSITIVE, X], twin="pow"),
     "power, square": _alike("power", [X], 2, twin="pow"),
+    "log_sigmoid": _alike("log_sigmoid", [X], twin="logsigmoid"),
+    "min, axis -1": _alike("min", [X], -1, twin="amin"),
+    "var, axis -1": Case([X], lambda g, x: g.var(x, -1, ddof=1), lambda t, x: x.var(-1)),
+    "logcumsumexp": _alike("logcumsumexp", [X], 0),
+    "einsum": Case([X, X], lambda g, *xs: g.einsum("tbh,sbh->bts", *xs),
+                   lambda t, *xs: t.einsum("tbh,sbh->bts", *xs)),
+    "flip": _alike("flip", [X], (0,)),
+    "pad": Case([X], lambda g, x: g.pad(x, [(3, 0), (0, 0), (1, 1)]),
+                lambda t, x: t.nn.functional.pad(x, (1, 1, 0, 0, 3, 0))),
+    "take_along_axis": _alike("take_along_axis", [X, Input((T, B, 64), "ids")], -1,
+                              twin="take_along_dim"),
     "clip": _alike("clip", [X], -1, 1),
     "where": _alike("where", [Input(SHAPE, "mask"), X, X]),
     "maxout": Case([X, X], lambda g, *xs: g.maxout(xs)[0], lambda t, *xs: t.maximum(*xs)),

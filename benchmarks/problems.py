@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import trees
-from benchmarks.workloads import GATES, SENTIMENTS, Workload
+from benchmarks.workloads import GATES, SCAN_STATE, SENTIMENTS, Workload
 
 Array = NDArray[Any]
 Weights = dict[str, Array]  # in PyTorch's shapes and gate order
@@ -40,6 +40,8 @@ def make(w: Workload) -> Problem:
     if w.cell == "norm":
         for name in "gain_x", "gain_h", "gain_c":
             weights[name] += 1
+    for name in weights:
+        weights[name] += name.startswith("norm")
     if w.kind == "sample":
         return Problem(weights, rng.random(1000).tolist(), 1)
     count = max(3, 100_000 // (w.T * w.B))  # too many to learn by heart in a run
@@ -63,6 +65,17 @@ def draw(probabilities: Array, uniform: float) -> tuple[int, float]:
 def _sequence_shapes(w: Workload) -> dict[str, tuple[int, ...]]:
     width, top = GATES[w.cell] * w.H, len(w.directions) * w.H
     shapes: dict[str, tuple[int, ...]] = {"out": (w.V, top), "out_bias": (w.V,)}
+    H = w.H
+    if w.kind == "scan":
+        state = dict.fromkeys(["write", "read"], (SCAN_STATE, H))
+        return shapes | state | {"step": (H, H), "decay": (H, SCAN_STATE)}
+    if w.kind == "transformer":
+        block = {"qkv": (3 * H, H), "mix": (H, H), "up": (4 * H, H), "down": (H, 4 * H)}
+        for name, shape in (block | {"norm_a": (H,), "norm_b": (H,)}).items():
+            for layer in range(w.layers):
+                bias = f"bias_{name}{layer}"
+                shapes |= {f"{name}{layer}": shape, bias: shape[:1]}
+        return shapes | {"position": (w.T, 1, H)}
     for layer, suffix in product(range(w.depth), w.directions):
         shapes[f"ih{layer}{suffix}"] = width, top if layer else w.E
         shapes[f"hh{layer}{suffix}"] = width, w.H

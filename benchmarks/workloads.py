@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 GATES = {"lstm": 4, "gru": 3, "mlstm": 4, "nested": 4, "norm": 4, "slstm": 4}
 SENTIMENTS = 5  # the classes of a tree's node
+HEADS, SCAN_STATE = 4, 16  # of a transformer's attention; of each channel of a selective scan
 ADAM_LR, ADAGRAD_LR = 0.002, 0.01
 
 
@@ -12,7 +13,7 @@ class Workload:
     """One step of work. `kind` says how it is written, and each contender builds it from that."""
 
     name: str
-    kind: str  # layers, padded, by-hand, compiled, mlstm, cells, tree or sample
+    kind: str  # such as layers, by-hand, cells or tree
     B: int
     T: int
     H: int
@@ -56,6 +57,11 @@ WORKLOADS = {
         # T is the mean number of words, and V the vocabulary, of the random trees.
         Workload("tree", "tree", B=1, T=19, H=128, V=18_000, E=128, peers=("torch", "dynet")),
         Workload("trees", "tree", B=16, T=19, H=128, V=18_000, E=128, peers=("torch", "dynet")),
+        Workload("words", "layers", B=20, T=35, H=200, layers=2, V=10_000, E=200, peers=("torch",)),
+        Workload(
+            "transformer", "transformer", B=16, T=128, H=128, layers=2, E=128, peers=("torch",)
+        ),
+        Workload("scan", "scan", B=8, T=128, H=64, peers=("torch",)),
         Workload("sample", "sample", B=1, T=1, H=256),
     ]
 }
@@ -71,6 +77,10 @@ def flops(w: Workload, words: float, projects_table: bool) -> float:
     if w.kind == "tree":
         leaves, joins = 3 * w.H * w.E * words, 5 * w.H * 2 * w.H * (words - w.B)
         return 6 * (leaves + joins + SENTIMENTS * w.H * (2 * words - w.B))
+    if w.kind == "transformer":  # attention is causal, so a step sees half of the others
+        return 6 * words * w.H * (w.layers * (12 * w.H + w.T) + w.V)
+    if w.kind == "scan":
+        return 6 * words * w.H * (w.H + 3 * SCAN_STATE + w.V)
     width = (GATES[w.cell] + (w.cell == "mlstm")) * w.H
     first = width * w.E * (min(w.V, words) if projects_table else words)
     rest = (width * w.H * (2 * w.depth - 1) + w.V * w.H) * words

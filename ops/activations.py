@@ -83,7 +83,7 @@ _LOG_SIGMOID = (
 
 @formula
 def _silu(x: Array) -> Array:
-    return np.maximum(x, -800) * tracing.sigmoid(x)  # type: ignore[no-any-return]  # −inf gives 0
+    return np.maximum(x, -800) * tracing.sigmoid(x)  # so that −inf gives 0
 
 
 @formula

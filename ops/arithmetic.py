@@ -240,12 +240,12 @@ def _gap(a: Array, b: Array) -> Array:
 
 @formula
 def _logaddexp(a: Array, b: Array) -> Array:
-    return np.maximum(a, b) + tracing.softplus(-np.abs(_gap(a, b)))  # type: ignore[no-any-return]
+    return np.maximum(a, b) + tracing.softplus(-np.abs(_gap(a, b)))
 
 
 @formula
 def _logaddexp_slope(a: Array, b: Array, dy: Array) -> Array:
-    return np.where(a == -np.inf, 0, tracing.sigmoid(_gap(a, b))) * dy  # type: ignore[no-any-return]
+    return np.where(a == -np.inf, 0, tracing.sigmoid(_gap(a, b))) * dy
 
 
 @op

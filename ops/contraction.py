@@ -17,6 +17,8 @@ def einsum(g: Tape, equation: str, *xs: Operand) -> Tensor:
     >>> Graph().einsum("bi,bi->b", [[1, 2], [3, 4]], [[1, 1], [0, 1]]).data.tolist()
     [3.0, 4.0]
     """
+    if not isinstance(equation, str):
+        raise TypeError(f"einsum: the equation comes first, as text, not {type(equation).__name__}")
     inputs = g.operands(*xs)
     terms, result = _parsed(equation, inputs)
     values = [x.data for x in inputs]
@@ -50,8 +52,6 @@ def _accumulate(x: Tensor, term: str, others: list[str], values: list[Array]) ->
 
 
 def _parsed(equation: str, xs: tuple[Tensor, ...]) -> tuple[list[str], str]:
-    if not isinstance(equation, str):
-        raise TypeError(f"einsum: the equation comes first, as text, not {type(equation).__name__}")
     problem = f"einsum: {equation!r} does not fit the shapes {[x.shape for x in xs]}"
     try:
         np.einsum(equation, *[np.zeros((1,) * x.ndim) for x in xs])  # NumPy checks the notation

@@ -45,14 +45,12 @@ def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any =
     labels = labels.ravel()
     rows = logits.data.ravel().reshape(len(labels), shape[-1])
     n = rows.size
-    y, slopes = tracing.empty(labels.shape, rows), tracing.empty(rows.shape, rows)
-    tracing.launch(
-        cross_entropy.forward, rows, labels, y, slopes, writes=(y, slopes), entries=2 * n
-    )
+    y, saved = tracing.empty(labels.shape, rows), tracing.empty((len(rows), 2), rows)
+    tracing.launch(cross_entropy.forward, rows, labels, y, saved, writes=(y, saved), entries=n)
 
     def backward(dy: Array) -> None:
-        dz, dy = tracing.empty(slopes.shape, slopes), dy.ravel().reshape(len(labels))
-        tracing.launch(cross_entropy.backward, slopes, labels, dy, dz, writes=(dz,), entries=n // 2)
+        dz, dy = tracing.empty(rows.shape, rows), dy.ravel().reshape(len(labels))
+        tracing.launch(cross_entropy.backward, rows, labels, saved, dy, dz, writes=(dz,), entries=n)
         logits.accumulate(dz.reshape(shape), fresh=True)
 
     return g.record(_OP, y.reshape(shape[:-1]), (logits,), backward)

@@ -91,9 +91,9 @@ def _scan(a: Array, b: Array, h: Any) -> tuple[Array, Callable[[Array], list[Arr
         return _composed_scan(a, b, start)
     T, width = len(a), math.prod(shape[1:])
 
-    def rows(x: Array) -> Array:
-        x = x.ravel() if tracing.is_traced(x) else np.require(x, requirements="CW")
-        return x.reshape(len(x) and -1, width) if width else x.reshape(0, 0)
+    def rows(x: Array, count: int = T) -> Array:
+        x = x.ravel() if tracing.is_traced(x) else np.require(x, requirements=["C", "W"])
+        return x.reshape(count, width)
 
     def launch(kernel: Any, *arrays: Array, writes: tuple[Array, ...]) -> None:
         threads.split(
@@ -108,7 +108,7 @@ def _scan(a: Array, b: Array, h: Any) -> tuple[Array, Callable[[Array], list[Arr
 
     def pullback(dy: Array) -> list[Array]:
         dh, da, db = tracing.zeros((width,), y), *(tracing.empty(y.shape, y) for _ in "ab")
-        launch(kernels.backward, gates, rows(start), y, rows(dy), writes=(dh, da, db))
+        launch(kernels.backward, gates, rows(start, 1), y, rows(dy), writes=(dh, da, db))
         return [da.reshape(shape), db.reshape(shape), dh.astype(y.dtype).reshape(shape[1:])]
 
     return y.reshape(shape), pullback

@@ -139,7 +139,7 @@ def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0) -> Tensor:
         )
     sizes = np.broadcast_to(np.array(widths, object), (max(x.ndim, 1), 2))[: x.ndim]
     pairs = [checks.whole_numbers("pad", "each width", pair, least=0) for pair in sizes]
-    inside = (*[slice(low, low + n) for (low, _), n in zip(pairs, x.shape, strict=True)], ...)
+    inside: Any = (*[slice(low, low + n) for (low, _), n in zip(pairs, x.shape, strict=True)], ...)
     shape = [sum(pair) + n for pair, n in zip(pairs, x.shape, strict=True)]
     y = np.full_like(value.data, value.data, shape=shape)
     y[inside] = x.data

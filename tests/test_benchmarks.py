@@ -20,7 +20,9 @@ from benchmarks.workloads import GROUPS, WORKLOADS, flops
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness needs Linux")
 
 TINY = {
-    name: replace(w, B=min(w.B, 3), T=min(w.T, 4), H=8, V=7, E=5)
+    name: replace(
+        w, B=min(w.B, 3), T=min(w.T, 4), H=8, V=7, E=8 if name in ("transformer", "scan") else 5
+    )
     for name, w in WORKLOADS.items()
     if not name.startswith("wide")
 }

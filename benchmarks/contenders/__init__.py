@@ -22,6 +22,8 @@ _WAYS = {
         "padded": ["fused, table"],
         "cells": ["Recurrent"],
         "tree": ["op by op", "compiled cell", "lazy"],
+        "transformer": ["op by op", "compiled"],
+        "scan": ["linear_scan", "linear_scan, compiled"],
         "sample": ["compiled"],
     },
     "torch": {
@@ -31,6 +33,8 @@ _WAYS = {
         "mlstm": ["hoisted, table"],
         "padded": ["packed"],
         "tree": ["op by op"],
+        "transformer": ["fused attention"],
+        "scan": ["loop", "loop, hoisted"],
         "sample": ["fused cell"],
     },
     "jax": {

@@ -10,7 +10,7 @@ import tape
 from benchmarks.ops import Case, Clock, gradients_for
 from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
 from benchmarks.trees import Tree
-from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, Workload
+from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, HEADS, Workload
 from tape import Graph, Tensor, losses, nn, optim
 from tape.core.engine import replay
 
@@ -24,6 +24,7 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
     if w.kind == "tree":
         return tree_lstm(w, weights, way)
     models = {"by-hand": by_hand, "compiled": by_hand, "mlstm": mlstm, "cells": cells}
+    models |= {"transformer": transformer, "scan": selective_scan}
     loss, parameters = (models | {"layers": layers, "padded": layers})[w.kind](w, weights)
     adam = optim.Adam(parameters, lr=ADAM_LR)
 
@@ -159,6 +160,44 @@ def slstm(p: dict[str, Tensor], g: Graph, x: Tensor, state: Any) -> tuple[Tensor
     c, n = g.add(g.mul(f, c), g.mul(i, g.tanh(u))), g.add(g.mul(f, n), i)
     h = g.div(g.mul(g.sigmoid(o), c), n)
     return h, (h, c, n, m)
+
+
+def transformer(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
+    p = _parameters(weights)
+
+    def loss(g: Graph, ids: Array, targets: Array) -> Tensor:
+        def linear(x: Tensor, name: str) -> Tensor:
+            return g.linear(x, p[name], p[f"bias_{name}"])
+
+        def norm(x: Tensor, name: str) -> Tensor:
+            return g.add(g.mul(g.instance_norm(x), p[name]), p[f"bias_{name}"])
+
+        x = g.add(g.lookup(p["table"], ids), p["position"])
+        for i in range(w.layers):
+            heads = g.reshape(linear(norm(x, f"norm_a{i}"), f"qkv{i}"), (w.T, w.B, 3 * HEADS, -1))
+            y = g.dot_product_attention(*g.split(heads, 3, axis=2), causal=True)
+            x = g.add(x, linear(g.reshape(y, x.shape), f"mix{i}"))
+            x = g.add(x, linear(g.gelu(linear(norm(x, f"norm_b{i}"), f"up{i}")), f"down{i}"))
+        logits = g.linear(x, p["out"], p["out_bias"])
+        return losses.cross_entropy(g, logits, targets, reduction="sum")
+
+    return loss, list(p.values())
+
+
+def selective_scan(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
+    """The heart of Mamba (Gu and Dao 2023)."""
+    p = _parameters(weights)
+
+    def loss(g: Graph, ids: Array, targets: Array) -> Tensor:
+        x = g.lookup(p["table"], ids)
+        step = g.softplus(g.linear(x, p["step"]))
+        gates = g.exp(g.mul(g.expand_dims(step, -1), g.neg(g.exp(p["decay"]))))
+        inputs = g.einsum("tbd,tbn->tbdn", g.mul(step, x), g.linear(x, p["write"]))
+        y = g.einsum("tbdn,tbn->tbd", g.linear_scan(gates, inputs), g.linear(x, p["read"]))
+        logits = g.linear(y, p["out"], p["out_bias"])
+        return losses.cross_entropy(g, logits, targets, reduction="sum")
+
+    return loss, list(p.values())
 
 
 def tree_lstm(w: Workload, weights: Weights, way: str) -> Step:

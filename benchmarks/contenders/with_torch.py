@@ -1,7 +1,7 @@
 """PyTorch: fused layers and fused Adam, and eager ops where the cell is written by hand."""
 
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from benchmarks.ops import Case, Clock, gradients_for
 from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
 from benchmarks.trees import Tree
-from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, Workload
+from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, HEADS, Workload
 
 VERSION = torch.__version__
 
@@ -20,13 +20,15 @@ torch.sparse.check_sparse_tensor_invariants.disable()  # the default, but it war
 
 
 def build(w: Workload, weights: Weights, way: str) -> Step:
-    builders = {
+    builders: dict[str, Callable[..., Step]] = {
         "layers": layers,
         "padded": layers,
         "by-hand": by_hand,
         "compiled": by_hand,
         "mlstm": mlstm,
         "tree": tree_lstm,
+        "transformer": transformer,
+        "scan": partial(selective_scan, hoisted="hoisted" in way),
         "sample": sample,
     }
     return builders[w.kind](w, weights)
@@ -86,6 +88,52 @@ def mlstm(w: Workload, weights: Weights) -> Step:
             h = sigmoid(o) * tanh(c)
             hs.append(h)
         return _read_out(p, torch.stack(hs), targets)
+
+    return _with_adam(loss, p.values())
+
+
+def transformer(w: Workload, weights: Weights) -> Step:
+    p, functional = _parameters(weights), nn.functional
+
+    def affine(x: Tensor, name: str) -> Tensor:
+        return linear(x, p[name], p[f"bias_{name}"])
+
+    def norm(x: Tensor, name: str) -> Tensor:
+        return functional.layer_norm(x, (w.H,), p[name], p[f"bias_{name}"])
+
+    def loss(ids: Tensor, targets: Tensor) -> Tensor:
+        x = embedding(ids.T, p["table"]) + p["position"][:, 0]  # batch first, as PyTorch prefers
+        for i in range(w.layers):
+            heads = affine(norm(x, f"norm_a{i}"), f"qkv{i}").view(w.B, w.T, 3 * HEADS, -1)
+            q, k, v = (part.transpose(1, 2) for part in heads.chunk(3, 2))
+            y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + affine(y.transpose(1, 2).reshape(x.shape), f"mix{i}")
+            x = x + affine(functional.gelu(affine(norm(x, f"norm_b{i}"), f"up{i}")), f"down{i}")
+        return _read_out(p, x, targets.T)
+
+    return _with_adam(loss, p.values())
+
+
+def selective_scan(w: Workload, weights: Weights, hoisted: bool) -> Step:
+    p = _parameters(weights)
+
+    def loss(ids: Tensor, targets: Tensor) -> Tensor:
+        x = embedding(ids, p["table"])
+        step, decay = nn.functional.softplus(linear(x, p["step"])), -p["decay"].exp()
+        step, scaled, reads = (
+            step[..., None],
+            (step * x)[..., None],
+            linear(x, p["read"])[..., None],
+        )
+        writes, h, ys = linear(x, p["write"])[:, :, None], torch.zeros(()), []
+        if hoisted:
+            for gate, added in zip((step * decay).exp(), scaled * writes, strict=True):
+                ys.append(h := torch.addcmul(added, gate, h))
+            return _read_out(p, (torch.stack(ys) @ reads)[..., 0], targets)
+        for size, value, write, read in zip(step, scaled, writes, reads, strict=True):
+            h = torch.addcmul(value * write, (size * decay).exp(), h)
+            ys.append(h @ read)
+        return _read_out(p, torch.stack(ys)[..., 0], targets)
 
     return _with_adam(loss, p.values())
 

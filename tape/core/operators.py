@@ -28,9 +28,9 @@ def _apply(op: str, spelling: str, *operands: Any) -> Self:  # type: ignore[type
     return getattr(graphs[-1], op)(*operands)  # type: ignore[no-any-return]
 
 
-def _reduce(op: str, x: Any, axis: Any, keepdims: bool, others: dict[str, Any]) -> Any:
+def _reduce(op: str, x: Self, axis: Any, keepdims: bool, others: dict[str, Any]) -> Self:
     if "out" in others:  # the call is np.sum(x)
-        x.__array__()
+        np.asarray(x)
     if others:
         raise TypeError(f"Tensor.{op} takes axis= and keepdims=, not {min(others)}=")
     return _apply(op, f"a.{op}()", x, axis, keepdims)

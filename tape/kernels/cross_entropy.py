@@ -4,17 +4,20 @@ import math
 
 import numpy as np
 
-from tape.kernels import Array, elementary
+from tape.kernels import Array, elementary, rows
 from tape.kernels.jit import kernel
-from tape.kernels.vector import lanes, largest, load, load_or, select, splat, store, total
+from tape.kernels.vector import lanes, largest, load_or, select, splat, store, total
+
+
+_RUN = 256  # entries that are added up in the dtype of the logits, before going into float64
 
 
 @kernel
-def forward(logits: Array, labels: Array, losses: Array, slopes: Array) -> None:
-    """Write each row's loss, and its derivative softmax(z) − one_hot(label) into `slopes`."""
+def forward(logits: Array, labels: Array, losses: Array, saved: Array) -> None:
+    """Write each row's loss, and save its shift and 1/mass. Its softmax would take more memory."""
     step = lanes(logits)
     for row in range(len(logits)):
-        z, slope, label = logits[row], slopes[row], labels[row]
+        z, label = logits[row], labels[row]
         if label < 0:
             losses[row] = 0
             continue
@@ -24,22 +27,27 @@ def forward(logits: Array, labels: Array, losses: Array, slopes: Array) -> None:
             tops = select(value > tops, value, tops)
         top = np.float64(largest(tops) if largest(tops) > -np.inf else 0)
         mass = 0.0
-        for i in range(0, z.size, step):
-            share = elementary.exp_negative(load_or(z, i, -np.inf) - top)
-            store(slope, i, share)
-            mass += total(share)
-        if mass == 0:  # every logit is −inf, and so every slope is 0
-            losses[row] = np.inf
-            continue
-        for i in range(0, z.size, step):
-            store(slope, i, load(slope, i) * (1 / mass))
-        slope[label] -= 1
-        losses[row] = math.log(mass) + (top - z[label])
+        for start in range(0, z.size, _RUN):
+            shares = splat(z, 0)
+            for i in range(start, min(start + _RUN, z.size), step):
+                shares += elementary.exp_negative(load_or(z, i, -np.inf) - top)
+            mass += total(shares)
+        is_banned = mass == 0  # every logit is −inf, and so every slope is 0
+        saved[row, 0], saved[row, 1] = top, 0 if is_banned else 1 / mass
+        losses[row] = np.inf if is_banned else math.log(mass) + (top - z[label])
 
 
 @kernel
-def backward(slopes: Array, labels: Array, dlosses: Array, dlogits: Array) -> None:
-    for row in range(len(slopes)):
-        slope, dz = slopes[row], dlogits[row]
-        for i in range(0, slope.size, lanes(slope)):
-            store(dz, i, dlosses[row] * load(slope, i) if labels[row] >= 0 else splat(dz, 0))
+def backward(logits: Array, labels: Array, saved: Array, dlosses: Array, dlogits: Array) -> None:
+    """dz = (softmax(z) − one_hot(label))·dloss."""
+    for row in range(len(logits)):
+        z, label, dz = logits[row], labels[row], dlogits[row]
+        if label < 0:
+            rows.fill(dz, 0.0)
+            continue
+        top, scale, dloss = saved[row, 0], saved[row, 1], dlosses[row]
+        for i in range(0, z.size, lanes(z)):
+            store(dz, i, elementary.exp_negative(load_or(z, i, -np.inf) - top) * scale * dloss)
+        if scale != 0:
+            share = largest(elementary.exp_negative(splat(z, z[label]) - top))
+            dz[label] = (share * scale - 1) * dloss

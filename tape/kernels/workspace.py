@@ -21,8 +21,8 @@ _ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 15  # bytes
 
 # Results cannot be pooled, and glibc hands the top of its heap back to the system as soon as twice
 # the largest block that it has seen freed is idle there: a step's results would fault in anew each
-# time. So let it see one large block, which is never touched and costs nothing.
-np.empty(1 << 24, np.uint8)
+# time. So let it see the largest block that counts, which is never touched and costs nothing.
+np.empty((1 << 25) - (1 << 13), np.uint8)
 
 # A deque's append and pop are atomic, so threads and finalizers need no lock.
 _idle: deque[Array] = deque(maxlen=64)

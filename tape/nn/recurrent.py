@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tape import trees
-from tape.core import Operand, Tensor
+from tape.core import Operand, Tensor, op
 from tape.graph import Graph
+from tape.kernels import Array
 from tape.nn.module import Module, members
 from tape.ops import checks
 from tape.ops.checks import shape_of
 from tape.tracing import is_traced
+from tape.transforms.scanning import masked, safely_padded
 
 
 class Recurrent(Module):
@@ -54,12 +56,12 @@ class Recurrent(Module):
                 "(time, features), with at least one step"
             )
         valid, order = _schedule(g, lengths, x, self.reverse)
-        if valid is not None:
-            x = _safely_padded(g, x, valid)
         if hasattr(self.cell, "run_over_time"):  # it is compiled
             result = self.cell.run_over_time(g, _step, x, state, valid, order)
             if result is not None:
                 return result  # type: ignore[no-any-return]
+        if valid is not None:
+            x = _padded(g, x, valid)
         if self.reverse:
             x = g.index(x, order)
         outputs, all_start = [], valid is None or (not is_traced(valid) and valid[0].all())
@@ -71,15 +73,14 @@ class Recurrent(Module):
         return g.index(y, order) if self.reverse else y, state
 
 
-def _safely_padded(g: Graph, x: Tensor, valid: Any) -> Tensor:
-    """The cell still runs on padding, and a NaN there would reach its weights' gradients as 0·NaN.
+@op
+def _padded(g: Graph, x: Tensor, valid: Any) -> Tensor:
+    (x,) = g.operands(x)
 
-    It may not be safe on zeros either. So it gets the example's first step, or else another's.
-    """
-    firsts = g.index(g.stop_gradient(x), 0)
-    other = g.index(firsts, valid[0].argmax()) if valid.ndim > 1 else firsts
-    firsts = _select(g, valid[0], firsts, g.where(valid.any(), other, 1))
-    return _select(g, valid, x, firsts)  # type: ignore[no-any-return]
+    def backward(dy: Array) -> None:
+        x.accumulate(masked(dy, valid))
+
+    return g.record("padded", safely_padded(x.data, valid), (x,), backward)
 
 
 def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tensor, Any]:

@@ -14,6 +14,7 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.machine import motion
 from tape.machine.loop import Loop
+from tape.tracing import take_rows
 from tape.tracing.program import INPUT, Node
 from tape.transforms.recorded import Recorded, add_whole
 from tape.transforms.recording import NotCompilable
@@ -133,6 +134,22 @@ def _piled(x: Array, add: Callable[..., None]) -> Array:
     )
 
 
+def masked(x: Array, valid: Any, other: Any = 0) -> Array:
+    """x where `valid`, which covers its first axes, and `other` elsewhere."""
+    if valid is None:
+        return x
+    return np.where(valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim)), x, other)
+
+
+def safely_padded(x: Array, valid: Array) -> Array:
+    """A cell still runs on padding, and a NaN there would reach its weights' gradients as 0·NaN.
+
+    It may not be safe on zeros either. So it gets the example's first step, or else another's.
+    """
+    other = take_rows(x[0], valid[0].argmax(keepdims=True)) if valid.ndim > 1 else x[0]
+    return masked(x, valid, masked(x[0], valid[0, ...], np.where(valid.any(), other, 1)))
+
+
 def scan(
     g: Graph, steps_for: Callable[..., Steps | None], x: Tensor, state: Any, valid: Array | None,
     order: Any,
@@ -171,12 +188,7 @@ def scan(
     ):
         return None
 
-    def masked(array: Array) -> Array:
-        if valid is None:
-            return array
-        return np.where(valid.reshape(valid.shape + (1,) * (array.ndim - valid.ndim)), array, 0)
-
-    sequences = [x.data[order]] + ([] if valid is None else [valid])
+    sequences = [x.data[order]] if valid is None else [safely_padded(x.data, valid)[order], valid]
     ys, lasts, pullbacks = [], [one.data for one in firsts], []
     for steps, when in parts:
         y, lasts, pullback = steps.forward(g, [one[when] for one in sequences], lasts)
@@ -184,17 +196,17 @@ def scan(
         pullbacks.append((pullback, when))
 
     def backward(dy: Array, *dlasts: Array) -> None:
-        dy, dstate, dxs = masked(dy[order]), list(dlasts), list[Any]()
+        dy, dstate, dxs = masked(dy[order], valid), list(dlasts), list[Any]()
         for pullback, when in reversed(pullbacks):
             dx, dstate = pullback(dy[when], dstate)
             dxs.insert(0, dx)
         if x.requires_grad:
-            x.accumulate(np.concatenate(dxs)[order], fresh=True)
+            x.accumulate(masked(np.concatenate(dxs), valid)[order], fresh=True)
         for one, dx in zip(firsts, dstate, strict=True):
             one.accumulate(dx)
 
     found = parts[-1][0].found
-    values = np.ascontiguousarray(masked(np.concatenate(ys))[order]), *map(np.array, lasts)
+    values = np.ascontiguousarray(masked(np.concatenate(ys), valid)[order]), *map(np.array, lasts)
     closed_over = dict.fromkeys(one for steps, _ in parts for one in steps.found.leaves)
     results = g.record(found.name, values, (x, *firsts, *closed_over), backward)
     return found.rebuilt(list(results), [])  # type: ignore[no-any-return]

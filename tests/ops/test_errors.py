@@ -94,7 +94,7 @@ WRONG = [
     ("lstm", [t(2, 2, 5), *W], {"state": (t(3, 4), t(3, 4))}, ValueError, "needs (2, 4)"),
     ("lstm", [t(2, 2, 5), *W], {"state": t(2, 4)}, TypeError, "pair"),
     ("lstm", [t(2, 2, 5), *W], {"lengths": [2, 3]}, ValueError, "not 3"),
-    ("lstm", [t(2, 2, 5), *W], {"lengths": [2, 0]}, ValueError, "not 0"),
+    ("lstm", [t(2, 2, 5), *W], {"lengths": [2, -1]}, ValueError, "not -1"),
     ("lstm", [t(2, 2, 5), *W], {"lengths": [2]}, ValueError, "batch size is 2"),
     ("lstm", [[0, 7], *W], {"table": t(7, 5)}, IndexError, "id 7"),
     ("lstm", [[0, -1], *W], {"table": t(7, 5)}, IndexError, "id -1"),
