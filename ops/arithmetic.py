@@ -65,21 +65,32 @@ def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
     [3.0, 8.0]
     """
     a, b = g.operands(a, b)
+    if a.data.size + b.data.size > 1 << 16 and not tracing.is_traced(a.data):
+        return _large_mul(g, a, b)
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            da = b.data * dy if a.data.size == dy.size else _share(a, b.data, dy)
-            a.accumulate(da, fresh=True, broadcast=True)
+            a.accumulate(b.data * dy, fresh=True, broadcast=True)
         if b.requires_grad:
-            db = a.data * dy if b.data.size == dy.size else _share(b, a.data, dy)
-            b.accumulate(db, fresh=True, broadcast=True)
+            b.accumulate(a.data * dy, fresh=True, broadcast=True)
 
     return g.record("mul", _broadcast("mul", operator.mul, a, b), (a, b), backward)
 
 
-def _share(x: Tensor, other: Array, dy: Array) -> Array:
-    """other ⊙ dy for an x that was stretched. If `other` was not, it is summed in the same pass."""
-    return arrays.summed_to(other, x.shape, dy) if other.shape == dy.shape else other * dy
+_times = tracing.formula(lambda a, b: a * b)
+
+
+def _large_mul(g: Tape, a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's product is quicker to call, but slows down on short rows and at some alignments."""
+
+    def backward(dy: Array) -> None:
+        for x, other in (a, b.data), (b, a.data):
+            if x.requires_grad and other.shape == dy.shape and x.size < dy.size:
+                x.accumulate(arrays.summed_to(other, x.shape, dy), fresh=True)  # in one pass
+            elif x.requires_grad:
+                x.accumulate(_times(other, dy), fresh=True, broadcast=True)
+
+    return g.record("mul", _broadcast("mul", _times, a, b), (a, b), backward)
 
 
 @op

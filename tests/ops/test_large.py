@@ -225,5 +225,6 @@ def test_one_hot_with_a_mask():
 @both_dtypes
 def test_a_product_broadcasts_along_any_axes(dtype):
     for shape, axes in every_choice_of_axes():
-        x = normal(shape, dtype)
+        x = normal((*shape[:-1], 4 * shape[-1]), dtype)
         require_same_function(Graph.mul, np.multiply, x, x.max(axes, keepdims=True))
+        require_same_function(Graph.mul, np.multiply, x.max(axes, keepdims=True), x)
