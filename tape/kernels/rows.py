@@ -159,7 +159,8 @@ def add_at(x: Array, key: Any, values: Array) -> None:
     else:
         ids, width = _picks(x.shape, key)
         values = np.ascontiguousarray(values, x.dtype).reshape(len(ids), width)
-        if len(ids) > LONG and _most_repeats(key) > LONG:
+        # Counting ids by their last bits is quick, and can only overstate.
+        if len(ids) > LONG and _most_repeats(key) > LONG and np.bincount(ids & 4095).max() > LONG:
             scatter_add(values, ids, x.reshape(-1, width))
         else:
             (_scatter_add if width > 1 else _scatter_add_entries)(values, ids, x.reshape(-1, width))
