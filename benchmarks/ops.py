@@ -77,6 +77,11 @@ def _bipolar(op: str) -> Case:
     return Case([X], lambda g, x: getattr(g, f"bipolar_{op}")(x), theirs)
 
 
+def _scan_by_a_loop(t: Any, a: Any, b: Any) -> Any:
+    h = t.zeros(())
+    return t.stack([h := t.addcmul(added, gate, h) for gate, added in zip(a, b, strict=True)])
+
+
 def _recurrent(op: str, gates: int, twin: str) -> Case:
     def layer(t: Any, x: Any, *weights: Any) -> Any:  # what PyTorch's modules call
         h = t.zeros(1, B, H)
@@ -112,6 +117,8 @@ CASES = {
     "logcumsumexp": _alike("logcumsumexp", [X], 0),
     "einsum": Case([X, X], lambda g, *xs: g.einsum("tbh,sbh->bts", *xs),
                    lambda t, *xs: t.einsum("tbh,sbh->bts", *xs)),
+    "linear_scan": Case([Input((128, 8, 64, 16), "weight"), Input((128, 8, 64, 16))],
+                        lambda g, *xs: g.linear_scan(*xs), _scan_by_a_loop),
     "flip": _alike("flip", [X], (0,)),
     "pad": Case([X], lambda g, x: g.pad(x, [(3, 0), (0, 0), (1, 1)]),
                 lambda t, x: t.nn.functional.pad(x, (1, 1, 0, 0, 3, 0))),

@@ -44,13 +44,14 @@ def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any =
         return _dense(g, logits, g.operands(logits, one_hot)[1], keep)
     labels = labels.ravel()
     rows = logits.data.ravel().reshape(len(labels), shape[-1])
-    n = rows.size
     y, saved = tracing.empty(labels.shape, rows), tracing.empty((len(rows), 2), rows)
-    tracing.launch(cross_entropy.forward, rows, labels, y, saved, writes=(y, saved), entries=n)
+    tracing.launch(cross_entropy.forward, rows, labels, y, saved, writes=(y, saved), rowwise=True)
 
     def backward(dy: Array) -> None:
         dz, dy = tracing.empty(rows.shape, rows), dy.ravel().reshape(len(labels))
-        tracing.launch(cross_entropy.backward, rows, labels, saved, dy, dz, writes=(dz,), entries=n)
+        tracing.launch(
+            cross_entropy.backward, rows, labels, saved, dy, dz, writes=(dz,), rowwise=True
+        )
         logits.accumulate(dz.reshape(shape), fresh=True)
 
     return g.record(_OP, y.reshape(shape[:-1]), (logits,), backward)

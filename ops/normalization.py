@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, op
+from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.kernels import Array
 from tape.kernels import normalization as kernels
 from tape.ops import checks
@@ -106,27 +106,45 @@ def _standardized(x: Array, axes: tuple[int, ...], eps: float) -> list[Array]:
     return [(centred / spread).astype(x.dtype, copy=False), (spread / scale).astype(x.dtype)]
 
 
+_scaled = formula(lambda x, gain, shift: x * gain + shift)
+
+
 @formula
 def _norm_slope(y: Array, dy: Array, mean: Array, weighted_mean: Array, spread: Array) -> Array:
     return (dy - mean - y * weighted_mean) / spread  # type: ignore[no-any-return]
 
 
 @op
-def instance_norm(g: Tape, x: Operand, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
+def instance_norm(
+    g: Tape, x: Operand, axis: Axes = -1, eps: float = 1e-5, weight: Operand | None = None,
+    bias: Operand | None = None,
+) -> Tensor:  # fmt: skip
     """(x − mean) / s, with s = √(variance + eps) and the variance divided by N.
 
-    dx = (dy − mean(dy) − y·mean(y ⊙ dy)) / s.
+    For that y, dx = (dy − mean(dy) − y·mean(y ⊙ dy)) / s. Given a `weight` or a `bias`, the result
+    is y ⊙ weight + bias.
 
     >>> Graph().instance_norm([1, 5], eps=0).data.tolist()
     [-1.0, 1.0]
     """
-    (x,) = g.operands(x)
+    is_plain = weight is None and bias is None
+    extras = () if is_plain else (1 if weight is None else weight, 0 if bias is None else bias)
+    x, *affine = inputs = g.operands(x, *extras)
     axes = checks.some_axes("instance_norm", axis, x)
+    if affine and checks.common_shape("instance_norm", *[one.shape for one in inputs]) != x.shape:
+        raise ValueError(f"instance_norm: the weight and the bias must not outgrow x, {x.shape}")
     eps = checks.setting("instance_norm", "eps", eps, low=0)
     count = math.prod(x.shape[one] for one in axes)
     y, spread = _standardized(x.data, axes, eps)
 
     def backward(dy: Array) -> None:
+        if affine:
+            gain, shift = affine
+            if gain.requires_grad:
+                gain.accumulate(arrays.summed_to(y, gain.shape, dy), fresh=True)
+            shift.accumulate(dy, broadcast=True)
+            dy = _scaled(dy, gain.data, 0.0)
         x.accumulate(along.normalized_slope(_norm_slope, y, dy, axes, spread, count), fresh=True)
 
-    return g.record("instance_norm", y, (x,), backward)
+    result = _scaled(y, *[one.data for one in affine]) if affine else y
+    return g.record("instance_norm", result, inputs, backward)

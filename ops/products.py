@@ -103,9 +103,7 @@ def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) ->
     if len(shape) == 1:
         return _matvec(g, "linear", inputs, weight, x, *biases)
     rows = _rows(x.data)
-    y = tracing.product(rows, weights.T)
-    if biases:
-        y += biases[0].data
+    y = tracing.product(rows, weights.T, bias=biases[0].data if biases else None)
 
     def backward(dy: Array) -> None:
         drows = dy.reshape(y.shape)

@@ -170,12 +170,14 @@ def transformer(w: Workload, weights: Weights) -> tuple[Loss, list[Any]]:
             return g.linear(x, p[name], p[f"bias_{name}"])
 
         def norm(x: Tensor, name: str) -> Tensor:
-            return g.add(g.mul(g.instance_norm(x), p[name]), p[f"bias_{name}"])
+            return g.instance_norm(x, weight=p[name], bias=p[f"bias_{name}"])
 
         x = g.add(g.lookup(p["table"], ids), p["position"])
         for i in range(w.layers):
-            heads = g.reshape(linear(norm(x, f"norm_a{i}"), f"qkv{i}"), (w.T, w.B, 3 * HEADS, -1))
-            y = g.dot_product_attention(*g.split(heads, 3, axis=2), causal=True)
+            z = norm(x, f"norm_a{i}")
+            pairs = zip(g.split(p[f"qkv{i}"], 3, 0), g.split(p[f"bias_qkv{i}"], 3), strict=True)
+            q, k, v = (g.reshape(g.linear(z, *pair), (w.T, w.B, HEADS, -1)) for pair in pairs)
+            y = g.dot_product_attention(q, k, v, causal=True)
             x = g.add(x, linear(g.reshape(y, x.shape), f"mix{i}"))
             x = g.add(x, linear(g.gelu(linear(norm(x, f"norm_b{i}"), f"up{i}")), f"down{i}"))
         logits = g.linear(x, p["out"], p["out_bias"])

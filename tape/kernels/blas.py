@@ -10,6 +10,7 @@ length of a product it is held to one thread, and we split the rows ourselves.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -52,14 +53,14 @@ def _in_parts(function: Callable[..., Array], a: Array, b: Array, out: Array | N
     return y
 
 
-def product(a: Array, b: Array, out: Array | None = None) -> Array:
-    """a @ b for matrices of one dtype and any strides. `out` must be C-contiguous."""
+def product(a: Array, b: Array, out: Array | None = None, bias: Array | None = None) -> Array:
+    """a @ b + bias for matrices of one dtype and any strides. `out` must be C-contiguous."""
     (m, k), n = a.shape, b.shape[1]
-    if k > LONG and _is_long(a):
-        return _in_parts(product, a, b, out)
     y = np.empty((m, n), a.dtype) if out is None else out
     by_rows = m == 1 or (m <= _FEW_ROWS and m * n * k >= _UNTHREADED)
-    if by_rows and b.flags.f_contiguous:
+    if k > LONG and _is_long(a):
+        _in_parts(product, a, b, y)
+    elif by_rows and b.flags.f_contiguous:
         for i in range(m):
             products.matvec(b.T, a[i].ravel(), y[i])
     elif by_rows and b.flags.c_contiguous:
@@ -75,12 +76,13 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
         products.pack_and_multiply(a, b.T if transposed else b, transposed, panels, y)
     elif _is_ours(b.shape, _CACHED) and a.flags.c_contiguous and b.flags.forc:
         panels = products.packed(b.T if b.flags.f_contiguous else b, b.flags.f_contiguous)
-        threads.split(
-            lambda i, j: products.multiply(a[i:j], panels, y[i:j], products.ASSIGN), m, m * n * k
-        )
+        multiply: Any = products.multiply if bias is None else products.multiply_plus
+        last = products.ASSIGN if bias is None else bias.copy()
+        threads.split(lambda i, j: multiply(a[i:j], panels, y[i:j], last), m, m * n * k)
+        return y
     else:
         threads.split(lambda i, j: on_one_thread(a[i:j], b, y[i:j]), m, m * n * k, least=16)
-    return y
+    return y if bias is None else np.add(y, bias, y)
 
 
 def on_one_thread(a: Array, b: Array, out: Array | None = None) -> Array:

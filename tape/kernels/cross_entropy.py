@@ -8,7 +8,6 @@ from tape.kernels import Array, elementary, rows
 from tape.kernels.jit import kernel
 from tape.kernels.vector import lanes, largest, load_or, select, splat, store, total
 
-
 _RUN = 256  # entries that are added up in the dtype of the logits, before going into float64
 
 

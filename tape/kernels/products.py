@@ -223,6 +223,15 @@ def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
 
 
 @kernel
+def multiply_plus(a: Array, panels: Array, c: Array, bias: Array) -> None:
+    """c = a @ b + bias. Each block of rows gets the bias while it is still cached."""
+    for i in range(0, len(c), _ROWS):
+        multiply(a[i : i + _ROWS], panels, c[i : i + _ROWS], ASSIGN)
+        for row in range(i, min(i + _ROWS, len(c))):
+            add(bias, c[row])
+
+
+@kernel
 def _multiply(a: Array, panels: Array, c: Array, adding: np.bool_, first: Any, end: int) -> None:
     k, zero = a.shape[1], np.intp(0)
     depth = _depth(k)

@@ -1,13 +1,14 @@
-"""Splitting work over threads that sleep between jobs, and so share a busy machine well."""
+"""Splitting work over threads."""
 
 import operator
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from itertools import starmap
+from itertools import pairwise, starmap
 from threading import Lock
 from typing import Any
+
+from tape.kernels.workers import Part, pool
 
 _WORTH_A_THREAD = 4_000_000  # multiply-adds: about twice the cost of waking one
 WORTH_SPLITTING = 2 * _WORTH_A_THREAD
@@ -15,7 +16,6 @@ PER_ENTRY = 40  # multiply-adds that take as long as an entry of a pass with exp
 _MOST = 1024
 
 _chosen: int | None = None
-_pool = ThreadPoolExecutor(_MOST, "tape")  # starts a thread only when none is idle
 
 
 def set_num_threads(count: int | None) -> None:
@@ -54,26 +54,27 @@ def split(job: Callable[[int, int], object], count: int, work: int, least: int =
         job(0, count)
         return
     edges = [count * part // parts for part in range(parts + 1)]
-    others = []
+    others = [Part(partial(job, *bounds)) for bounds in pairwise(edges[1:])]
     try:
-        for part in range(1, parts):
-            try:
-                others.append(_pool.submit(job, edges[part], edges[part + 1]))
-            except RuntimeError as error:
-                if "shutdown" not in str(error):
-                    raise
-                job(edges[part], edges[part + 1])  # the pool closes when the main thread ends
+        pool.post(others)
         job(0, edges[1])
         for other in others:
-            other.result()
+            other.finish()
     except BaseException:
-        wait(others)
+        for other in others:
+            other.cancel()
         raise
 
 
-def by_rows(kernel: Callable[..., object], arrays: Sequence[Any], work: int) -> None:
-    """`kernel(*arrays)`, for one that treats each row of them all on its own."""
-    split(lambda i, j: kernel(*[x[i:j] for x in arrays]), len(arrays[0]), work)
+def by_rows(kernel: Callable[..., object], args: Sequence[Any], work: int) -> None:
+    """`kernel(*args)`, which treats each row on its own. What has other rows goes to all whole."""
+    count = len(args[0])
+    is_cut = [getattr(x, "shape", ())[:1] == (count,) for x in args]
+
+    def part(i: int, j: int) -> None:
+        kernel(*[x[i:j] if cut else x for x, cut in zip(args, is_cut, strict=True)])
+
+    split(part, count, work)
 
 
 def once(calls: list[tuple[Any, ...]], work: int) -> Callable[[], object]:
@@ -93,13 +94,3 @@ def once(calls: list[tuple[Any, ...]], work: int) -> Callable[[], object]:
                 list(part)
 
     return partial(split, job, count, work)
-
-
-def _forget_threads() -> None:
-    """A forked child has none of its parent's threads."""
-    global _pool
-    _pool = ThreadPoolExecutor(_MOST, "tape")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)

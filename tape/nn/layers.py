@@ -155,11 +155,8 @@ class LayerNorm(Module):
 
     def forward(self, g: Graph, x: Operand) -> Tensor:
         check_features(self, x, self.normalized_shape)
-        if self.weight is not None:
-            x, _ = g.operands(x, self.weight)  # a constant takes the layer's dtype
-        y = g.instance_norm(x, tuple(range(-len(self.normalized_shape), 0)), self.eps)
-        y = y if self.weight is None else g.mul(y, self.weight)
-        return y if self.bias is None else g.add(y, self.bias)
+        axes = tuple(range(-len(self.normalized_shape), 0))
+        return g.instance_norm(x, axes, self.eps, self.weight, self.bias)
 
 
 class Conv1d(Module):

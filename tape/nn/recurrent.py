@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 from tape import trees
 from tape.core import Operand, Tensor, op
 from tape.graph import Graph
-from tape.kernels import Array
 from tape.nn.module import Module, members
 from tape.ops import checks
 from tape.ops.checks import shape_of
 from tape.tracing import is_traced
-from tape.transforms.scanning import masked, safely_padded
+from tape.transforms.scanning import safely_padded
 
 
 class Recurrent(Module):
@@ -61,7 +60,7 @@ class Recurrent(Module):
             if result is not None:
                 return result  # type: ignore[no-any-return]
         if valid is not None:
-            x = _padded(g, x, valid)
+            x = _select(g, valid, x, _padding(g, g.stop_gradient(x), valid))
         if self.reverse:
             x = g.index(x, order)
         outputs, all_start = [], valid is None or (not is_traced(valid) and valid[0].all())
@@ -74,13 +73,8 @@ class Recurrent(Module):
 
 
 @op
-def _padded(g: Graph, x: Tensor, valid: Any) -> Tensor:
-    (x,) = g.operands(x)
-
-    def backward(dy: Array) -> None:
-        x.accumulate(masked(dy, valid))
-
-    return g.record("padded", safely_padded(x.data, valid), (x,), backward)
+def _padding(g: Graph, constant: Tensor, valid: Any) -> Tensor:
+    return g.record("padding", safely_padded(g.data_of(constant), valid), (), None)
 
 
 def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tensor, Any]:

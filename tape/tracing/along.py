@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from tape.kernels import Array, arrays, normalization
-from tape.tracing.fused import SMALL, copied
+from tape.tracing.fused import SMALL, by_rows, copied
 from tape.tracing.trace import Shape
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
@@ -110,7 +110,7 @@ def normalized(kernel: Any, x: Array, axes: Shape, setting: Any, count: int) -> 
     """Run one of `kernels.normalization` on a plain array: y, and `count` reduced results."""
     blocks, kept, order = _layout(x.shape, axes, _SHORT)
     y, others = _empty(blocks, x.dtype), [_empty(blocks[::2], x.dtype) for _ in range(count)]
-    kernel(_blocks(x, blocks, order), setting, y, *others)
+    by_rows(kernel, _blocks(x, blocks, order), setting, y, *others)
     return [_restored(y, x.shape, order), *[other.reshape(kept) for other in others]]
 
 
@@ -127,5 +127,5 @@ def normalized_slope(
         return formula(y, dy, plain, weighted, saved)  # type: ignore[no-any-return]
     blocks, _, order = _layout(y.shape, axes, _SHORT)
     dx, given = _empty(blocks, y.dtype), (_blocks(y, blocks, order), _blocks(dy, blocks, order))
-    normalization.slope(formula)(*given, count, saved.reshape(blocks[::2]), dx)
+    by_rows(normalization.slope(formula), *given, count, saved.reshape(blocks[::2]), dx)
     return _restored(dx, y.shape, order)

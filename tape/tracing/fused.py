@@ -21,6 +21,7 @@ from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
 
 _empty, _array, _contiguous = np.empty, np.asarray, np.ascontiguousarray  # `np.` is slow
 SMALL = 1 << 10  # entries, up to which the cost of a call matters more than that of the work
+LARGE = threads.WORTH_SPLITTING // threads.PER_ENTRY  # entries, from which threads share a pass
 
 
 def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]:
@@ -28,7 +29,7 @@ def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]
     loops: dict[int, Callable[..., None]] = {}
 
     def function(x: Any, other: Any = None, *rest: Any) -> Array:
-        if type(x) is ndarray:
+        if type(x) is ndarray and x.size < LARGE:
             y = _empty(x.shape, x.dtype)
             if other is None:
                 (loops.get(1) or loop(1))(y.ravel(), x.ravel())
@@ -61,17 +62,25 @@ def _broadcasting(loop: Callable[..., None], xs: Sequence[Any], dtype: Any) -> A
     shape, whole, parts = _merged(*[None if type(x) is float else x.shape for x in xs])
     y = _empty(shape, dtype)
     if len(whole) == 1:
-        loop(y.ravel(), *[x if type(x) is float else x.ravel() for x in xs])
+        by_rows(loop, y.ravel(), *[x if type(x) is float else x.ravel() for x in xs])
         return y
     pairs = zip(xs, parts, strict=True)
     views = [x if part is None else _contiguous(x).reshape(part) for x, part in pairs]
     if len(whole) == 3:
-        loop(y.reshape(whole), *views)
+        by_rows(loop, y.reshape(whole), *views)
         return y
     for at in np.ndindex(whole[:-3]):
         inner = [x if type(x) is float else x[tuple(np.mod(at, x.shape[:-3]))] for x in views]
         loop(y.reshape(whole)[at], *inner)
     return y
+
+
+def by_rows(kernel: Callable[..., object], *args: Any) -> None:
+    """`kernel(*args)` on plain arrays, whose rows threads share if the first is large."""
+    if args[0].size < LARGE:
+        kernel(*args)
+    else:
+        threads.by_rows(kernel, args, args[0].size * threads.PER_ENTRY)
 
 
 @functools.lru_cache(1024)
@@ -87,7 +96,8 @@ def _merged(*shapes: Shape | None) -> tuple[Shape, Shape, list[Shape | None]]:
     axes = [sizes for sizes in zip(*padded, strict=True) if sizes[0] != 1]
     runs = itertools.groupby(axes, lambda sizes: [size == 1 for size in sizes])
     sizes = [tuple(map(math.prod, zip(*run, strict=True))) for _, run in runs]
-    merged = zip(*[(1,) * len(padded)] * (3 - len(sizes)), *sizes, strict=True)
+    spare = [(1,) * len(padded)] * (3 - len(sizes))  # not first, as threads share the first axis
+    merged = zip(*sizes[:-1], *spare, *sizes[-1:], strict=True)
     return common, next(merged), [None if shape is None else next(merged) for shape in shapes]
 
 
@@ -150,11 +160,12 @@ def picked(x: Any, key: Any) -> Array:
     return y if y.base is None and y.flags.carray else y.copy()  # type: ignore[no-any-return]
 
 
-def product(a: Any, b: Any, out: Any = None) -> Array:
-    """a @ b for matrices of one dtype, or stacks of them. `out` offers memory for a matrix."""
+def product(a: Any, b: Any, out: Any = None, bias: Any = None) -> Array:
+    """a @ b + bias for matrices of one dtype, or stacks of them. `out` offers a matrix's memory."""
     if type(a) is type(b) is ndarray and a.ndim == b.ndim == 2:
-        return blas.product(a, b, out if type(out) is ndarray else None)
-    return primitives.matmul(a, b)  # type: ignore[no-any-return]
+        return blas.product(a, b, out if type(out) is ndarray else None, bias)
+    y = primitives.matmul(a, b)
+    return y if bias is None else y + bias  # type: ignore[no-any-return]
 
 
 def matvec(matrix: Any, x: Any) -> Array:
@@ -289,18 +300,15 @@ kernel = Primitive("kernel", _run_kernel, _written_forms)
 
 
 def launch(
-    function: Callable[..., None], *args: Any, writes: tuple[Any, ...], entries: int = 0
+    function: Callable[..., None], *args: Any, writes: tuple[Any, ...], rowwise: bool = False
 ) -> None:
     """Run a kernel on C-contiguous arrays and whole numbers. It changes only those in `writes`.
 
-    Take those from `empty`, so that they are traced whenever anything is. If all are arrays whose
-    rows the kernel treats one by one, say how many `entries` it passes over: threads then share it.
+    Take those from `empty`, so that they are traced whenever anything is. If it is `rowwise`,
+    it treats each row of the arrays on its own, and threads may share them.
     """
     if type(writes[0]) is ndarray:
-        if (work := entries * threads.PER_ENTRY) < threads.WORTH_SPLITTING:
-            function(*args)
-        else:
-            threads.by_rows(function, args, work)
+        by_rows(function, *args) if rowwise else function(*args)
         return
     arrays = {id(x): x for x in args if isinstance(x, np.ndarray | Symbol)}
     places = {key: at for at, key in enumerate(arrays)}

@@ -134,7 +134,7 @@ def _piled(x: Array, add: Callable[..., None]) -> Array:
     )
 
 
-def masked(x: Array, valid: Any, other: Any = 0) -> Array:
+def _masked(x: Array, valid: Any, other: Any = 0) -> Array:
     """x where `valid`, which covers its first axes, and `other` elsewhere."""
     if valid is None:
         return x
@@ -147,7 +147,7 @@ def safely_padded(x: Array, valid: Array) -> Array:
     It may not be safe on zeros either. So it gets the example's first step, or else another's.
     """
     other = take_rows(x[0], valid[0].argmax(keepdims=True)) if valid.ndim > 1 else x[0]
-    return masked(x, valid, masked(x[0], valid[0, ...], np.where(valid.any(), other, 1)))
+    return _masked(x, valid, _masked(x[0], valid[0, ...], np.where(valid.any(), other, 1)))
 
 
 def scan(
@@ -196,17 +196,17 @@ def scan(
         pullbacks.append((pullback, when))
 
     def backward(dy: Array, *dlasts: Array) -> None:
-        dy, dstate, dxs = masked(dy[order], valid), list(dlasts), list[Any]()
+        dy, dstate, dxs = _masked(dy[order], valid), list(dlasts), list[Any]()
         for pullback, when in reversed(pullbacks):
             dx, dstate = pullback(dy[when], dstate)
             dxs.insert(0, dx)
         if x.requires_grad:
-            x.accumulate(masked(np.concatenate(dxs), valid)[order], fresh=True)
+            x.accumulate(_masked(np.concatenate(dxs), valid)[order], fresh=True)
         for one, dx in zip(firsts, dstate, strict=True):
             one.accumulate(dx)
 
     found = parts[-1][0].found
-    values = np.ascontiguousarray(masked(np.concatenate(ys), valid)[order]), *map(np.array, lasts)
+    values = np.ascontiguousarray(_masked(np.concatenate(ys), valid)[order]), *map(np.array, lasts)
     closed_over = dict.fromkeys(one for steps, _ in parts for one in steps.found.leaves)
     results = g.record(found.name, values, (x, *firsts, *closed_over), backward)
     return found.rebuilt(list(results), [])  # type: ignore[no-any-return]

@@ -40,8 +40,9 @@ def log_softmax(x, axis=-1):
     return x - logsumexp(x, axis, keepdims=True)
 
 
-def instance_norm(x, axis=-1, eps=1e-5):
-    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + eps)
+def instance_norm(x, axis=-1, eps=1e-5, weight=1, bias=0):
+    spread = np.sqrt(x.var(axis, keepdims=True) + eps)
+    return (x - x.mean(axis, keepdims=True)) / spread * weight + bias
 
 
 def split(x, parts=None, axis=-1, sizes=None):

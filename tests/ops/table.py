@@ -240,6 +240,8 @@ CASES = [
     *_along_an_axis("log_softmax"),
     *_along_an_axis("instance_norm"),
     Case("instance_norm", F(5), eps=0.5),
+    Case("instance_norm", F(2, 3, 4), weight=F(4), bias=F(4)),
+    Case("instance_norm", F(5), weight=F(5)),
     # Shape
     Case("reshape", F(2, 6), (3, -1)),
     Case("reshape", F(1, 1), ()),
