@@ -31,6 +31,8 @@ CELLS = {
     "nested-mlstm": Cell(
         partial(nn.NestedLSTMCell, multiplicative=True), False, 3, (5, 15, 16), 115
     ),
+    "norm-lstm": Cell(nn.LayerNormLSTMCell, False, 2, (4, 4, 18), 100),
+    "slstm": Cell(nn.SLSTMCell, False, 4, (4, 4, 8), 75),
     "delta": Cell(nn.DeltaRNNCell, False, 1, (1, 1, 5), 35),
     "indrnn": Cell(nn.IndRNNCell, False, 1, (1, 0, 2), 15),
 }

@@ -1,17 +1,20 @@
 """Layers, cells and sequence layers, and `Module`, which finds their weights."""
 
 from tape.nn import init
+from tape.nn.attention import MultiheadAttention
 from tape.nn.cells import (
     DeltaRNNCell,
     GRUCell,
     IndRNNCell,
+    LayerNormLSTMCell,
     LSTMCell,
     MultiplicativeLSTMCell,
     NestedLSTMCell,
     RNNCell,
+    SLSTMCell,
 )
-from tape.nn.fused import GRU, LSTM, RNN
-from tape.nn.layers import Conv1d, ElementwiseMultiplication, Embedding, LayerNorm, Linear
+from tape.nn.fused import GRU, LSTM, RNN, MinGRU
+from tape.nn.layers import Conv1d, ElementwiseMultiplication, Embedding, LayerNorm, Linear, RMSNorm
 from tape.nn.module import Module
 from tape.nn.recurrent import Recurrent
 
@@ -27,11 +30,16 @@ __all__ = [
     "IndRNNCell",
     "LSTMCell",
     "LayerNorm",
+    "LayerNormLSTMCell",
     "Linear",
+    "MinGRU",
     "Module",
+    "MultiheadAttention",
     "MultiplicativeLSTMCell",
     "NestedLSTMCell",
+    "RMSNorm",
     "RNNCell",
     "Recurrent",
+    "SLSTMCell",
     "init",
 ]

@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike
 from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
-from tape.nn.layers import Activation, activate, check_features, checked_activation
+from tape.nn.layers import Activation, LayerNorm, activate, check_features, checked_activation
 from tape.nn.module import Module
+from tape.ops import checks
 from tape.ops.checks import shape_of
 
 Pair = tuple[Tensor, Tensor]
@@ -155,6 +156,84 @@ class MultiplicativeLSTMCell(LSTMCell):
     def _gates(self, g: Graph, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         m = g.mul(g.linear(x, self.weight_im), g.linear(h, self.weight_hm))
         return super()._gates(g, x, m)
+
+
+class LayerNormLSTMCell(_AffineCell):
+    """An LSTM with layer normalisation (Ba et al. 2016). The state is (h, c).
+
+        i, f, u, o = σ, σ, tanh, σ of (norm_ih(W_ih x) + norm_hh(W_hh h))
+        c = f ⊙ c + i ⊙ u
+        h = o ⊙ tanh norm_c(c)
+
+    Each norm is a `LayerNorm`, the first two over all four gates. Their biases are the gates'.
+
+    >>> list(tape.nn.LayerNormLSTMCell(3, 4, bias=False).named_parameters())
+    ['weight_ih', 'weight_hh', 'norm_ih.weight', 'norm_hh.weight', 'norm_c.weight']
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True,
+        *, eps: float = 1e-5, forget_bias: float | None = None,
+        rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        super().__init__(build, input_size, hidden_size, 4, bias=False)
+        self.bias, H = build.flag("bias", bias), self.hidden_size
+        eps = checks.setting(build.layer, "eps", eps, low=0)
+        self.norm_ih, self.norm_hh, self.norm_c = (
+            LayerNorm(size, eps, bias=bias, dtype=dtype) for size in (4 * H, 4 * H, H)
+        )
+        build.set_forget_bias(forget_bias, self.norm_ih.bias, self.norm_hh.bias)
+
+    def forward(
+        self, g: Graph, x: Operand | None, state: tuple[Operand, Operand] | None = None
+    ) -> tuple[Tensor, Pair]:
+        x, h, c = _start(g, self, self.weight_ih, x, state, "(h, c)")
+        p, q = self.norm_ih(g, self._from_input(g, x)), self.norm_hh(g, self._from_hidden(g, h))
+        i, f, u, o = g.split(g.add(p, q), 4)
+        c = g.add(g.mul(g.sigmoid(f), c), g.mul(g.sigmoid(i), g.tanh(u)))
+        h = g.mul(g.sigmoid(o), g.tanh(self.norm_c(g, c)))
+        return h, (h, c)
+
+
+class SLSTMCell(_AffineCell):
+    """The xLSTM's sLSTM, with one head (Beck et al. 2024). The state is (h, c, n, m).
+
+        i, f, u, o = exp, σ, tanh, σ of (W_ih x + b_ih + W_hh h + b_hh)
+        c = f ⊙ c + i ⊙ u
+        n = f ⊙ n + i
+        h = o ⊙ c / n
+
+    With `forget_gate="exp"`, f is an exponential too. So that nothing overflows, c and n are kept
+    divided by eᵐ, with the stabiliser m = max(ln f + m, ln i); where n is still 0, m = ln i.
+
+    >>> h, state = tape.nn.SLSTMCell(3, 4)(Graph(), np.full(3, 1e4))
+    >>> len(state), bool(abs(h.data).max() <= 1)
+    (4, True)
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True,
+        *, forget_gate: str = "sigmoid", forget_bias: float | None = None,
+        rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        super().__init__(build, input_size, hidden_size, 4, bias)
+        self.forget_gate = build.choice("forget_gate", forget_gate, ("sigmoid", "exp"))
+        build.set_forget_bias(forget_bias, self.bias_ih, self.bias_hh)
+
+    def forward(
+        self, g: Graph, x: Operand | None, state: tuple[Operand, ...] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
+        x, h, c, n, m = _start(g, self, self.weight_ih, x, state, "(h, c, n, m)")
+        log_i, f, u, o = g.split(g.add(self._from_input(g, x), self._from_hidden(g, h)), 4)
+        log_f = g.add(g.log_sigmoid(f) if self.forget_gate == "sigmoid" else f, m)
+        m = g.where(n, g.maximum(log_f, log_i), log_i)  # so n is at least 1 from the first step on
+        i = g.exp(g.sub(log_i, m))
+        f = g.exp(g.minimum(g.sub(log_f, m), 40))  # above 1 only for an empty state: no ∞·0
+        c, n = g.add(g.mul(f, c), g.mul(i, g.tanh(u))), g.add(g.mul(f, n), i)
+        h = g.mul(g.sigmoid(o), g.div(c, n))
+        return h, (h, c, n, m)
 
 
 class NestedLSTMCell(Module):

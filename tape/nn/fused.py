@@ -1,4 +1,4 @@
-"""`RNN`, `GRU` and `LSTM`: stacks of the fused ops, with PyTorch's weights and state shapes.
+"""`RNN`, `GRU`, `LSTM` and `MinGRU`: stacks of ops over whole sequences, with PyTorch's shapes.
 
 Each is called as `y, state = layer(g, x, state=None, lengths=None)`. With L layers and D
 directions:
@@ -11,6 +11,7 @@ directions:
 One example may come without the batch axis. `dropout` acts between layers.
 """
 
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,7 +21,8 @@ from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.module import Module
-from tape.ops import checks
+from tape.nn.recurrent import real_steps
+from tape.ops import checks, selection
 from tape.ops.checks import shape_of
 
 
@@ -28,6 +30,7 @@ class _Stack(Module):
     """The weights of each layer and direction, and the loop over them."""
 
     _gates: ClassVar[int]
+    _sources: ClassVar[tuple[str, ...]] = "ih", "hh"  # the gates read the input and the state
 
     def _build(
         self, build: Builder, input_size: int, hidden_size: int, num_layers: int,
@@ -49,11 +52,11 @@ class _Stack(Module):
         for layer in range(self.num_layers):
             width = len(suffixes) * H if layer else self.input_size
             shapes: dict[str, tuple[int, ...]] = {
-                "weight_ih": (rows, width),
-                "weight_hh": (rows, H),
+                f"weight_{source}": (rows, width if source == "ih" else H)
+                for source in self._sources
             }
             if bias:
-                shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+                shapes |= {f"bias_{source}": (rows,) for source in self._sources}
             for suffix in suffixes:
                 self._names.append([f"{name}_l{layer}{suffix}" for name in shapes])
                 for name, shape in zip(self._names[-1], shapes.values(), strict=True):
@@ -160,6 +163,68 @@ class GRU(_Stack):
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         y, lasts = self._run(g, g.gru, x, self._rows(g, state, x, table), lengths, table)
         return y, _stacked(g, lasts)
+
+
+class MinGRU(_Stack):
+    """The minimal GRU (Feng et al. 2024). Its gate does not read h, so time is one `linear_scan`.
+
+        z, u = σ and the identity of (W_ih x + b_ih)
+        h = (1 − z) ⊙ h + z ⊙ u
+
+    This is the paper's plain form; its form in logarithms also makes u positive.
+
+    >>> y, h = tape.nn.MinGRU(3, 4, num_layers=2)(Graph(), np.ones((10, 2, 3)), lengths=[10, 0])
+    >>> y.shape, h.shape
+    ((10, 2, 4), (2, 2, 4))
+    """
+
+    _gates, _sources = 2, ("ih",)
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1,
+        *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
+        rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
+
+    def forward(
+        self, g: Graph, x: Operand, state: Operand | None = None, lengths: ArrayLike | None = None,
+        *, table: Operand | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        firsts = self._rows(g, state, x, table)
+        steps = shape_of(x)[: -1 if table is None else None]
+        if len(steps) not in (1, 2) or not steps[0]:
+            raise ValueError(
+                f"MinGRU: x has shape {shape_of(x)}, but it needs at least one step, "
+                "and at most one batch axis"
+            )
+        y, lasts = self._run(g, partial(_min_gru, g), x, firsts, lengths, table)
+        return y, _stacked(g, lasts)
+
+
+def _min_gru(
+    g: Graph, x: Any, *weights: Tensor, state: Any, lengths: Any, reverse: bool, table: Any
+) -> tuple[Tensor, Tensor]:
+    """One layer in one direction. At padding z is 0, which passes the state on."""
+    T, *batch = shape_of(x)[: -1 if table is None else None]
+    real = None if lengths is None else real_steps(g, "MinGRU", lengths, T, tuple(batch))
+    if table is not None:
+        ids = checks.integers("MinGRU", "id", x)
+        ids = ids if real is None else np.where(real, ids, 0)
+        row, table = selection.padding_row(table), g.operands(table, weights[0])[0]
+        x = selection.padded_lookup(g, table, ids, row)
+
+    def unpadded(y: Tensor) -> Tensor:
+        return y if real is None else g.where(real[..., None], y, 0)
+
+    def in_order(y: Tensor) -> Tensor:
+        return g.flip(y, 0) if reverse else y
+
+    z, u = g.split(g.linear(unpadded(g.operands(x, weights[0])[0]), *weights), 2)
+    z = unpadded(g.sigmoid(z))
+    h = g.linear_scan(in_order(g.sub(1, z)), in_order(g.mul(z, u)), state)
+    return unpadded(in_order(h)), g.index(h, -1)
 
 
 class LSTM(_Stack):

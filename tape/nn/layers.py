@@ -143,11 +143,7 @@ class LayerNorm(Module):
         *, rng: Seed = None, dtype: DTypeLike = np.float32,
     ) -> None:  # fmt: skip
         build = Builder(self, rng, dtype)
-        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        shape = tuple(build.size("normalized_shape", size) for size in sizes)
-        if not shape:
-            raise ValueError("LayerNorm: normalized_shape must name at least one axis")
-        self.normalized_shape = shape
+        self.normalized_shape = shape = _normalized_shape(build, normalized_shape)
         self.eps = checks.setting("LayerNorm", "eps", eps, low=0)
         scaled = build.flag("elementwise_affine", elementwise_affine)
         self.weight = build.full("weight", shape, 1) if scaled else None
@@ -157,6 +153,41 @@ class LayerNorm(Module):
         check_features(self, x, self.normalized_shape)
         axes = tuple(range(-len(self.normalized_shape), 0))
         return g.instance_norm(x, axes, self.eps, self.weight, self.bias)
+
+
+class RMSNorm(Module):
+    """x / √(mean(x²) + eps) ⊙ weight, over the last axes, `normalized_shape`.
+
+    `eps` defaults to the spacing of x's dtype at 1, as in PyTorch. No square overflows.
+
+    >>> tape.nn.RMSNorm(4)(Graph(), [1e30, 0, 0, 0]).data.round(5).tolist()
+    [2.0, 0.0, 0.0, 0.0]
+    """
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int], eps: float | None = None,
+        elementwise_affine: bool = True, *, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self.normalized_shape = shape = _normalized_shape(build, normalized_shape)
+        self.eps = None if eps is None else checks.setting("RMSNorm", "eps", eps, low=0)
+        scaled = build.flag("elementwise_affine", elementwise_affine)
+        self.weight = build.full("weight", shape, 1) if scaled else None
+
+    def forward(self, g: Graph, x: Operand) -> Tensor:
+        check_features(self, x, self.normalized_shape)
+        x = g.operands(x, *[] if self.weight is None else [self.weight])[0]
+        eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
+        # x beside −x has a mean of 0, so their variance is the mean square.
+        both = g.concat([x, g.neg(x)])
+        y, _ = g.split(g.instance_norm(both, tuple(range(-len(self.normalized_shape), 0)), eps), 2)
+        return y if self.weight is None else g.mul(y, self.weight)
+
+
+def _normalized_shape(build: Builder, given: int | Sequence[int]) -> tuple[int, ...]:
+    if not (sizes := given if isinstance(given, Sequence) else [given]):
+        raise ValueError(f"{build.layer}: normalized_shape must name at least one axis")
+    return tuple(build.size("normalized_shape", size) for size in sizes)
 
 
 class Conv1d(Module):

@@ -89,23 +89,28 @@ def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tenso
     return y, _select_state(g, valid, new, state)
 
 
+def real_steps(g: Graph, layer: str, lengths: Any, T: int, batch: tuple[int, ...]) -> Any:
+    """Which of T steps are no padding: (T, B), or (T,) where there is no batch axis."""
+    if shape_of(lengths) not in ([batch] if batch else [(), (1,)]):
+        raise ValueError(
+            f"{layer}: lengths has shape {shape_of(lengths)}, but a batch of shape {batch} "
+            "needs one length for each example"
+        )
+    g.check_values(partial(checks.require_lengths, layer, T), lengths)
+    counts = checks.integers(layer, "length", g.data_of(lengths)).reshape(batch)
+    return np.arange(T).reshape(T, *[1] * len(batch)) < counts
+
+
 def _schedule(g: Graph, lengths: Any, x: Tensor, reverse: bool) -> tuple[Any, Any]:
     """Which steps are no padding, (T, B) or (T,); and the index that puts x in reading order."""
     T, batch = len(x), x.shape[1:-1][:1]
     if lengths is None:
         return None, np.s_[:: -1 if reverse else 1]
-    if shape_of(lengths) not in ([batch] if batch else [(), (1,)]):
-        raise ValueError(
-            f"Recurrent: lengths has shape {shape_of(lengths)}, but x of shape {x.shape} "
-            "needs one length for each example"
-        )
-    g.check_values(partial(checks.require_lengths, "Recurrent", T), lengths)
-    counts = checks.integers("Recurrent", "length", g.data_of(lengths)).reshape(batch)
-    steps = np.arange(T).reshape(T, *[1] * len(batch))
-    valid = steps < counts
+    valid = real_steps(g, "Recurrent", lengths, T, batch)
     if not reverse:
         return valid, np.s_[:]
-    return valid, (np.where(valid, counts - 1 - steps, steps), *map(np.arange, batch))
+    steps = np.arange(T).reshape(T, *[1] * len(batch))
+    return valid, (np.where(valid, valid.sum(0) - 1 - steps, steps), *map(np.arange, batch))
 
 
 def _select_state(g: Graph, valid: Any, new: Any, old: Any) -> Any:

@@ -1,7 +1,10 @@
 """Running a layer, ours or PyTorch's, for its values and every gradient under one random dy."""
 
+import warnings
+
 import numpy as np
 
+import tape
 from tape import Graph, Tensor
 
 
@@ -49,3 +52,21 @@ def assert_agree(found, expected):
         tolerance = 2e-5 if a.dtype == np.float32 else 1e-11
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def assert_same_on_every_graph(run, module, x, *constants):
+    """`run(g, x, *constants)` has the plain tape's gradients when it is compiled, and when lazy."""
+
+    def loss(g, x, *constants):
+        ys = flatten(run(g, x, *constants))
+        return g.sum(g.stack([g.vdot(y, random(y.shape, y.dtype)) for y in ys]))
+
+    results = []
+    for g, function in [(Graph(), loss), (Graph(lazy=True), loss), (Graph(), tape.compile(loss))]:
+        module.zero_grad()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # as when the compiler falls back to the plain tape
+            g.backward(total := function(g, tensor := Tensor(x), *constants))
+        results.append([total.data, tensor.grad, *[w.grad.copy() for w in module.parameters()]])
+    assert_agree(results[1], results[0])
+    assert_agree(results[2], results[0])

@@ -13,6 +13,9 @@ CELLS = {
     "gru-reset-first": (nn.GRUCell, {"reset_after": False}),
     "lstm": (nn.LSTMCell, {"forget_bias": 1}),
     "mlstm": (nn.MultiplicativeLSTMCell, {}),
+    "norm": (nn.LayerNormLSTMCell, {"forget_bias": 1}),
+    "slstm": (nn.SLSTMCell, {}),
+    "slstm-exp": (nn.SLSTMCell, {"forget_gate": "exp"}),
     "nested": (nn.NestedLSTMCell, {}),
     "nested-multiplicative": (nn.NestedLSTMCell, {"multiplicative": True}),
     "delta": (nn.DeltaRNNCell, {}),
@@ -61,6 +64,38 @@ def test_the_nested_lstm_keeps_its_inner_cells_output_as_memory(name):
     d = inner_f * d + inner_i * inner_u
     c = inner_o * np.tanh(d)
     assert_agree(found, [o * np.tanh(c), c, d])
+
+
+def test_the_layer_norm_lstm_follows_its_formula():
+    w, x, (h, c), found = step("norm")
+
+    def norm(name, v):
+        return (v - v.mean()) / np.sqrt(v.var() + 1e-5) * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    total = norm("norm_ih", w["weight_ih"] @ x) + norm("norm_hh", w["weight_hh"] @ h)
+    i, f, u, o = np.split(total, 4)
+    c = sigmoid(f) * c + sigmoid(i) * np.tanh(u)
+    assert_agree(found, [sigmoid(o) * np.tanh(norm("norm_c", c)), c])
+
+
+@pytest.mark.parametrize(("name", "forget"), [("slstm", sigmoid), ("slstm-exp", np.exp)])
+def test_the_slstms_stabiliser_changes_no_output(name, forget):
+    cell, xs = make(name), random((8, 2))
+    (y, (_, last_c, last_n, m)), w = nn.Recurrent(cell)(Graph(), xs), cell.state_dict()
+    h = c = n = np.zeros(3)
+    for x, found in zip(xs, y.data, strict=True):
+        total = w["weight_ih"] @ x + w["weight_hh"] @ h + w["bias_ih"] + w["bias_hh"]
+        i, f, u, o = np.split(total, 4)
+        c, n = forget(f) * c + np.exp(i) * np.tanh(u), forget(f) * n + np.exp(i)
+        assert_agree([found], [h := sigmoid(o) * c / n])
+    assert_agree([last_c.data * np.exp(m.data), last_n.data * np.exp(m.data)], [c, n])
+
+
+@pytest.mark.parametrize("name", ["slstm", "slstm-exp"])
+def test_the_slstm_stays_finite_on_huge_inputs(name):
+    layer, x = nn.Recurrent(make(name)).astype(np.float32), 1e4 * random((30, 8, 2), np.float32)
+    y, *rest = ours(layer, layer, x)
+    assert abs(y).max() <= 1 and all(np.isfinite(part).all() for part in rest)
 
 
 def test_the_delta_rnn_follows_its_formula():
@@ -142,7 +177,7 @@ def test_a_wrong_input_or_state_is_named(name):
     with pytest.raises(ValueError, match=r"a state has shape \(1, 3\).*needs \(4, 3\)"):
         cell(Graph(), np.ones((4, 2)), state)  # it would broadcast
     with pytest.raises(TypeError, match="the state must be"):
-        cell(Graph(), np.ones((1, 2)), (state,) * 4)
+        cell(Graph(), np.ones((1, 2)), (state,) * 5)
     with pytest.raises(TypeError, match="None only if input_size is 0"):
         cell(Graph(), None)
 

@@ -15,6 +15,7 @@ SEQUENCE = 3, 2, 2
 IN_TORCH = [
     ("Linear", (2, 3), {}),
     ("LayerNorm", ((2, 2),), {}),
+    ("RMSNorm", ((2, 2), 0.1), {}),
     *[(name, (2, 3), STACKED) for name in ("RNN", "GRU", "LSTM")],
     *[(name, (2, 3), {}) for name in ("RNNCell", "GRUCell", "LSTMCell")],
 ]
@@ -25,6 +26,10 @@ LAYERS = [
     ("ElementwiseMultiplication", (2, "tanh"), {}),
     ("Conv1d", (2, 3, 2), {"padding": "causal"}),
     ("LSTM", (2, 3), {**STACKED, "dropout": 0.3}),
+    ("MinGRU", (2, 3), STACKED),
+    ("MultiheadAttention", (2, 1), {}),
+    ("LayerNormLSTMCell", (2, 3), {"eps": 0.1}),
+    ("SLSTMCell", (2, 3), {}),
     ("GRUCell", (2, 3), {"reset_after": False}),
     ("NestedLSTMCell", (2, 3), {"multiplicative": True}),
     *[(name + "Cell", (2, 3), {}) for name in ("MultiplicativeLSTM", "DeltaRNN", "IndRNN")],
@@ -51,7 +56,9 @@ def over_a_sequence(g, layer, x):
         return g.mul(layer(g, [[0, 2], [2, 2], [1, 0]]), x)
     if type(layer).__name__.endswith("Cell"):
         layer = nn.Recurrent(layer)
-    if isinstance(layer, nn.Recurrent | nn.RNN | nn.GRU | nn.LSTM):
+    if isinstance(
+        layer, nn.Recurrent | nn.RNN | nn.GRU | nn.LSTM | nn.MinGRU | nn.MultiheadAttention
+    ):
         return layer(g, x, lengths=[3, 2])
     return layer(g, x)
 

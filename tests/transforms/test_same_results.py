@@ -112,7 +112,7 @@ def test_rows_with_banned_classes_and_ties_agree(op):
 
 
 CELLS = [nn.RNNCell, nn.GRUCell, nn.LSTMCell, nn.MultiplicativeLSTMCell, nn.NestedLSTMCell]
-CELLS += [nn.DeltaRNNCell, nn.IndRNNCell]
+CELLS += [nn.DeltaRNNCell, nn.IndRNNCell, nn.LayerNormLSTMCell, nn.SLSTMCell]
 
 
 def language_model(cell_class, size=7):

@@ -1,0 +1,148 @@
+"""Multi-head attention, on `dot_product_attention`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape.core import Operand, Tensor, arrays
+from tape.graph import Graph
+from tape.nn import init
+from tape.nn.building import Builder, Seed
+from tape.nn.layers import Linear
+from tape.nn.module import Module
+from tape.nn.recurrent import real_steps
+from tape.ops import checks
+from tape.ops.checks import shape_of
+
+_NAME = "MultiheadAttention"
+Cache = tuple[Tensor, Tensor]
+
+
+class MultiheadAttention(Module):
+    """Attention in several heads (Vaswani et al. 2017), with PyTorch's parameters.
+
+    `y, cache = layer(g, query, key=None, value=None, ...)`. Without `key` it is self-attention, and
+    `value` defaults to `key`. One example may come without the batch axis.
+
+        query, y    (T, B, embed_dim)
+        key, value  (steps, B, kdim) and (steps, B, vdim)
+        cache       the projected keys and values, each (S, B, heads, embed_dim / heads). The new
+                    ones follow those of a cache that is passed in, unless `append` is false
+        lengths     B integers from 0 to S. Later keys are padding; in self-attention y is 0 there
+        mask, bias  (T, S), or four axes that broadcast to (B, heads, T, S). True is "may attend"
+        causal      no query sees a later key; the queries are the last T of the S steps
+
+    >>> layer, g = tape.nn.MultiheadAttention(8, 2), Graph()
+    >>> _, cache = layer(g, np.ones((5, 3, 8)), causal=True)
+    >>> y, (keys, _) = layer(g, np.ones((1, 3, 8)), causal=True, cache=cache)
+    >>> y.shape, keys.shape
+    ((1, 3, 8), (6, 3, 2, 4))
+    """
+
+    def __init__(
+        self, embed_dim: int, num_heads: int, *, bias: bool = True, kdim: int | None = None,
+        vdim: int | None = None, rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self.embed_dim = D = build.size("embed_dim", embed_dim)
+        self.num_heads = build.size("num_heads", num_heads)
+        if D % self.num_heads:
+            raise ValueError(f"{_NAME}: num_heads ({num_heads}) must divide embed_dim ({D})")
+        self.kdim = D if kdim is None else build.size("kdim", kdim)
+        self.vdim = D if vdim is None else build.size("vdim", vdim)
+
+        def weight(name: str, *shape: int) -> Tensor:
+            tensor = build.full(name, shape, 0)
+            init.xavier_uniform(tensor, rng=build.rng)
+            return tensor
+
+        if self.kdim == self.vdim == D:
+            self.in_proj_weight = weight("in_proj_weight", 3 * D, D)
+        else:
+            self.q_proj_weight = weight("q_proj_weight", D, D)
+            self.k_proj_weight = weight("k_proj_weight", D, self.kdim)
+            self.v_proj_weight = weight("v_proj_weight", D, self.vdim)
+        has_bias = build.flag("bias", bias)
+        self.in_proj_bias = build.full("in_proj_bias", (3 * D,), 0) if has_bias else None
+        self.out_proj = Linear(D, D, has_bias, rng=build.rng, dtype=dtype)
+        if self.out_proj.bias is not None:
+            self.out_proj.bias.data[:] = 0
+
+    def forward(
+        self, g: Graph, query: Operand, key: Operand | None = None, value: Operand | None = None,
+        *, lengths: ArrayLike | None = None, mask: Any = None, bias: Operand | None = None,
+        causal: bool = False, cache: tuple[Operand, Operand] | None = None, append: bool = True,
+    ) -> tuple[Tensor, Cache]:  # fmt: skip
+        if not append and (cache is None or key is not None):
+            raise TypeError(
+                f"{_NAME}: append=False attends to the cache alone; pass it, and no key"
+            )
+        if key is None and value is not None:
+            raise TypeError(f"{_NAME}: a value needs its key")
+        is_self = append and key is None
+        given = [query] if key is None else [query, key, key if value is None else value]
+        xs = list(g.operands(self.out_proj.weight, *given)[1:])  # constants take the layer's dtype
+        T, batch, old = self._sizes(xs * 3 if is_self else xs, cache, mask=mask, bias=bias)
+        S = old + len(xs[-1]) * append
+        if lengths is not None:
+            real = real_steps(g, _NAME, lengths, S, batch)  # (S, B)
+            new = real[old:, ..., None]
+            for i in [0] if is_self else range(1, len(xs)):  # 0·NaN would spoil a weight's gradient
+                xs[i] = g.where(new, xs[i], 0)
+            seen = real.T.reshape(*batch, 1, 1, S)
+            mask = seen if mask is None else _both(g, mask, seen)
+        q, *pair = self._projected(g, xs, is_self)
+        if cache is not None:
+            cached = g.operands(q, *cache)[1:]
+            pair = [g.concat(x, 0) for x in zip(cached, pair, strict=True)] if append else [*cached]
+        k, v = pair
+        offset = S - T if causal else None
+        y = g.dot_product_attention(q, k, v, mask, causal, bias=bias, offset=offset)
+        y = self.out_proj(g, g.reshape(y, (T, *batch, self.embed_dim)))
+        return g.where(new, y, 0) if is_self and lengths is not None else y, (k, v)
+
+    def _projected(self, g: Graph, xs: list[Tensor], is_self: bool) -> list[Tensor]:
+        """Queries, and any keys and values: each (steps, B, heads, head size)."""
+        if is_self:
+            parts = [*g.split(g.linear(xs[0], self.in_proj_weight, self.in_proj_bias), 3)]
+        else:
+            if self.kdim == self.vdim == self.embed_dim:
+                weights = [*g.split(self.in_proj_weight, 3, axis=0)]
+            else:
+                weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+            biases = [None] * 3 if self.in_proj_bias is None else g.split(self.in_proj_bias, 3)
+            parts = [g.linear(x, weights[i], biases[i]) for i, x in enumerate(xs)]
+        return [g.reshape(x, (*x.shape[:-1], self.num_heads, -1)) for x in parts]
+
+    def _sizes(self, xs: list[Tensor], cache: Any, **more: Any) -> tuple[int, tuple[int, ...], int]:
+        """T, the batch axis and the cached steps, once nothing is seen to broadcast by mistake."""
+        batch, widths = xs[0].shape[1:-1][:1], (self.embed_dim, self.kdim, self.vdim)
+        for name, x, width in zip(("query", "key", "value"), xs, widths, strict=False):
+            if x.shape[1:] != (*batch, width):
+                needed = ", ".join(map(str, ("time", *batch, width)))
+                raise ValueError(
+                    f"{_NAME}: the {name} has shape {x.shape}, but it needs ({needed})"
+                )
+        for name, scores in more.items():
+            if batch and len(shape_of(scores)) == 3:
+                raise ValueError(
+                    f"{_NAME}: a {name} of shape {shape_of(scores)} could be for each example or "
+                    "for each head; give it four axes, (batch or 1, heads or 1, queries, keys)"
+                )
+        if cache is None:
+            return len(xs[0]), batch, 0
+        step = (*batch, self.num_heads, self.embed_dim // self.num_heads)
+        shapes = [shape_of(x) for x in cache] if isinstance(cache, tuple | list) else []
+        if len(shapes) != 2 or shapes[0] != shapes[1] or shapes[0][1:] != step:
+            raise ValueError(
+                f"{_NAME}: the cache must be a pair of keys and values, each of shape "
+                f"{('steps', *step)}, not {shapes or type(cache).__name__}"
+            )
+        return len(xs[0]), batch, shapes[0][0]
+
+
+def _both(g: Graph, mask: Any, seen: Any) -> Any:
+    """The mask where `seen`, in its own dtype, so that the op can still refuse an additive one."""
+    checks.common_shape(f"{_NAME}'s mask", shape_of(mask), seen.shape)
+    return np.where(seen, arrays.real(g.data_of(mask)), False)
