@@ -13,12 +13,14 @@ from tape.nn.cells import (
     RNNCell,
     SLSTMCell,
 )
+from tape.nn.crf import CRF
 from tape.nn.fused import GRU, LSTM, RNN, MinGRU
 from tape.nn.layers import Conv1d, ElementwiseMultiplication, Embedding, LayerNorm, Linear, RMSNorm
 from tape.nn.module import Module
 from tape.nn.recurrent import Recurrent
 
 __all__ = [
+    "CRF",
     "GRU",
     "LSTM",
     "RNN",

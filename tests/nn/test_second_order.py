@@ -30,6 +30,7 @@ LAYERS = [
     ("MultiheadAttention", (2, 1), {}),
     ("LayerNormLSTMCell", (2, 3), {"eps": 0.1}),
     ("SLSTMCell", (2, 3), {}),
+    ("CRF", (2,), {}),
     ("GRUCell", (2, 3), {"reset_after": False}),
     ("NestedLSTMCell", (2, 3), {"multiplicative": True}),
     *[(name + "Cell", (2, 3), {}) for name in ("MultiplicativeLSTM", "DeltaRNN", "IndRNN")],
@@ -54,6 +55,8 @@ def curved(layer, call):
 def over_a_sequence(g, layer, x):
     if isinstance(layer, nn.Embedding):
         return g.mul(layer(g, [[0, 2], [2, 2], [1, 0]]), x)
+    if isinstance(layer, nn.CRF):
+        return layer(g, x, [[0, 1], [1, 1], [0, -1]], lengths=[3, 2])
     if type(layer).__name__.endswith("Cell"):
         layer = nn.Recurrent(layer)
     if isinstance(
