@@ -24,6 +24,8 @@ class Problem(NamedTuple):
 
 def make(w: Workload) -> Problem:
     rng = np.random.default_rng(0)
+    if w.kind == "ctc":
+        return Problem({}, [_transcripts(w, rng) for _ in range(8)], w.T * w.B)
     if w.kind == "tree":
         forest, V = trees.load(w)
         shapes = {"leaf": (3 * w.H, w.E), "join": (5 * w.H, 2 * w.H), "out": (SENTIMENTS, w.H)}
@@ -60,6 +62,13 @@ def draw(probabilities: Array, uniform: float) -> tuple[int, float]:
     """A character and its probability. Every contender draws with this."""
     drawn = int(probabilities.cumsum()[:-1].searchsorted(uniform))
     return drawn, float(probabilities[drawn])
+
+
+def _transcripts(w: Workload, rng: np.random.Generator) -> tuple[Array, ...]:
+    """Logits, padded targets of T/6 to T/3 labels, and the lengths of both."""
+    logits = rng.standard_normal((w.T, w.B, w.V), np.float32)
+    targets = rng.integers(1, w.V, (w.B, w.T // 3))
+    return logits, targets, np.full(w.B, w.T), rng.integers(w.T // 6, w.T // 3 + 1, w.B)
 
 
 def _sequence_shapes(w: Workload) -> dict[str, tuple[int, ...]]:

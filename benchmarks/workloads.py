@@ -62,6 +62,7 @@ WORKLOADS = {
             "transformer", "transformer", B=16, T=128, H=128, layers=2, E=128, peers=("torch",)
         ),
         Workload("scan", "scan", B=8, T=128, H=64, peers=("torch",)),
+        Workload("ctc", "ctc", B=16, T=150, H=0, V=30, peers=("torch",)),
         Workload("sample", "sample", B=1, T=1, H=256),
     ]
 }
@@ -74,6 +75,8 @@ def flops(w: Workload, words: float, projects_table: bool) -> float:
     A multiply-add is two, and backward is two products for each one of forward. Whoever projects
     the embedding table, and not each token, is credited with the table's rows alone.
     """
+    if w.kind == "ctc":
+        return 0
     if w.kind == "tree":
         leaves, joins = 3 * w.H * w.E * words, 5 * w.H * 2 * w.H * (words - w.B)
         return 6 * (leaves + joins + SENTIMENTS * w.H * (2 * words - w.B))

@@ -10,6 +10,8 @@ example), and then:
 - `reduction` is "none" for the terms, "sum" for their sum, "mean" for that sum over the sum of the
   mask (or the count of terms), or "batchmean" for that sum over the number of examples.
 
+`ctc` alone takes other arguments, PyTorch's.
+
 Every loss is composed from the graph's ops, so none has a backward of its own.
 """
 
@@ -17,11 +19,13 @@ from tape.losses.alignment import cosine_proximity, hinge, squared_hinge, wasser
 from tape.losses.classification import binary_cross_entropy, cross_entropy
 from tape.losses.distributions import gaussian_kl, kl_divergence, poisson
 from tape.losses.regression import l1, l2, mae, mape, mse, msle
+from tape.losses.sequences import ctc
 
 __all__ = [
     "binary_cross_entropy",
     "cosine_proximity",
     "cross_entropy",
+    "ctc",
     "gaussian_kl",
     "hinge",
     "kl_divergence",

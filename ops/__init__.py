@@ -4,6 +4,7 @@
 from typing import TYPE_CHECKING
 
 from tape.ops.activations import *
+from tape.ops.aligning import *
 from tape.ops.arithmetic import *
 from tape.ops.attending import *
 from tape.ops.contraction import *

@@ -229,6 +229,7 @@ class Graph(RandomTape):
 
     # Fused
     softmax_cross_entropy = ops.softmax_cross_entropy
+    ctc = ops.ctc
     conv1d = ops.conv1d
     rnn = ops.rnn
     gru = ops.gru

@@ -24,6 +24,7 @@ _WAYS = {
         "tree": ["op by op", "compiled cell", "lazy"],
         "transformer": ["op by op", "compiled"],
         "scan": ["linear_scan", "linear_scan, compiled"],
+        "ctc": ["fused"],
         "sample": ["compiled"],
     },
     "torch": {
@@ -35,6 +36,7 @@ _WAYS = {
         "tree": ["op by op"],
         "transformer": ["fused attention"],
         "scan": ["loop", "loop, hoisted"],
+        "ctc": ["fused"],
         "sample": ["fused cell"],
     },
     "jax": {

@@ -21,6 +21,8 @@ Loss = Callable[..., Tensor]  # of a graph and a batch
 def build(w: Workload, weights: Weights, way: str) -> Step:
     if w.kind == "sample":
         return sample(w, weights)
+    if w.kind == "ctc":
+        return ctc
     if w.kind == "tree":
         return tree_lstm(w, weights, way)
     models = {"by-hand": by_hand, "compiled": by_hand, "mlstm": mlstm, "cells": cells}
@@ -236,6 +238,13 @@ def tree_lstm(w: Workload, weights: Weights, way: str) -> Step:
         return float(total)
 
     return step
+
+
+def ctc(batch: tuple[Array, ...]) -> float:
+    """With no update to show the gradient, its squared norm is added to the loss."""
+    g, logits = Graph(), Tensor(batch[0])
+    g.backward(loss := losses.ctc(g, g.log_softmax(logits), *batch[1:], reduction="sum"))
+    return float(loss) + float(np.square(logits.grad).sum())
 
 
 def sample(w: Workload, weights: Weights) -> Step:

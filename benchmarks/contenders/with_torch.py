@@ -29,6 +29,7 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
         "tree": tree_lstm,
         "transformer": transformer,
         "scan": partial(selective_scan, hoisted="hoisted" in way),
+        "ctc": lambda *_: ctc,
         "sample": sample,
     }
     return builders[w.kind](w, weights)
@@ -159,6 +160,15 @@ def tree_lstm(w: Workload, weights: Weights) -> Step:
         return _read_out(p, torch.stack(hs), torch.tensor(tree.labels))
 
     return lambda trees: _update(reduce(torch.add, map(loss, trees)), optimizers)
+
+
+def ctc(batch: tuple[Array, ...]) -> float:
+    logits, targets, steps, sizes = map(torch.from_numpy, batch)
+    log_probs = logits.requires_grad_().log_softmax(-1)
+    loss: Any = nn.functional.ctc_loss(log_probs, targets, steps, sizes, reduction="sum")
+    loss.backward()
+    assert logits.grad is not None
+    return float(loss.item() + logits.grad.square().sum())
 
 
 def sample(w: Workload, weights: Weights) -> Step:

@@ -1,5 +1,6 @@
 """Each op's formula in plain NumPy, with the op's own arguments and none of its code."""
 
+import itertools
 import math
 
 import numpy as np
@@ -82,6 +83,19 @@ def softmax_cross_entropy(logits, target, mask=True):
     if np.shape(target) != logits.shape:
         target = one_hot(target, logits.shape[-1], mask)
     return np.where(mask, -(target * log_softmax(logits)).sum(-1), 0)
+
+
+def ctc(log_probs, targets, input_lengths, target_lengths, blank=0):
+    """By trying every path."""
+    if log_probs.ndim == 2:
+        return ctc(log_probs[:, None], targets, [input_lengths], [target_lengths], blank)[0]
+    rows = targets if targets.ndim == 2 else np.split(targets, np.cumsum(target_lengths))
+    masses = np.zeros(len(input_lengths))
+    for b, (T, size) in enumerate(zip(input_lengths, target_lengths, strict=True)):
+        for path in itertools.product(range(log_probs.shape[2]), repeat=T):
+            if [k for k, _ in itertools.groupby(path) if k != blank] == list(rows[b][:size]):
+                masses[b] += np.exp(log_probs[range(T), b, path].sum())
+    return -np.log(masses)
 
 
 def conv1d(x, weight, bias=0, stride=1, dilation=1, padding="valid", groups=1):
@@ -216,6 +230,7 @@ REFERENCES = {
     "random_uniform": lambda shape: np.random.default_rng(SEED).random(shape, np.float32),
     "random_normal": lambda shape: np.random.default_rng(SEED).standard_normal(shape),
     "softmax_cross_entropy": softmax_cross_entropy,
+    "ctc": ctc,
     "conv1d": conv1d,
     "rnn": recurrent(_rnn_step, states=1),
     "gru": recurrent(_gru_step, states=1),

@@ -69,7 +69,7 @@ def test_every_op_can_wait_but_those_that_need_numpy():
         for case in cases
         if is_pending(case.run(Graph(lazy=True), *map(Tensor, case.arrays()))[0])
     }
-    assert {case.op for case in cases} - waiting == {"cumsum", "maxout"}
+    assert {case.op for case in cases} - waiting == {"ctc", "cumsum", "maxout"}
 
 
 class Branching(Program):

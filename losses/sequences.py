@@ -1,0 +1,40 @@
+"""The loss of a sequence of labels whose places in time are not known."""
+
+from typing import get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tape.core import Operand, Tensor
+from tape.graph import Graph
+from tape.losses.batch import Reduction
+from tape.ops import checks
+
+
+def ctc(
+    g: Graph,
+    log_probs: Operand,
+    targets: ArrayLike,
+    input_lengths: ArrayLike,
+    target_lengths: ArrayLike,
+    *,
+    blank: int = 0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Connectionist temporal classification: −ln p(target), summed over all its alignments.
+
+    log_probs is (T, B, K), or (T, K) for one example. Targets are padded (B, L) or concatenated.
+    As in PyTorch, "mean" first divides each example's term by the length of its target, or by 1.
+
+    >>> log_probs = np.log([[[0.5, 0.5]], [[0.9, 0.1]]])
+    >>> round(tape.losses.ctc(Graph(), log_probs, [[1]], [2], [1]).item(), 3)  # −ln 0.55
+    0.598
+    """
+    if reduction not in get_args(Reduction):
+        raise ValueError(f"ctc: reduction must be one of {get_args(Reduction)}, not {reduction!r}")
+    terms = g.ctc(log_probs, targets, input_lengths, target_lengths, blank)
+    if reduction == "none":
+        return terms
+    if reduction == "mean":
+        terms = g.div(terms, np.maximum(checks.integers("ctc", "length", target_lengths), 1))
+    return g.sum(terms) if reduction == "sum" else g.mean(terms)

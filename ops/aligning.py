@@ -1,0 +1,143 @@
+"""Connectionist temporal classification (Graves et al. 2006): a sum over a target's alignments."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
+from tape.kernels import Array, threads
+from tape.kernels.ctc import forward
+from tape.ops import checks
+from tape.ops.arithmetic import add, sub, where
+from tape.ops.reductions import logsumexp
+from tape.ops.shape import index, reshape, split
+
+
+@op
+def ctc(
+    g: Tape, log_probs: Operand, targets: ArrayLike, input_lengths: ArrayLike,
+    target_lengths: ArrayLike, blank: int = 0,
+) -> Tensor:  # fmt: skip
+    """−ln Σ exp(a path's summed log_probs), over the paths that spell each example's target.
+
+    A path spells what is left once repeats are merged and blanks dropped. log_probs is (T, B, K),
+    or (T, K) for one example, and targets are padded (B, L) or concatenated. An entry's slope is
+    minus the share of the paths through it. If all paths have −inf, it is inf, with no slope.
+
+    >>> halves = np.log(np.full((2, 2), 0.5))  # of four paths, 01, 10 and 11 spell 1
+    >>> round(np.exp(-Graph().ctc(halves, [1], 2, 1).item()).item(), 4)
+    0.75
+    """
+    (x,) = g.operands(log_probs)
+    states, steps, sizes = _checked(x.shape, targets, input_lengths, target_lengths, blank)
+    T, (B, S), K = len(x), states.shape, x.shape[-1]
+    if not tracing.runs_kernels(x.data):
+        return reshape(
+            g, _composed(g, reshape(g, x, (T, B, K)), states, steps, sizes), x.shape[1:-1]
+        )
+    data = x.data.ravel().reshape(T, B, K)
+    y, slopes = tracing.empty((B,), data), np.zeros_like(data)
+
+    def run(first: int, last: int) -> None:
+        written = tracing.zeros((T + 3, S + 4), data), y, slopes
+        tracing.launch(forward, data, states, steps, sizes, *written, first, last, writes=written)
+
+    threads.split(run, B, 0 if tracing.is_traced(data) else 4 * T * B * S * threads.PER_ENTRY)
+
+    def backward(dy: Array) -> None:
+        x.accumulate((slopes * dy.reshape(B, 1)).reshape(x.shape), fresh=True)
+
+    return g.record("ctc", y.reshape(x.shape[1:-1]), (x,), backward)
+
+
+def _composed(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> Tensor:
+    """The twin, which has higher derivatives. `kernels/ctc.py` explains the states and moves."""
+    (B, S), T = states.shape, len(x)
+    places, moves = np.arange(S), np.arange(3)[:, None]
+    sources = np.maximum(places - moves, 0)  # (3, S)
+    allowed = (places >= moves) & ((moves < 2) | (states[:, sources] != states[:, None]))
+    live = np.arange(T)[:, None, None] < steps[:, None]
+    emitted = where(g, live, index(g, x, np.s_[:, np.arange(B)[:, None], states]), 0)
+    alpha: Any = np.tile(np.where(places == 0, 0, -np.inf), (1, B, 1)).astype(x.dtype)
+    for t, step in enumerate(split(g, emitted, T, axis=0)):
+        arrivals = where(g, allowed, index(g, alpha, np.s_[..., sources]), -np.inf)
+        alpha = where(g, live[t], add(g, logsumexp(g, arrivals, -2), step), alpha)
+    to_go = 2 * sizes[:, None] - places
+    return sub(g, 0, logsumexp(g, where(g, (to_go == 0) | (to_go == 1), alpha, -np.inf), (0, 2)))
+
+
+def _checked(
+    shape: tuple[int, ...], targets: Any, input_lengths: Any, target_lengths: Any, blank: int
+) -> tuple[Array, Array, Array]:
+    """Each example's states (B, S), number of steps and number of labels."""
+    if len(shape) not in (2, 3) or 0 in shape:
+        raise ValueError(
+            f"ctc: log_probs has shape {shape}, but it must be (time, batch, classes) or "
+            "(time, classes), and not empty"
+        )
+    T, B, K = shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
+    if (blank := checks.whole_number("ctc", "blank", blank, least=0)) >= K:
+        raise ValueError(f"ctc: blank must be one of the classes 0 to {K - 1}, not {blank}")
+    labels = checks.integers("ctc", "label", targets)
+    steps = checks.integers("ctc", "input length", input_lengths)
+    sizes = checks.integers("ctc", "target length", target_lengths)
+    for name, lengths in ("input_lengths", steps), ("target_lengths", sizes):
+        if lengths.ndim > 1 or lengths.size != B:
+            raise ValueError(
+                f"ctc: {name} has shape {lengths.shape}, but log_probs of shape {shape}, time "
+                f"first, needs {(B,)}"
+            )
+    if labels.ndim == 0 or labels.shape[:-1] not in ((), (B,)):
+        raise ValueError(
+            f"ctc: the targets have shape {labels.shape}, but they must be padded, "
+            f"({B}, longest), or concatenated along one axis"
+        )
+    labels = labels.reshape(1, labels.size) if len(shape) == 2 else labels
+    steps, sizes = steps.ravel(), sizes.ravel()
+    room, longest = labels.shape[-1], T if tracing.is_traced(sizes) else max(int(sizes.max()), 0)
+    places = np.arange(longest := min(longest, room, T))
+    if is_concatenated := labels.ndim == 1:
+        starts = np.cumsum(sizes) - sizes
+        labels = tracing.take_rows(labels, np.clip(starts[:, None] + places, 0, room - 1))
+    labels = np.where(places < sizes[:, None], labels[:, :longest], blank)
+    tracing.check(partial(_require, T, K, blank, room, is_concatenated), labels, steps, sizes)
+
+    blanks = np.full((B, longest + 1), blank)
+    pairs = np.stack([blanks, np.concatenate([labels, blanks[:, :1]], 1)], 2)
+    states = pairs.reshape(B, -1)[:, :-1]
+    # A compiled function may check after the kernel has run, which must stay within its arrays.
+    return np.clip(states, 0, K - 1), np.clip(steps, 0, T), np.clip(sizes, 0, longest)
+
+
+def _require(
+    T: int, K: int, blank: int, room: int, is_concatenated: bool,
+    labels: Array, steps: Array, sizes: Array,
+) -> None:  # fmt: skip
+    def refuse(wrong: Array, message: str, *values: Array, error: type = ValueError) -> None:
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0])
+            raise error(f"ctc: example {at[0]} " + message.format(*[x[at] for x in values]))
+
+    refuse((steps < 0) | (steps > T), f"has the input length {{}}, not one from 0 to {T}", steps)
+    refuse(
+        (sizes < 0) | (sizes > room), f"has the target length {{}}, not one from 0 to {room}", sizes
+    )
+    if is_concatenated and sizes.sum() != room:
+        raise ValueError(
+            f"ctc: the target lengths add up to {sizes.sum()}, but the concatenated targets "
+            f"hold {room} labels"
+        )
+    real = np.arange(labels.shape[1]) < sizes[:, None]
+    outside = f"has the label {{}}, which is out of range: it must be from 0 to {K - 1}"
+    refuse((labels < 0) | (labels >= K), outside, labels, error=IndexError)
+    has_blank = f"has the blank, {blank}, in its target. Check its target length, or set blank="
+    refuse(real & (labels == blank), has_blank)
+    needed = sizes + (real[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
+    too_short = (
+        "cannot be aligned: its input length is {}, but its target of length {} needs at least {} "
+        "steps: one for each label, and one between equal neighbours. Drop it, or downsample less"
+    )
+    refuse(needed > steps, too_short, steps, sizes, needed)
