@@ -164,6 +164,18 @@ def test_a_fused_layer_is_a_node_for_each_layer_and_direction(name, bias):
     check(lambda g, ids, lengths: layer(g, ids, None, lengths, table=table), ids, LENGTHS)
 
 
+def test_attention_with_lengths_and_with_a_cache():
+    layer = built("MultiheadAttention")
+    check(lambda g, x, lengths: layer(g, x, lengths=lengths), X, LENGTHS)
+    _, cache = layer(Graph(record=False), X[:4], causal=True)
+    check(lambda g, x, cache: layer(g, x, causal=True, cache=cache), X[4:], cache)
+
+
+def test_min_gru_with_a_state_and_lengths():
+    layer = built("MinGRU")
+    check(layer, X, layer(Graph(record=False), X)[1], LENGTHS)
+
+
 def test_a_fused_op_of_constants_alone():
     check(lambda g, x: g.add(x, g.gru(X, floats(12, 4), floats(12, 4))[0]), X)
 
