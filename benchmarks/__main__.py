@@ -97,8 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--chart", type=Path, metavar="FILE", help="also draw the races, as .svg, .png or .pdf")
     add("--trees", metavar="FOLDER", help="holds SST's train.txt (default: random trees)")
     add("--text", type=Path, metavar="FILE", help="what recipe trains on, in UTF-8")
-    add("--train", metavar="'OPTIONS'", type=shlex.split, default=recipe.OPTIONS,
-        help="for recipe's `tape train`, as --train='...' (default: the docs' recipe)")  # fmt: skip
+    add("--train", metavar="'OPTIONS'", type=shlex.split,
+        help="for recipe's `tape train`, as --train='...' (default: each checkout's docs)")  # fmt: skip
     return parser
 
 

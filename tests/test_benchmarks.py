@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import problems, studies, trees
+from benchmarks import problems, recipe, studies, trees
 from benchmarks.contenders import ways, with_tape
 from benchmarks.processes import ROOT, BenchmarkError, Process
 from benchmarks.race import TOLERANCE, Lane, Settings, compare_losses, entrants, race
@@ -123,6 +123,24 @@ def test_another_checkout_runs_its_own_code_and_sits_out_what_it_lacks(tmp_path)
     assert {lane.contender for lane in entrants(TINY["online"], settings)} == {"tape"}
     ours, theirs = race(entrants(TINY["by-hand"], settings), settings)
     assert ours.version != theirs.version == "theirs" and theirs.peak_memory > 0
+
+
+def test_another_checkout_runs_the_recipe_of_its_own_docs(tmp_path, monkeypatch):
+    assert "--hidden" in recipe.options_of(ROOT)
+    ours, theirs, text = tmp_path / "ours", tmp_path / "theirs", tmp_path / "text"
+    text.write_text("tick tock\n" * 50)
+    for root, length in (ours, "--steps 60"), (theirs, "--epochs 1"):
+        with pytest.raises(BenchmarkError, match="gives no recipe"):
+            recipe.options_of(root)
+        (root / "docs").mkdir(parents=True)
+        (root / "tape").symlink_to(ROOT / "tape")
+        line = f"tape train tinyshakespeare.txt --out m --hidden 16 \\\n    {length}\n"
+        (root / "docs/char-rnn.md").write_text(line)
+    monkeypatch.setattr(recipe, "ROOT", ours)
+    seconds, losses, ratio = recipe.run(Settings(threads=(1,), against=theirs), text, None)
+    assert "other tape: `tape train TEXT --hidden 16 --epochs 1`" in seconds.what
+    assert losses.values["tape"] < losses.values["other"]
+    assert ratio.values["other"] == seconds.values["other"] / seconds.values["tape"]
 
 
 def test_other_updates_fail_the_race():
