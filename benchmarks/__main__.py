@@ -98,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--trees", metavar="FOLDER", help="holds SST's train.txt (default: random trees)")
     add("--text", type=Path, metavar="FILE", help="what recipe trains on, in UTF-8")
     add("--train", metavar="'OPTIONS'", type=shlex.split,
-        help="for recipe's `tape train`, as --train='...' (default: each checkout's docs)")  # fmt: skip
+        help="for recipe's `tape train`, as --train='...' (default: the docs' recipe)")  # fmt: skip
     return parser
 
 

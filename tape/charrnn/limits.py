@@ -21,6 +21,9 @@ def training_bytes(settings: Settings, vocabulary: int) -> int:
     s, cell = settings, CELLS[settings.cell]
     per_character = s.layers * s.hidden * (cell.kept + 2) + 2 * s.embedding + 4 * vocabulary + 16
     floats = _COPIES * s.shape(vocabulary).weight_count()
+    if s.optimizer == "soap":  # the moves; axes and covariances, also in a save; one float64 QR
+        floats += 3 * s.shape(vocabulary).weight_count() + 8 * max(s.hidden, s.embedding) ** 2
+        floats += 8 * (s.layers * s.hidden**2 + s.embedding**2)
     floats += s.batch_size * s.seq_length * per_character
     return 4 * floats + (0 if cell.fused else _BYTES_PER_OP * cell.kept * s.layers * s.seq_length)
 

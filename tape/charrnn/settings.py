@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tape
 from tape import optim
 from tape.charrnn.network import CELLS, Shape
+from tape.charrnn.soap import Soap
 
 MOST_VALIDATED = 1 << 17  # characters, however long the held-out text is
 
@@ -21,12 +22,14 @@ _GENTLER = {"rnn": 0.3, "gru": 0.6, "mlstm": 0.6, "nested-mlstm": 0.6, "indrnn":
 class Method(NamedTuple):
     """A choice of `--optimizer`, with its defaults for an LSTM of 256 units."""
 
-    build: Callable[..., optim.Optimizer]
+    build: Callable[..., Any]
     lr: float
     weight_decay: float = 0.0
+    pace: float = 1.0  # its steps in the time of one of AdamW's
 
 
 OPTIMIZERS = {
+    "soap": Method(Soap, 0.015, 0.15, 0.75),
     "adamw": Method(partial(optim.AdamW, betas=(0.9, 0.99)), 0.01, 0.1),
     "adam": Method(partial(optim.Adam, betas=(0.9, 0.99)), 0.01),
     "rmsprop": Method(partial(optim.RMSprop, alpha=0.95), 0.005),
@@ -78,7 +81,7 @@ class Settings:
     batch_size: int = _setting("passages read side by side", 1)
     seq_length: int = _setting("characters of each passage in one step", 1)
     steps: int = _setting("updates of the weights in the whole run", 1)
-    optimizer: str = _setting("the update rule (default: adamw)", choices=OPTIMIZERS)
+    optimizer: str = _setting("the update rule (default: soap or adamw)", choices=OPTIMIZERS)
     lr: float = _setting("the learning rate at its peak", 0, math.inf, "()")
     weight_decay: float = _setting("the pull of each weight towards 0", 0, math.inf)
     dropout: float = _setting("the share of each layer's outputs dropped in training", 0, 1)
@@ -145,15 +148,17 @@ def choose(given: Mapping[str, Any], characters: int, ranks: int = 1) -> Setting
     default("seed", 0)
     default("threads", tape.get_num_threads())
     H = default("hidden", min(32 * max(2, round(8 * (n / 1e6) ** 0.2)), 512))
-    default("embedding", min(H, 64))
+    E = default("embedding", min(H, 64))
     lanes, window = next(batch for limit, batch in _BATCHES if n < limit)
     T = default("seq_length", min(n - 1, window))
     B = default("batch_size", max(ranks, min((n - 1) // T, lanes)))
-    reading = min(3100 * math.sqrt(n), 16 * n, 5e7)
+    # Soap learns a short text by heart, and costs too much if a step is small beside the weights.
+    pays = n >= 2.5e5 and s["cell"] in ("lstm", "gru") and 2 * max(H, E) <= B * T
+    method = OPTIMIZERS[default("optimizer", "soap" if pays else "adamw")]
+    reading = method.pace * min(3100 * math.sqrt(n), 16 * n, 5e7)
     steps = steps_for(epochs, n, B, T) if epochs else max(100, _rounded(reading / (B * T)))
     passes = default("steps", steps) * B * T / n
 
-    method = OPTIMIZERS[default("optimizer", "adamw")]
     default(
         "lr", float(f"{method.lr * min(2, math.sqrt(256 / H)) * _GENTLER.get(s['cell'], 1):.2g}")
     )

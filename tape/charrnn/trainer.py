@@ -19,6 +19,7 @@ from tape.charrnn.network import Network
 from tape.charrnn.reading import PathLike
 from tape.charrnn.settings import MOST_VALIDATED, OPTIMIZERS, training_length
 from tape.charrnn.signals import StopRequest
+from tape.charrnn.soap import Soap
 from tape.charrnn.starting import Start
 from tape.charrnn.text import Text, translation
 from tape.parallel import Group
@@ -46,7 +47,9 @@ class Trainer:
         self.best = start.arrays.get("best", {})
         self._parameters = self.network.parameters()
         build = OPTIMIZERS[s.optimizer].build
-        self._optimizer = build(self._parameters, lr=s.lr, weight_decay=s.weight_decay)
+        self._optimizer = build(self.network, lr=s.lr, weight_decay=s.weight_decay)
+        if group and isinstance(self._optimizer, Soap):
+            self._optimizer.agree = group.share
         warmup = min(_WARM_UP, s.steps // 10)
         self.lr_at = optim.LinearSchedule(self._optimizer, s.steps, warmup=warmup).lr_at
         state = self.network.zero_state(s.batch_size)

@@ -31,10 +31,11 @@ def finish(process):
     return process.returncode, out.decode(), err.decode()
 
 
-def test_two_ranks_match_one_process_and_only_the_first_writes(run, launch):
+@pytest.mark.parametrize("optimizer", ["adamw", "soap"])
+def test_two_ranks_match_one_process_and_only_the_first_writes(run, launch, optimizer):
     Path("apart").mkdir()
     shutil.copy("words.txt", "apart")
-    line = f"{TRAIN} --steps 40 --out two --log log"
+    line = f"{TRAIN} --optimizer {optimizer} --steps 40 --out two --log log"
     first = [MPIEXEC, "-n", "1", sys.executable, "-m", "tape", *line.split()]
     process = launch(line, before=[*first, ":", "-n", "1", "-wdir", os.path.abspath("apart")])
     status, out, err = finish(process)
@@ -42,7 +43,7 @@ def test_two_ranks_match_one_process_and_only_the_first_writes(run, launch):
     assert os.listdir("apart") == ["words.txt"] and len(out) in (500, 501)
     assert err.count("settings:") == err.count("communication") == 1
 
-    run(f"{TRAIN} --steps 40 --out one")
+    run(f"{TRAIN} --optimizer {optimizer} --steps 40 --out one")
     one, two = tape.load("one"), tape.load("two")
     assert one.keys() == two.keys()
     for name in one:

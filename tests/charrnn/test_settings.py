@@ -21,7 +21,7 @@ def test_every_cell_and_optimizer_is_on_offer():
     assert {name.removesuffix("Cell") + "Cell" for name in classes(CELLS)} == cells
     exported = [getattr(optim, name) for name in optim.__all__]
     methods = {c for c in exported if isinstance(c, type) and issubclass(c, optim.Optimizer)}
-    assert classes(OPTIMIZERS) == {c.__name__ for c in methods - {optim.Optimizer}}
+    assert classes(OPTIMIZERS) == {c.__name__ for c in methods - {optim.Optimizer}} | {"Soap"}
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -42,6 +42,13 @@ def test_defaults_grow_with_the_text():
     assert names.steps < play.steps < library.steps < 25_000
     assert play.steps * play.batch_size * play.seq_length <= 2000 * 32 * 50
     assert (play.layers, play.hidden) == (1, 256)
+
+
+def test_soap_is_the_default_only_where_it_pays():
+    assert choose({}, 1_000_000).optimizer == choose({"cell": "gru"}, 10**8).optimizer == "soap"
+    assert choose({}, 100_000).optimizer == "adamw"
+    for given in {"batch_size": 1}, {"hidden": 2048}, {"cell": "mlstm"}, {"optimizer": "adamw"}:
+        assert choose(given, 1_000_000).optimizer == "adamw"
 
 
 def test_epochs_count_passes_over_the_training_text():

@@ -82,7 +82,8 @@ def test_the_best_weights_are_kept_beside_the_latest(folder):
 @pytest.mark.parametrize(
     ("number", "options"),
     [
-        (signal.SIGINT, "--layers 2"),
+        (signal.SIGINT, "--layers 2 --optimizer adamw"),
+        (signal.SIGINT, "--cell gru --optimizer soap --steps 70"),
         (signal.SIGTERM, "--cell mlstm --optimizer rmsprop"),
         (signal.SIGINT, "--cell gru --optimizer sgd --val-fraction 0 --bytes"),
     ],
