@@ -1,4 +1,4 @@
-"""Character-level language models: what `tape train`, `sample`, `score` and `info` do."""
+"""Language models of characters: what `tape train`, `sample`, `score` and `export` do."""
 
 from tape.charrnn.model import Model, Score, load
 from tape.charrnn.settings import Settings

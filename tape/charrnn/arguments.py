@@ -23,6 +23,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         ("sample", "write text with a model", _sample),
         ("score", "measure how well a model predicts a text", _score),
         ("info", "describe a model file", _info),
+        ("export", "write a model in a form to share", _export),
     ):
         command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
         if name != "train":
@@ -51,6 +52,17 @@ def _threads(owner: Any) -> None:
     _option(owner, "--threads", int, "CPU threads (default: all, or OMP_NUM_THREADS)")
 
 
+def _columns(owner: Any) -> None:
+    where = "items come from this column of a table: CSV, TSV or JSON Lines"
+    _option(owner, "--column", str, where, metavar="NAME")
+    _option(owner, "--label-column", str, "and their labels from this one", metavar="NAME")
+
+
+def _unknown(owner: Any) -> None:
+    what = "what to do with characters that the model does not know (default: error)"
+    _option(owner, "--unknown", str.lower, what, choices=["error", "skip"], default="error")
+
+
 def _train(command: argparse.ArgumentParser) -> None:
     command.usage = "%(prog)s [TEXT ...] --out MODEL [options]"
     sources = "files, folders, or - for standard input (default: Python's language reference)"
@@ -62,6 +74,8 @@ def _train(command: argparse.ArgumentParser) -> None:
     _switch(command, "--extend-vocab", "with --init-from, add the text's new characters")
     _encoding(command)
     _switch(command, "--bytes", "learn raw bytes, not characters")
+    _switch(command, "--lines", "each line is an item of its own, as in a list of names")
+    _columns(command)
 
     settings = command.add_argument_group("settings", "Those left out are chosen to suit the text.")
     for one in fields(Settings):
@@ -86,13 +100,17 @@ def _sample(command: argparse.ArgumentParser) -> None:
     _option(prime, "--prime", str, "the text to begin with", default="", metavar="TEXT")
     _option(prime, "--prime-file", str, "or: a file that holds it, or -", metavar="FILE")
     _encoding(command)
-    _option(command, "--length", int, "new characters (default: 500)", default=500)
+    _option(command, "--length", int, "new characters (default: 500, or a whole item)")
     wildness = "0 takes the likeliest character, 1 the model's own odds (default: 0.8)"
     _option(command, "--temperature", float, wildness, default=0.8)
     _option(command, "--top-k", int, "draw among the N likeliest characters")
     _option(command, "--top-p", float, "draw among the likeliest that hold this share of the odds")
     _option(command, "--stop", str, r"end after this text; \n is a newline", metavar="TEXT")
-    _option(command, "--count", int, "how many samples (default: 1)", default=1)
+    _option(command, "--count", int, "how many samples (default: 1, or 20 items)")
+    _option(command, "--label", str, "write in this label's style", metavar="TEXT")
+    _option(command, "--unlike", str, "leave out the items that this file holds", metavar="FILE")
+    _option(command, "--beam", int, "draw nothing, and search this wide for the likeliest text")
+    _unknown(command)
     _option(command, "--seed", int, "the same seed gives the same text")
     _threads(command)
 
@@ -101,8 +119,17 @@ def _score(command: argparse.ArgumentParser) -> None:
     sources = "files, folders, or - for standard input"
     _option(command, "text", str, sources, nargs="+", metavar="TEXT")
     _encoding(command)
+    _columns(command)
+    _switch(command, "--each", "a line for each item, best first; with --json, in the file's order")
+    _unknown(command)
     _threads(command)
-    _info(command)
+    _switch(command, "--json", "print JSON")
+
+
+def _export(command: argparse.ArgumentParser) -> None:
+    forms = ".safetensors for the best weights alone, .onnx for one step, .html for a web page"
+    _option(command, "out", str, f"the file to write: {forms}", metavar="OUT")
+    _switch(command, "--force", "overwrite OUT if it exists")
 
 
 def _info(command: argparse.ArgumentParser) -> None:

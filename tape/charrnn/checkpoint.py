@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 import tape
 from tape.charrnn import settings as options
-from tape.charrnn.network import Network
+from tape.charrnn.network import Network, Shape
 from tape.charrnn.reading import PathLike
 from tape.charrnn.settings import Settings
+from tape.charrnn.symbols import Symbols
 
-FORMAT, VERSION = "tape.charrnn", 1
+FORMAT, VERSION = "tape.charrnn", 2
+
+_PARTS, _SINCE_2 = ("vocabulary", "start", "settings", "text", "progress"), ("words", "labels")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -28,6 +31,10 @@ class Corpus:
     sha256: str
     bytes: bool
     encoding: str | None
+    length: int  # the symbols that are trained on
+    lines: bool
+    column: str | None
+    label_column: str | None
 
 
 @dataclass
@@ -45,15 +52,25 @@ class Progress:
 class Header:
     """All of a model file but its arrays."""
 
-    vocabulary: str
-    start: str  # the character that the network is shown before any text
+    symbols: Symbols
     settings: Settings
     text: Corpus
     progress: Progress
+    version: int = VERSION  # of the file that it came from
+
+    @property
+    def shape(self) -> Shape:
+        return self.settings.shape(len(self.symbols), len(self.symbols.labels))
+
+    def epochs(self, steps: int) -> float:
+        return steps * self.settings.batch_size * self.settings.seq_length / (self.text.length - 1)
 
 
 def write(path: PathLike, header: Header, groups: Mapping[str, Arrays]) -> None:
-    metadata = {name: json.dumps(value, allow_nan=False) for name, value in asdict(header).items()}
+    parts = asdict(header)
+    parts |= parts.pop("symbols")
+    parts["vocabulary"] = parts.pop("characters")
+    metadata = {name: json.dumps(parts[name], allow_nan=False) for name in _PARTS + _SINCE_2}
     arrays = {f"{group}.{name}": a for group, part in groups.items() for name, a in part.items()}
     tape.save(path, arrays, {"format": FORMAT, "format_version": str(VERSION), **metadata})
 
@@ -63,14 +80,16 @@ def read_header(path: PathLike) -> Header:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{name} is a safetensors file, but not a model from `tape train`")
     version = metadata.get("format_version", "")
-    if version.isdecimal() and version.lstrip("0") not in ("", str(VERSION)):
+    if version.isdecimal() and version.lstrip("0") not in ("", "1", "2"):
         raise ValueError(
-            f"{name} has the newer format version {version[:20]}, and this tape reads version "
-            f"{VERSION}: install a newer tape"
+            f"{name} has the newer format version {version[:20]}, and this tape reads up to "
+            f"version {VERSION}: install a newer tape"
         )
     try:
-        _require(version == str(VERSION), "format_version")
-        return _parsed({one.name: json.loads(metadata[one.name]) for one in fields(Header)})
+        _require(version in ("1", "2"), "format_version")
+        names = _PARTS + _SINCE_2 * (version == "2")
+        parts = {name: json.loads(metadata[name]) for name in names}
+        return _parsed(parts if version == "2" else _from_version_1(parts), int(version))
     except KeyError as error:
         raise damaged(path, f"its header lacks {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
@@ -84,7 +103,7 @@ def read(path: PathLike) -> tuple[Header, Network, dict[str, Arrays]]:
     for key, array in arrays.items():
         group, _, name = key.partition(".")
         groups.setdefault(group, {})[name] = array
-    shape = header.settings.shape(len(header.vocabulary))
+    shape = header.shape
     asked, held = shape.weight_count(), sum(array.size for array in groups["best"].values())
     if asked != held:
         raise damaged(path, f"its header asks for {asked:,} weights, and it holds {held:,}")
@@ -102,7 +121,17 @@ def damaged(path: PathLike, cause: object) -> ValueError:
     return ValueError(f"{os.fspath(path)} is damaged: {str(cause)[:300]}")
 
 
-def _parsed(parts: dict[str, Any]) -> Header:
+def _from_version_1(parts: dict[str, Any]) -> dict[str, Any]:
+    """It knew only one long text of characters."""
+    text, settings = parts["text"], parts["settings"]
+    _require(isinstance(text, dict) and isinstance(text["characters"], int), "text")
+    _require(isinstance(settings, dict) and 2 <= text["characters"] < 2**62, "settings or text")
+    length = options.training_length(text["characters"], options.checked(settings)["val_fraction"])
+    text |= {"length": length, "lines": False, "column": None, "label_column": None}
+    return parts | {"settings": settings | {"words": 0}, "words": [], "labels": []}
+
+
+def _parsed(parts: dict[str, Any], version: int) -> Header:
     vocabulary, start = parts["vocabulary"], parts["start"]
     text, progress = _record(Corpus, "text", parts), _record(Progress, "progress", parts)
     _require(isinstance(parts["settings"], dict), "settings")
@@ -111,13 +140,21 @@ def _parsed(parts: dict[str, Any]) -> Header:
     _require(isinstance(vocabulary, str) and len(set(vocabulary)) == len(vocabulary), "vocabulary")
     vocabulary.encode("latin-1" if text.bytes else "utf-8")
     _require(isinstance(start, str) and len(start) == 1 and start in vocabulary, "start")
-    _require(2 <= text.characters < 2**62, "text")
+    _require(2 <= text.characters < 2**62 and 2 <= text.length < 2**62, "text")
+    _require(not text.lines or start == "\n", "start")
+    for name in _SINCE_2:
+        _require(isinstance(parts[name], list), name)
+        _require(all(isinstance(one, str) and one.encode() for one in parts[name]), name)
+        _require(len(set(parts[name])) == len(parts[name]), name)
+    known = set(vocabulary)
+    _require(all(len(word) > 1 and known.issuperset(word) for word in parts["words"]), "words")
     _require(0 <= progress.best_step <= progress.step <= settings.steps, "progress")
     for entry in progress.history:
         _require(isinstance(entry, dict) and entry.keys() >= {"step", "loss"}, "history")
         _require(all(isinstance(value, int | float) for value in entry.values()), "history")
     _require(np.isfinite([progress.loss_sum, progress.best_loss or 0]).all(), "progress")
-    return Header(vocabulary, start, settings, text, progress)
+    symbols = Symbols(vocabulary, tuple(parts["words"]), tuple(parts["labels"]), start)
+    return Header(symbols, settings, text, progress, version)
 
 
 def _record(kind: type, name: str, parts: dict[str, Any]) -> Any:

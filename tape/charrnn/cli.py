@@ -1,23 +1,21 @@
 """The `tape` command: a thin layer over `tape.charrnn`."""
 
 import json
-import math
 import os
 import re
 import sys
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
-import numpy as np
-
 import tape
 from tape import parallel
-from tape.charrnn import arguments, reading
+from tape.charrnn import arguments, reading, tables
 from tape.charrnn.model import load
-from tape.charrnn.settings import Settings, checked, number
+from tape.charrnn.settings import Settings, checked
 from tape.charrnn.text import Text, listed, read_text
 from tape.charrnn.training import earlier_header, train
 
@@ -25,6 +23,7 @@ _MISTAKES = (OSError, ValueError, MemoryError, FloatingPointError, ImportError)
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _FLUSH_EVERY = 0.05  # seconds; a write for each character would cost more than drawing it
 _INTERRUPTED = 130
+_ITEMS = 20  # that a list model writes unless told otherwise
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command != "train" and getattr(args, "threads", None) is not None:
             tape.set_num_threads(checked({"threads": args.threads})["threads"])
-        {"train": _train, "sample": _sample, "score": _score, "info": _info}[args.command](args)
+        commands = {"sample": _sample, "score": _score, "info": _info, "export": _export}
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"tape: {message}", file=sys.stderr)  # type: ignore[assignment]
+            commands.get(args.command, _train)(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has had enough; Python must not flush to it again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -91,33 +93,45 @@ def _train_as_rank(args: Namespace, group: parallel.Group | None) -> None:
     model = train(
         text, args.out, resume=args.resume, force=args.force, init_from=args.init_from,
         extend_vocab=args.extend_vocab, log=args.log, plot=args.plot,
-        sample_every=args.sample_every, quiet=args.quiet, group=group, **settings,
+        sample_every=args.sample_every, quiet=args.quiet, group=group, lines=args.lines,
+        column=args.column, label_column=args.label_column, **settings,
     )  # fmt: skip
     if leader and not args.quiet:
-        sample = model.sample(seed=model.settings.seed)
+        seed = model.settings.seed
         print(file=sys.stderr)
-        _write([sample.decode(errors="replace") if model.raw else sample], end_line=True)
+        for sample in model.sample(seed=seed, count=10 if model.lines else 1):
+            text = sample.decode(errors="replace") if model.raw else sample
+            _write([_on_one_line(text) if model.lines else text], end_line=True)
 
 
 def _sample(args: Namespace) -> None:
-    count = number("count", args.count, int, 1)
-    seed = args.seed if args.seed is None else number("seed", args.seed, int, 0, math.inf)
-    model, rng = load(args.model), np.random.default_rng(seed)
+    model = load(args.model)
     prime: Any = _typed(args.prime, "--prime", model.raw)
     if args.prime_file is not None:
         pieces = reading.read_pieces(args.prime_file, args.encoding, model.raw)
         prime = Text(pieces, reading.name_of(args.prime_file), model.raw)
-    stop = args.stop
+    stop, count, length = args.stop, args.count, args.length
     if stop is not None:
         stop = _typed(re.sub(r"\\([nt\\])", lambda m: _ESCAPES[m[1]], stop), "--stop", model.raw)
-    for index in range(count):
-        characters = model.stream(
-            prime, args.length, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p,
-            stop=stop, seed=rng,
-        )  # fmt: skip
-        if index and stop is None:
+    if count is None:
+        count = _ITEMS if model.lines and args.beam is None else 1
+    unlike = args.unlike and read_text(args.unlike, encoding=args.encoding, raw=model.raw)
+    label: Any = args.label and "".join(reading.clean([str(_typed(args.label, "--label", False))]))
+    samples = model.streams(
+        prime, 500 if length is None and not model.lines else length, count=count,
+        temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, stop=stop, seed=args.seed,
+        label=label, unlike=unlike, beam=args.beam, unknown=args.unknown,
+    )  # fmt: skip
+    for index, characters in enumerate(samples):
+        if model.lines:
+            characters = map(_on_one_line, characters)
+        elif index and stop is None:
             _write(["\n"])
-        _write(characters, end_line=count > 1 or sys.stdout.isatty())
+        _write(characters, end_line=model.lines or count > 1 or sys.stdout.isatty())
+
+
+def _on_one_line(item: Any) -> Any:
+    return item.replace("\n", r"\n") if isinstance(item, str) else item
 
 
 def _typed(argument: str, option: str, raw: bool) -> str | bytes:
@@ -146,7 +160,24 @@ def _write(pieces: Iterable[str | bytes], end_line: bool = False) -> None:
 def _score(args: Namespace) -> None:
     model = load(args.model)
     text = read_text(*args.text, encoding=args.encoding, raw=model.raw, exclude=[args.model])
-    _print_table(asdict(model.score(text)), args.json)
+    result = model.score(
+        text, column=args.column, label_column=args.label_column, each=args.each,
+        unknown=args.unknown,
+    )  # fmt: skip
+    if not args.each:
+        _print_table(asdict(result), args.json)
+        return
+    for one in result if model.raw else ():
+        one["text"] = one["text"].decode(errors="backslashreplace")
+    if args.json:
+        _write(json.dumps(one) + "\n" for one in result)
+    else:
+        result.sort(key=lambda one: one["loss"])
+        _write(f"{one['loss']:.4f}\t{_on_one_line(one['text'])}\n" for one in result)
+
+
+def _export(args: Namespace) -> None:
+    load(args.model).export(args.out, force=args.force)
 
 
 def _info(args: Namespace) -> None:
@@ -154,6 +185,7 @@ def _info(args: Namespace) -> None:
     info = model.info()
     if not args.json:
         info["vocabulary"] = listed(list(model.vocabulary), model.raw, most=200)
+        info["labels"] = tables.listed(model.labels) or None
     _print_table(info, args.json)
 
 

@@ -15,7 +15,7 @@ class Cell(NamedTuple):
     """A choice of `--cell`, with what it takes to know a layer's size before building it."""
 
     build: Callable[..., nn.Module]
-    fused: bool
+    fused: bool  # whether it is a layer over a whole sequence, and not a cell
     states: int  # arrays in its state
     weights: tuple[int, int, int]  # how many it has of H×input matrices, H×H matrices and vectors
     kept: int  # about how many H-vectors a training step keeps for each character
@@ -24,6 +24,7 @@ class Cell(NamedTuple):
 CELLS = {
     "lstm": Cell(nn.LSTM, True, 2, (4, 4, 8), 14),
     "gru": Cell(nn.GRU, True, 1, (3, 3, 6), 14),
+    "mingru": Cell(nn.MinGRU, True, 1, (2, 0, 2), 22),
     "gru-reset-before": Cell(partial(nn.GRUCell, reset_after=False), False, 1, (3, 3, 6), 50),
     "rnn": Cell(nn.RNN, True, 1, (1, 1, 2), 7),
     "mlstm": Cell(nn.MultiplicativeLSTMCell, False, 2, (5, 5, 8), 60),
@@ -45,25 +46,27 @@ class Shape(NamedTuple):
     layers: int
     hidden: int
     embedding: int
-    vocabulary: int
+    vocabulary: int  # its symbols
+    labels: int = 0
 
     def weight_count(self) -> int:
         H, (from_input, from_hidden, vectors) = self.hidden, CELLS[self.cell].weights
         inputs = self.embedding + (self.layers - 1) * H
         recurrent = H * (from_input * inputs + self.layers * (from_hidden * H + vectors))
-        return recurrent + self.vocabulary * (self.embedding + H + 1)
+        return recurrent + self.vocabulary * (self.embedding + H + 1) + self.labels * self.embedding
 
 
 class Network(nn.Module):
     """`logits, state = network(g, ids, state)`, for ids (T, B) and logits (T, B, V).
 
     The state is one array: the parts of each layer's state, stacked. `masks` (layers, B, H)
-    multiply each layer's output at every step; that is dropout.
+    multiply each layer's output at every step; that is dropout. With `lengths`, logits has a row
+    for each step that is no padding, and no other, and the last state is of no use.
     """
 
     def __init__(self, shape: Shape, rng: np.random.Generator) -> None:
         self.shape, cell = shape, CELLS[shape.cell]
-        self.embedding = nn.Embedding(shape.vocabulary, shape.embedding, rng=rng)
+        self.embedding = nn.Embedding(shape.vocabulary + shape.labels, shape.embedding, rng=rng)
         self.layers: list[Any] = [
             cell.build(shape.hidden if depth else shape.embedding, shape.hidden, rng=rng)
             for depth in range(shape.layers)
@@ -76,26 +79,38 @@ class Network(nn.Module):
         parts = self.shape.layers * CELLS[self.shape.cell].states
         return np.zeros((parts, batch_size, self.shape.hidden), np.float32)
 
-    def forward(self, g: Graph, ids: Any, state: Any, masks: Any = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, g: Graph, ids: Any, state: Any, masks: Any = None, lengths: Any = None
+    ) -> tuple[Tensor, Tensor]:
         cell = CELLS[self.shape.cell]
         lasts: list[Tensor] = []
+        if lengths is not None and not cell.fused:  # a cell is recorded anew for each width
+            wider = np.arange(1 << (len(lengths) - 1).bit_length()) % len(lengths)
+            ids, state = ids[:, wider], state[:, wider]
+            masks = None if masks is None else masks[:, wider]
         x = ids if cell.fused else self.embedding(g, ids)
         for depth, layer in enumerate(self.layers):
             rows = range(depth * cell.states, (depth + 1) * cell.states)
             parts = tuple(g.index(state, slice(i, i + 1) if cell.fused else i) for i in rows)
             first = parts if cell.states > 1 else parts[0]
             if cell.fused:
-                x, last = layer(g, x, first, table=None if depth else self.embedding.weight)
+                x, last = layer(
+                    g, x, first, lengths, table=None if depth else self.embedding.weight
+                )
             else:
                 x, last = nn.Recurrent(layer)(g, x, first)
             lasts += last if cell.states > 1 else [last]
+            if lengths is not None and depth == len(self.layers) - 1:
+                steps, lanes = np.nonzero(np.arange(len(x))[:, None] < lengths)
+                x = g.lookup(g.reshape(x, (-1, x.shape[-1])), steps * x.shape[1] + lanes)
+                masks = None if masks is None else masks[:, lanes]
             if masks is not None:
                 x = g.mul(x, g.index(masks, depth))
         return self.read_out(g, x), g.concat(lasts, axis=0) if cell.fused else g.stack(lasts)
 
-    def inherit(self, parent: "Network") -> None:
-        """Take the weights of a network whose vocabulary is the start of this one's."""
+    def inherit(self, parent: "Network", rows: list[int]) -> None:
+        """Take another network's weights. Its symbols, and then its labels, are `rows` here."""
         weights = self.state_dict()
         for name, values in parent.state_dict().items():
-            weights[name][: len(values)] = values
+            weights[name][... if name.startswith("layers.") else rows[: len(values)]] = values
         self.load_state_dict(weights)

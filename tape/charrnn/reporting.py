@@ -10,7 +10,7 @@ import time
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from tape.charrnn import curves
+from tape.charrnn import curves, items
 from tape.charrnn.model import Model
 from tape.charrnn.reading import PathLike
 from tape.charrnn.settings import flag
@@ -18,6 +18,7 @@ from tape.charrnn.text import Text
 from tape.charrnn.trainer import Trainer
 
 _SILENCE = 10.0  # the most seconds between plain lines
+_NOVELTY_SYMBOLS = 10_000  # that are written to see how many items are new
 _OVERFIT = 0.05  # nats by which the last validation is worse than the best
 
 
@@ -63,13 +64,22 @@ class Reporter:
 
     def begin(self, text: Text) -> None:
         trainer, s, step = self._trainer, self._settings, self._progress.step
-        unit, held = "bytes" if text.raw else "characters", len(trainer.held_out)
+        unit, held = "bytes" if text.raw else "characters", trainer.feed.held
+        size, share = (
+            f"{len(text):,} {unit} of {len(text.vocabulary):,} kinds",
+            f"the last {held:,}",
+        )
+        if isinstance(text, items.Items):
+            labels = f" with {len(self._live.labels):,} labels" * bool(self._live.labels)
+            size, share = f"{len(text.texts):,} items{labels}, {size}", f"{held:,} items"
         self.say(
-            f"text: {text.name}, {len(text):,} {unit} of {len(text.vocabulary):,} kinds; "
-            + (f"the last {held:,} are held out" if held else "none is held out")
+            f"text: {text.name}, {size}; "
+            + (f"{share} are held out" if held else "none is held out")
             + (", as it is too short" if s.val_fraction and not held else "")
         )
-        epochs = s.steps * s.batch_size * s.seq_length / (len(trainer.ids) - 1)
+        if not (self._live.lines or step) and (hint := items.hint(text)):
+            self.say(hint)
+        epochs = trainer.header.epochs(s.steps)
         ranks = f", on {trainer.group.size} ranks" if trainer.group else ""
         weights = trainer.network.shape.weight_count()
         passes = f"{epochs:.2g}" if epochs < 10 else f"{epochs:,.0f}"
@@ -102,7 +112,7 @@ class Reporter:
         s, step = self._settings, self._progress.step
         if self._log is not None:
             extra = {
-                "epoch": step * s.batch_size * s.seq_length / (len(self._trainer.ids) - 1),
+                "epoch": self._trainer.header.epochs(step),
                 "lr": self._trainer.lr_at(step - 1),
                 "seconds": round(time.perf_counter() - self._began, 3),
                 "chars_per_second": self._speed(),
@@ -117,10 +127,19 @@ class Reporter:
 
     def show_sample(self) -> None:
         if not self._quiet:
-            sample = self._live.sample(length=200, seed=self._settings.seed)
-            text = sample.decode(errors="replace") if self._live.raw else sample
+            live = self._live
+            samples = live.sample(length=200, seed=live.settings.seed, count=5 if live.lines else 1)
+            text = b"\n".join(samples).decode(errors="replace") if live.raw else "\n".join(samples)
             shown = [c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text]
             self.say(textwrap.indent("".join(shown), "  | ", lambda _: True))
+
+    def say_novelty(self, model: Model, listed: items.Items) -> None:
+        if not self._quiet and self._progress.step == self._settings.steps:
+            count = max(20, min(1000, _NOVELTY_SYMBOLS // self._settings.seq_length))
+            samples = model.sample(length=None, seed=self._settings.seed, count=count)
+            texts = [one.decode("latin-1") if model.raw else one for one in samples]
+            share = items.share_of_new(texts, listed)
+            self.say(f"{share:.0%} of {count:,} samples are new; the rest are in the list")
 
     def say_communication(self, talking: float, seconds: float) -> None:
         share = talking / seconds

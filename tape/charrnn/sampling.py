@@ -1,4 +1,4 @@
-"""Drawing the next character from the network's logits."""
+"""Drawing the next symbol from the network's logits."""
 
 import math
 from collections.abc import Iterator
@@ -27,21 +27,25 @@ class Picker:
         top_p: float | None = None,
     ) -> None:
         self._temperature = number("temperature", temperature, float, 0, math.inf)
-        self._top_k = size if top_k is None else min(size, int(number("top_k", top_k, int, 1)))
+        self._top_k = None if top_k is None else int(number("top_k", top_k, int, 1))
         self._top_p = 1.0 if top_p is None else number("top_p", top_p, float, 0, 1, "(]")
         if self._temperature < 1e-30:  # all but the best have no chance: there is nothing to cut
-            self._top_k, self._top_p = size, 1.0
-        self._noise = self._draw(size, rng)
+            self._top_k, self._top_p = None, 1.0
+        self._size, self._rng, self._noise = size, rng, self._rows()
 
-    def _draw(self, size: int, rng: np.random.Generator) -> Iterator[NDArray[np.float32]]:
-        shape, scale = (_NOISE_AT_ONCE // size + 1, size), min(self._temperature, 1e30)
-        while True:  # `rng.gumbel` gives the same distribution, but is several times slower
-            yield from (-scale * np.log(rng.standard_exponential(shape))).astype(np.float32)
+    def _draw(self, *shape: int) -> NDArray[np.float32]:
+        """`rng.gumbel` gives the same distribution, but is several times slower."""
+        noise = np.log(self._rng.standard_exponential(shape))
+        return (-min(self._temperature, 1e30) * noise).astype(np.float32)
+
+    def _rows(self) -> Iterator[NDArray[np.float32]]:
+        while True:
+            yield from self._draw(_NOISE_AT_ONCE // self._size + 1, self._size)
 
     def __call__(self, logits: NDArray[np.floating]) -> int:
-        scores = next(self._noise)
+        scores = next(self._noise) if len(logits) == self._size else self._draw(len(logits))
         scores += logits
-        if self._top_k == len(logits) and self._top_p == 1:
+        if self._top_k is None and self._top_p == 1:
             return int(scores.argmax())
         kept = (-logits).argsort(kind="stable")[: self._top_k]
         if self._top_p < 1:

@@ -12,10 +12,12 @@ from tape import optim
 from tape.charrnn.network import CELLS, Shape
 from tape.charrnn.soap import Soap
 
+VAL_FRACTION = 0.1
 MOST_VALIDATED = 1 << 17  # characters, however long the held-out text is
 
 # Batch size and sequence length, for texts below each length.
 _BATCHES = (1e5, (16, 32)), (5e5, (24, 40)), (4e6, (32, 50)), (math.inf, (32, 64))
+_LIST_READING = 2  # times a text's: items start afresh, and so are harder to learn by heart
 _GENTLER = {"rnn": 0.3, "gru": 0.6, "mlstm": 0.6, "nested-mlstm": 0.6, "indrnn": 0.3}  # times lr
 
 
@@ -66,8 +68,8 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _setting(meaning: str, *limits: Any, choices: Any = None) -> Any:
-    return field(metadata={"help": meaning, "limits": limits, "choices": choices})
+def _setting(meaning: str, *limits: Any, choices: Any = None, **default: Any) -> Any:
+    return field(metadata={"help": meaning, "limits": limits, "choices": choices}, **default)
 
 
 @dataclass(frozen=True)
@@ -78,24 +80,25 @@ class Settings:
     layers: int = _setting("recurrent layers (default: 1)", 1, 1000, "[)")
     hidden: int = _setting("units in each layer", 1)
     embedding: int = _setting("numbers that stand for each character", 1)
-    batch_size: int = _setting("passages read side by side", 1)
+    batch_size: int = _setting("passages or items read side by side", 1)
     seq_length: int = _setting("characters of each passage in one step", 1)
     steps: int = _setting("updates of the weights in the whole run", 1)
     optimizer: str = _setting("the update rule (default: soap or adamw)", choices=OPTIMIZERS)
     lr: float = _setting("the learning rate at its peak", 0, math.inf, "()")
     weight_decay: float = _setting("the pull of each weight towards 0", 0, math.inf)
     dropout: float = _setting("the share of each layer's outputs dropped in training", 0, 1)
-    val_fraction: float = _setting("the share of the text's end held out (default: 0.1)", 0, 1)
+    val_fraction: float = _setting("the share that is held out (default: 0.1)", 0, 1)
     seed: int = _setting("fixes the first weights and all chance (default: 0)", 0, math.inf)
     val_every: int = _setting("steps between validations", 1)
     save_every: int = _setting("steps between saves", 1)
     threads: int = _setting("CPU threads (default: all, or OMP_NUM_THREADS)", 1, 1025)
+    words: int = _setting("so many common words are single symbols", 0, 100_000, "[]", default=0)
 
-    def shape(self, vocabulary: int) -> Shape:
-        return Shape(self.cell, self.layers, self.hidden, self.embedding, vocabulary)
+    def shape(self, vocabulary: int, labels: int = 0) -> Shape:
+        return Shape(self.cell, self.layers, self.hidden, self.embedding, vocabulary, labels)
 
 
-ARCHITECTURE = ("cell", "layers", "hidden", "embedding")
+ARCHITECTURE = ("cell", "layers", "hidden", "embedding", "words")
 FREE_ON_RESUME = ("steps", "val_every", "save_every", "threads")
 
 
@@ -134,15 +137,23 @@ def steps_for(epochs: float, length: int, batch_size: int, seq_length: int) -> i
     return math.ceil(epochs * (length - 1) / (batch_size * seq_length))
 
 
-def choose(given: Mapping[str, Any], characters: int, ranks: int = 1) -> Settings:
+def choose(
+    given: Mapping[str, Any],
+    characters: int,
+    ranks: int = 1,
+    length: int = 0,
+    item: int | None = None,
+) -> Settings:
     """Fill in what was not given, to suit a text of this many characters.
 
     The characters read in all grow with the square root of the text, and the width with its
     fifth root: a short text is read many times by a small network, and a long one once or less.
+    `length` is the symbols that are trained on, and `item` those of a mean item, if it is a list.
     """
     s = dict(given)
     epochs, default = s.pop("epochs", None), s.setdefault
-    n = training_length(characters, default("val_fraction", 0.1))
+    n = training_length(characters, default("val_fraction", VAL_FRACTION))
+    length = length or n
     default("cell", "lstm")
     default("layers", 1)
     default("seed", 0)
@@ -150,14 +161,19 @@ def choose(given: Mapping[str, Any], characters: int, ranks: int = 1) -> Setting
     H = default("hidden", min(32 * max(2, round(8 * (n / 1e6) ** 0.2)), 512))
     E = default("embedding", min(H, 64))
     lanes, window = next(batch for limit, batch in _BATCHES if n < limit)
-    T = default("seq_length", min(n - 1, window))
-    B = default("batch_size", max(ranks, min((n - 1) // T, lanes)))
+    if item is not None:
+        if "seq_length" in s:
+            raise ValueError("each item is read whole, so --seq-length cannot go with a list")
+        lanes, window = max(8, min(128, 2 * lanes * window // item)), item
+    T = default("seq_length", min(length - 1, window))
+    B = default("batch_size", max(ranks, min((length - 1) // T, lanes)))
     # Soap learns a short text by heart, and costs too much if a step is small beside the weights.
     pays = n >= 2.5e5 and s["cell"] in ("lstm", "gru") and 2 * max(H, E) <= B * T
     method = OPTIMIZERS[default("optimizer", "soap" if pays else "adamw")]
     reading = method.pace * min(3100 * math.sqrt(n), 16 * n, 5e7)
-    steps = steps_for(epochs, n, B, T) if epochs else max(100, _rounded(reading / (B * T)))
-    passes = default("steps", steps) * B * T / n
+    reading *= length / n * (1 if item is None else _LIST_READING)
+    steps = steps_for(epochs, length, B, T) if epochs else max(100, _rounded(reading / (B * T)))
+    passes = default("steps", steps) * B * T / length
 
     default(
         "lr", float(f"{method.lr * min(2, math.sqrt(256 / H)) * _GENTLER.get(s['cell'], 1):.2g}")

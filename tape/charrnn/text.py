@@ -1,6 +1,7 @@
 """`Text`: a corpus held as one small integer per character."""
 
 import hashlib
+import itertools
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from tape.charrnn import reading
 from tape.charrnn.reading import PIECE, PathLike
 
 Ids = NDArray[np.integer]
+_SHEETS = ".xlsx", ".xls", ".ods", ".numbers"
 
 
 class Text:
@@ -29,6 +31,7 @@ class Text:
     ) -> None:
         self.name, self.raw, self.encoding = name, raw, encoding
         self.files: list[str] = []
+        self._ends: list[int] = []  # of each file
         # Until the vocabulary is known the text waits as UTF-8: a `str` with one emoji in it
         # would take four bytes for every character.
         waiting: deque[bytes] = deque()
@@ -56,6 +59,12 @@ class Text:
     def __str__(self) -> str:
         return _code_points(self.vocabulary)[self.ids].tobytes().decode("utf-32-le")
 
+    def parts(self) -> Iterator[tuple[str, str]]:
+        """The name and the text of each file."""
+        whole, names = str(self), map(reading.name_of, self.files)
+        for start, end in itertools.pairwise([0, *(self._ends or [len(self)])]):
+            yield next(names) if self._ends else self.name, whole[start:end]
+
     def __repr__(self) -> str:
         return f"<Text: {self.name}, {len(self):,} {'bytes' if self.raw else 'characters'}>"
 
@@ -82,20 +91,27 @@ def read_text(
         name = "the Python language reference"
         return as_text(reference.encode() if raw else reference, raw, name)
     files = reading.find_files(paths, exclude)
+    if not raw and (sheet := next((one for one in files if one.lower().endswith(_SHEETS)), None)):
+        raise ValueError(f"{sheet} is a spreadsheet's own file; save it as CSV")
     name = reading.name_of(files[0]) if len(files) == 1 else f"the text of {len(files)} files"
-    text = Text(_joined(files, encoding, raw), name, raw, encoding)
-    text.files = files
+    ends: list[int] = []
+    text = Text(_joined(files, encoding, raw, ends), name, raw, encoding)
+    text.files, text._ends = files, ends
     return text
 
 
-def _joined(files: list[str], encoding: str | None, raw: bool) -> Iterator[str]:
+def _joined(files: list[str], encoding: str | None, raw: bool, ends: list[int]) -> Iterator[str]:
+    length = 0
     for file in files:
         last, has_lines = "\n", len(files) > 1
         for piece in filter(None, reading.read_pieces(file, encoding, raw)):
             last, has_lines = piece[-1], has_lines or "\n" in piece
+            length += len(piece)
             yield piece
         if has_lines and last != "\n" and not raw:
+            length += 1
             yield "\n"
+        ends.append(length)
 
 
 def _python_reference() -> str:

@@ -12,16 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from tape import Graph, Tensor, losses, optim
-from tape.charrnn import checkpoint, windows
-from tape.charrnn.model import mean_loss
+from tape import Graph, optim
+from tape.charrnn import checkpoint, feeds, scoring
 from tape.charrnn.network import Network
 from tape.charrnn.reading import PathLike
-from tape.charrnn.settings import MOST_VALIDATED, OPTIMIZERS, training_length
+from tape.charrnn.settings import MOST_VALIDATED, OPTIMIZERS
 from tape.charrnn.signals import StopRequest
 from tape.charrnn.soap import Soap
 from tape.charrnn.starting import Start
-from tape.charrnn.text import Text, translation
+from tape.charrnn.text import Text
 from tape.parallel import Group
 
 _WARM_UP = 30  # steps
@@ -37,12 +36,10 @@ class Trainer:
         self.progress = start.header.progress
         self.talking = 0.0  # seconds in which this rank spoke with, or waited for, the others
 
-        length = training_length(len(text), s.val_fraction)
-        self.ids, self.held_out = text.ids[:length], text.ids[length:]
-        self._id_of = translation(text, self.header.vocabulary)
+        self.feed = feeds.feed_for(text, self.header.symbols, s.val_fraction, s.seed)
         self._lanes = group.portion(s.batch_size) if group else slice(0, s.batch_size)
 
-        self.network = Network(s.shape(len(self.header.vocabulary)), np.random.default_rng(0))
+        self.network = Network(self.header.shape, np.random.default_rng(0))
         self.network.load_state_dict(start.arrays["latest"])
         self.best = start.arrays.get("best", {})
         self._parameters = self.network.parameters()
@@ -61,33 +58,37 @@ class Trainer:
             state[...] = saved
         self._state = state[:, self._lanes].copy()
 
-    def _learn(self, inputs: Any, targets: Any, state: Any, masks: Any) -> tuple[Tensor, Tensor]:
-        g = Graph()
-        logits, last = self.network(g, inputs, state, masks)
-        g.backward(loss := losses.cross_entropy(g, logits, targets))
-        return loss, last
+    def _learn(self, part: feeds.Part, masks: Any) -> tuple[float, int]:
+        """Add a part's gradient. Returns its total loss, and its characters."""
+        g, carries = Graph(), self.feed.carries_state
+        state = self._state if carries else self.network.zero_state(len(part.lanes))
+        masks = None if masks is None else masks[:, part.lanes]
+        losses, targets, last = scoring.surprise(g, self.network, part, state, masks)
+        share = self._state.shape[1] * self.settings.seq_length  # this rank's symbols, on average
+        g.backward(total := g.sum(losses), 1 / share)
+        if carries:
+            self._state = last.data.copy()
+        return total.item(), int(self.header.symbols.sizes[targets].sum())
 
     def step(self, request: StopRequest) -> tuple[float, int]:
         """Learn from one batch. Returns its loss, and a signal that any rank has had, or 0."""
         s, step, lanes = self.settings, self.progress.step, self._lanes
-        window = windows.training_window(self.ids, step, s.batch_size, s.seq_length)
-        inputs, targets = (self._id_of[ids[:, lanes]] for ids in window)
         rng = np.random.default_rng([s.seed, step + 1])
         self._state[:, rng.random(s.batch_size)[lanes] < _FORGET] = 0
         masks = None
         if s.dropout:
             kept = rng.random((s.layers, s.batch_size, s.hidden), np.float32) >= s.dropout
-            masks = kept[:, lanes] * np.float32(1 / (1 - s.dropout))
+            masks = kept * np.float32(1 / (1 - s.dropout))
 
         with np.errstate(all="ignore"):  # NaN is caught below
-            result, state = self._learn(inputs, targets, self._state, masks)
-            loss, self._state, signal = result.item(), state.data.copy(), request.number
+            parts = self.feed.parts(step, s.batch_size, s.seq_length, lanes, rng)
+            sums, signal = [self._learn(part, masks) for part in parts], request.number
             if self.group:
-                count = inputs.shape[1]
                 with self._clock():
-                    self.group.average_gradients(self._parameters, weight=count)
-                    totals, signals = zip(*self.group.gather((loss * count, signal)), strict=True)
-                loss, signal = sum(totals) / s.batch_size, max(signals)
+                    self.group.average_gradients(self._parameters, weight=self._state.shape[1])
+                    shares, signals = zip(*self.group.gather((sums, signal)), strict=True)
+                sums, signal = [one for share in shares for one in share], max(signals)
+        loss = sum(total for total, _ in sums) / sum(count for _, count in sums)
         if not loss < _HOPELESS:
             raise FloatingPointError(f"the loss is {loss:.4g}")
         try:
@@ -101,8 +102,14 @@ class Trainer:
 
     def validate(self) -> float:
         """The loss on the held-out text. The weights are kept if it is the lowest yet."""
-        start = self.header.vocabulary.index(self.header.start)
-        loss = mean_loss(self.network, self.held_out, self._id_of, start, MOST_VALIDATED)
+        feed = self.feed
+        if isinstance(feed, feeds.Stream):
+            loss = scoring.mean_loss(
+                self.network, feed.held_out, self.header.symbols, MOST_VALIDATED
+            )
+        else:
+            totals = scoring.item_losses(self.network, feed.listed, feed.held_out)
+            loss = float(totals.sum() / feed.listed.characters[feed.held_out].sum())
         if not loss < _HOPELESS:
             raise FloatingPointError(f"the validation loss is {loss:.4g}")
         if self.progress.best_loss is None or loss < self.progress.best_loss:

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import tape
-from tape.charrnn import checkpoint, curves, signals, starting
+from tape.charrnn import checkpoint, curves, signals, starting, tables
 from tape.charrnn import settings as options
+from tape.charrnn.items import Items, as_items
 from tape.charrnn.model import Model
 from tape.charrnn.reading import PathLike
 from tape.charrnn.reporting import Reporter
-from tape.charrnn.text import Source, as_text, refuse_path
+from tape.charrnn.text import Source, Text, as_text, refuse_path
 from tape.charrnn.trainer import Trainer
 from tape.parallel import Group
 
@@ -34,6 +35,9 @@ def train(
     sample_every: int | None = None,
     quiet: bool = False,
     group: Group | None = None,
+    lines: bool = False,
+    column: str | None = None,
+    label_column: str | None = None,
     **settings: Any,
 ) -> Model:
     """Train on `text`, keep the run in the file `out`, and return the model that validated best.
@@ -62,8 +66,10 @@ def train(
 
     leader, ranks = (group.rank == 0, group.size) if group else (True, 1)
     earlier = earlier_header(out, resume, init_from) if leader else None
-    raw = earlier.text.bytes if earlier else None
-    text = as_text(text, group.share(raw) if group else raw)
+    known = earlier and earlier.text
+    text = _as_read(
+        text, group.share(known) if group else known, resume, lines, column, label_column
+    )
     start: Any = None
     if leader:
         outputs = {"--out": out, "--log": log, "--plot": plot}
@@ -98,7 +104,26 @@ def train(
     if group:
         trainer.header, trainer.best = group.share((trainer.header, trainer.best))
     trainer.network.load_state_dict(trainer.best)
-    return Model(trainer.header, trainer.network)
+    model = Model(trainer.header, trainer.network)
+    if isinstance(text, Items):
+        reporter.say_novelty(model, text)
+    return model
+
+
+def _as_read(
+    source: Source, earlier: checkpoint.Corpus | None, resume: bool, lines: bool,
+    column: str | None, label_column: str | None,
+) -> Text:  # fmt: skip
+    """The text or its items. What is not said follows the model that the run builds on."""
+    text = as_text(source, earlier.bytes if earlier else None)
+    if earlier and resume and not earlier.lines and (lines or column):
+        raise ValueError("this run learns one long text; to make it a list, use --init-from")
+    if earlier and column is None and (resume or tables.are_tables(text.files)):
+        column = earlier.column
+    if earlier and resume and label_column is None:
+        label_column = earlier.label_column
+    is_list = lines or column is not None or label_column is not None or (earlier and earlier.lines)
+    return as_items(text, column, label_column) if is_list else text
 
 
 def earlier_header(
@@ -125,7 +150,7 @@ def _run(
             step, last = progress.step, progress.step == s.steps
             progress.loss_sum += loss
             reporter.stepped(loss)
-            validate = len(trainer.held_out) > 0 and (last or step % s.val_every == 0)
+            validate = trainer.feed.held > 0 and (last or step % s.val_every == 0)
             if validate or last or step % max(1, s.steps // _POINTS) == 0:
                 count = step - (progress.history[-1]["step"] if progress.history else 0)
                 entry = {"step": step, "loss": progress.loss_sum / max(count, 1)}

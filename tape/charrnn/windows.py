@@ -10,7 +10,7 @@ from tape.charrnn.text import Ids
 _MOST_LANES = 32
 _LEAST_LANE = 2048  # characters
 _RUN_UP = 128  # characters that a lane reads unscored, to learn where it is
-_MOST_STEPS, _MOST_LOGITS = 50, 1 << 22  # in a window that is scored
+_MOST_STEPS, MOST_LOGITS = 50, 1 << 22  # in a window that is scored
 
 
 def training_window(ids: Ids, step: int, batch_size: int, seq_length: int) -> tuple[Ids, Ids]:
@@ -38,7 +38,7 @@ def scoring_windows(
     stride = -(-(len(ids) - _RUN_UP) // lanes)
     length = _RUN_UP + (stride if most is None else min(stride, most // lanes))
     lane = np.arange(lanes, dtype=np.int64)
-    steps = min(max(_MOST_LOGITS // (lanes * classes), 1), _MOST_STEPS)
+    steps = min(max(MOST_LOGITS // (lanes * classes), 1), _MOST_STEPS)
     for first in range(0, length, steps):
         along = np.arange(first, min(first + steps, length))[:, None]
         places = lane * stride + along

@@ -85,7 +85,7 @@ def add_many(table: Array, ids: Array, values: Array) -> None:
 @inlined
 def strip(x: Array, k: int) -> range:
     """The flat indices of the vectors in the strip of x (b, c) that starts at column k."""
-    return range(k, x.size, lanes(x) if x.shape[1] == 1 else x.shape[1])
+    return range(k, x.size, lanes(x) if x.shape[1] <= 1 else x.shape[1])
 
 
 @inlined
