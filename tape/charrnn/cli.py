@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             tape.set_num_threads(checked({"threads": args.threads})["threads"])
         commands = {"sample": _sample, "score": _score, "info": _info, "export": _export}
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"tape: {message}", file=sys.stderr)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: print(f"tape: {message}", file=sys.stderr)
             commands.get(args.command, _train)(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has had enough; Python must not flush to it again

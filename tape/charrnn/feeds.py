@@ -27,6 +27,11 @@ class Part(NamedTuple):
     lengths: Ids | None
     lanes: Any
 
+    @property
+    def real(self) -> Any:
+        """Which steps are no padding."""
+        return np.arange(len(self.inputs))[:, None] < self.lengths  # type: ignore[operator]
+
 
 def split(text: Text, val_fraction: float, seed: int) -> tuple[Any, Any]:
     """What is trained on and what is held out: two slices of a text, or two arrays of items.
@@ -102,7 +107,8 @@ class Shuffled:
         self.length, self.held = len(self._training) * self.mean_item + 1, len(held)
         every = -(-self.listed.characters[held].sum() // MOST_VALIDATED)
         self.held_out = held[:: max(every, 1)]
-        self._epoch, self._order = -1, self._training
+        self._epoch = -1
+        self._order: Ids = self._training
 
     def parts(self, step: int, B: int, _: int, lanes: slice, rng: Any) -> Iterator[Part]:
         epochs, places = np.divmod(step * B + np.arange(B), len(self._training))

@@ -197,7 +197,8 @@ class Model:
 
         For a list model "\\n" is the item's end, and U+2028 a line break within it.
         """
-        choices, odds = self._writer.choices(self._prime(prime, unknown), label), {}
+        choices = self._writer.choices(self._prime(prime, unknown), label)
+        odds: dict[Any, float] = {}
         for text, chance in zip(choices.texts, np.exp(choices.log_odds).tolist(), strict=True):
             key = text.encode("latin-1") if self.raw else text
             odds[key] = odds.get(key, 0.0) + chance

@@ -20,7 +20,7 @@ def surprise(
     logits, state = network(g, part.inputs, state, masks, part.lengths)
     targets = part.targets
     if part.lengths is not None:
-        targets = targets[np.arange(len(targets))[:, None] < part.lengths]
+        targets = targets[part.real]
     return g.softmax_cross_entropy(logits, targets), targets, state
 
 
@@ -47,6 +47,6 @@ def item_losses(network: Network, listed: Listed, chosen: Ids) -> NDArray[np.flo
             losses, *_ = surprise(
                 Graph(record=False), network, part, network.zero_state(len(part.lanes))
             )
-        _, lanes = np.nonzero(np.arange(len(part.inputs))[:, None] < part.lengths)
+        _, lanes = np.nonzero(part.real)
         totals[part.lanes] = np.bincount(lanes, losses.data)
     return totals

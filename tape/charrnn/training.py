@@ -66,7 +66,7 @@ def train(
 
     leader, ranks = (group.rank == 0, group.size) if group else (True, 1)
     earlier = earlier_header(out, resume, init_from) if leader else None
-    known = earlier and earlier.text
+    known = earlier.text if earlier else None
     text = _as_read(
         text, group.share(known) if group else known, resume, lines, column, label_column
     )

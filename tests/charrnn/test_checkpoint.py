@@ -31,6 +31,18 @@ def test_version_1_still_samples_scores_and_resumes(folder):
     assert longer.info()["step"] == 110 and longer.history[-1]["val_loss"] < 0.5
 
 
+def test_version_2_still_samples_scores_and_resumes(folder):
+    path, table = (
+        VERSION_1.with_name("version-2.safetensors"),
+        "say,who\n" + "tic tac,a\ntoe,b\n" * 20,
+    )
+    model = charrnn.load(path)
+    assert [model.sample(label=label, temperature=0) for label in "ab"] == ["tic tac", "toe"]
+    assert model.symbols[-2:] == ["tic", "tac"] and model.score("toe").loss < 0.5
+    shutil.copy(path, "m")
+    assert charrnn.train(table, "m", resume=True, steps=160, quiet=True).info()["step"] == 160
+
+
 def test_the_one_file_is_all_that_sampling_needs(run, trained):
     shutil.copy(trained, "copy")
     Path("words.txt").unlink()
@@ -41,7 +53,7 @@ def test_the_one_file_is_all_that_sampling_needs(run, trained):
     ("changes", "cause"),
     [
         ({"format": "pt"}, "not a model from `tape train`"),
-        ({"format_version": "2"}, "newer format version 2"),
+        ({"format_version": "3"}, "newer format version 3"),
         ({"format_version": "one"}, "format_version"),
         ({"settings": {"hidden": 10**6}}, "asks for 4,000,"),
         ({"settings": {"layers": 10**9}}, "layers"),

@@ -1,0 +1,269 @@
+"""Lists, tables and labels: what is read, how it is batched, and what the model then writes."""
+
+import json
+import signal
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tape import Graph, charrnn
+from tape.charrnn import feeds, items
+from tape.charrnn.network import CELLS
+from tape.charrnn.symbols import Symbols
+from tape.charrnn.text import as_text
+from tape.charrnn.trainer import Trainer
+
+LETTERS = {"soft": "aeiñ", "hard": "ktxz"}
+ROWS = [
+    (label, "".join(rng.choice(list(letters), rng.integers(2, 6))))
+    for rng in [np.random.default_rng(0)]
+    for _ in range(150)
+    for label, letters in LETTERS.items()
+]
+NAMES = [name for _, name in ROWS]
+TABLE = "kind,name\n" + "".join(f"{label},{name}\n" for label, name in ROWS)
+SMALL = "--hidden 16 --steps 24 --save-every 8 --dropout 0.2 --quiet"
+
+
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory):
+    path = tmp_path_factory.mktemp("labelled") / "m.safetensors"
+    charrnn.train(TABLE, path, column="name", label_column="kind", hidden=32, steps=150, quiet=True)
+    return path
+
+
+@pytest.fixture
+def files(folder):
+    Path("names.txt").write_text("\n".join(NAMES), "utf-8")
+    Path("names.csv").write_text(TABLE, "utf-8")
+
+
+def by_hand(model, item, label=None):
+    """Each symbol's log-odds, from a plain run of the network on that item alone."""
+    ids = [model.symbols.index(one) for one in item + "\n"]
+    first = ids[-1] if label is None else len(model.symbols) + model.labels.index(label)
+    g = Graph(record=False)
+    logits, _ = model.network(g, np.array([first, *ids[:-1]])[:, None], model.network.zero_state(1))
+    return g.log_softmax(logits).data[np.arange(len(ids)), 0, ids]
+
+
+CLEAN = [("a, b", "x"), ('say "ñ"', "y"), ("two\u2028lines", "x"), ("007", "")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,tag\n"a, b",x\n"say ""ñ""",y\n"two\nlines",x\n007,\n',
+        '\ufeffMy list;;\r\n\r\n Text ;n;TAG\r\na, b;1,5;x\r\n;;\r\n"say ""ñ""";2;y\r\n;3;z\r\n'
+        '"two\r\nlines";4;x\r\n007',
+        'sep=,\ntag, text\nx, "a, b"\ntag, text\ny, "say ""n\u0303"""\nx, "two\nlines"\n, 007,,\n',
+        'text\ttag\na, b\tx\nsay "ñ"\ty\n"two\nlines"\tx\n007\n'.encode("utf-16"),
+        '{"Text": "a, b", "tag": "x"}\n\n{"text": "say \\"n\\u0303\\"", "tag": "y"}\n{"tag": "z"}\n'
+        '{"text": "two\\r\\nlines", "tag": "x"}\n{"text": "007", "tag": null}',
+    ],
+)
+def test_a_table_as_people_save_it_reads_like_a_clean_one(content, tmp_path):
+    path = tmp_path / "table.txt"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    found = items.as_items(charrnn.read_text(path), "text", "tag")
+    assert list(zip(found.texts, found.labels, strict=True)) == CLEAN
+
+
+def test_one_column_with_commas_and_tabs_with_stray_quotes():
+    assert items.as_items(as_text("name\nLee, Ann\nBo\n"), "name").texts == ["Lee, Ann", "Bo"]
+    assert items.as_items(as_text('n\tname\n1\t"Al" Jr\n2\t"Bo\n'), "name").texts == [
+        '"Al" Jr',
+        '"Bo',
+    ]
+
+
+def test_each_file_has_its_own_header(tmp_path):
+    (tmp_path / "a.csv").write_text("name,n\nann,1")
+    (tmp_path / "b.csv").write_text("n;name\n2;bo\n")
+    assert items.as_items(charrnn.read_text(tmp_path), "name").texts == ["ann", "bo"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        (
+            "A title\nname;age\nann;3\n",
+            "--column nom",
+            "no column 'nom'; its columns are 'name', 'age'",
+        ),
+        ("a,b\n1,2\n", "--column a --label-column c", "no column 'c'; its columns are 'a', 'b'"),
+        ('{"a": "x", "b": 1}', "--column c", "no column 'c'; its columns are 'a', 'b'"),
+        ("a,A ,a\n1,2,3\n", "--column a", "2 columns called 'a'"),
+        ('a,b\n1,2\n"3,4\n5,6\n', "--column a", "line 3: a quote is left open"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "--column a", "line 3: there are more cells"),
+        ('{"a": "x"}\n[1]\n', "--column a", "line 2: this is not one JSON object"),
+        ("a,b\n,2\n", "--column a", "no items in the column 'a'"),
+        ("a\n" + "x" * 2001, "--lines", "line 2: an item has 2,001 characters"),
+        (
+            "a,b\n" + "".join(f"x,{i}\n" for i in range(1001)),
+            "--column a --label-column b",
+            "1,000",
+        ),
+        ("a\nb\n", "--label-column a", "needs --column"),
+        ("a\nb\n", "--lines --seq-length 5", "--seq-length cannot go with a list"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_table_is_refused_with_the_cause(refused, content, options, words):
+    Path("t.csv").write_text(content)
+    assert words in refused(f"train t.csv --out m {options}")
+    assert not Path("m").exists()
+
+
+def test_each_epoch_takes_each_item_once_and_none_that_is_held_out():
+    texts = [*NAMES, "a" * 300]
+    listed = items.as_items(as_text("\n".join(texts)))
+    symbols = Symbols(listed.vocabulary, (), (), "\n")
+    training, held = ([texts[i] for i in side] for side in feeds.split(listed, 0.2, 3))
+    assert not set(training) & set(held) and len(set(held)) == round(0.2 * len(set(texts)))
+    feed, seen, cells = feeds.Shuffled(listed, symbols, 0.2, 3), [], 0
+    for step in range(len(training)):
+        for part in feed.parts(step, 7, 0, slice(0, 7), np.random.default_rng(0)):
+            assert (part.inputs[0] == 0).all() and (part.inputs[1:] == part.targets[:-1]).all()
+            columns = zip(part.targets.T, part.lengths, strict=True)
+            seen += ["".join(symbols.texts[i] for i in ids[: n - 1]) for ids, n in columns]
+            cells += part.inputs.size
+    assert Counter(seen) == Counter(training * 7) and seen[:7] != training[:7]
+    assert cells < 1.4 * sum(len(one) + 1 for one in seen)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "mingru", "slstm"])
+def test_the_validation_loss_and_each_score_are_those_of_items_read_alone(cell):
+    texts = [*NAMES, "kaz" * 20]
+    model = charrnn.train(
+        "\n".join(texts),
+        lines=True,
+        cell=cell,
+        layers=2,
+        hidden=8,
+        steps=9,
+        dropout=0.1,
+        quiet=True,
+    )
+    held = [texts[i] for i in feeds.split(items.as_items(as_text("\n".join(texts))), 0.1, 0)[1]]
+    expected = -np.concatenate([by_hand(model, one) for one in held]).mean()
+    assert model.info()["val_loss"] == pytest.approx(expected, rel=1e-5)
+    assert model.score("\n".join(held)).loss == pytest.approx(expected, rel=1e-5)
+    for one in model.score("\n".join(texts[-9:]), each=True):
+        assert one["loss"] == pytest.approx(-by_hand(model, one["text"]).mean(), rel=1e-5)
+
+
+def test_a_run_on_a_list_says_what_share_is_new_and_a_text_gets_a_hint(run, files):
+    result = run("train names.txt --lines --out m --hidden 16 --steps 60")
+    assert "300 items" in result.err and "% of 1,000 samples are new" in result.err.splitlines()[-2]
+    assert "hint" not in result.err and len(result.out.splitlines()) == 10
+    for name, flag in ("names.txt", "--lines"), ("names.csv", "--column"):
+        assert run(f"train {name} --out m --force --steps 1").err.count(flag) == 1
+    assert items.hint(charrnn.read_text()) is None
+
+
+def test_a_label_sets_the_style_and_no_label_mixes_them(run, refused, labelled, files):
+    def styles(*more):
+        lines = run("sample --seed 0 --temperature 0.5", labelled, *more).out.splitlines()
+        assert len(lines) == 20 and all(lines)
+        return {label for label, letters in LETTERS.items() for one in lines if one[0] in letters}
+
+    assert (styles("--label", "soft"), styles("--label", "HARD")) == ({"soft"}, {"hard"})
+    assert styles() == set(LETTERS)
+    assert "its labels are 'hard', 'soft'" in refused("sample --label sweet", labelled)
+    plain, told = (
+        json.loads(run(f"score {labelled} names.csv --json {more}").out)["loss"]
+        for more in ("", "--label-column kind")
+    )
+    model = charrnn.load(labelled)
+    expected = -np.concatenate([by_hand(model, name, label) for label, name in ROWS]).mean()
+    assert told == pytest.approx(expected, rel=1e-5) and told < plain - 0.05
+
+
+def test_score_each_ranks_items(run, labelled):
+    Path("new.txt").write_text("kazi\n\naie\n")
+    lines = run("score --each", labelled, "new.txt").out.splitlines()
+    assert [line.split("\t")[1] for line in lines] == ["aie", "kazi"]
+    records = map(json.loads, run("score --each --json", labelled, "new.txt").out.splitlines())
+    assert [(one["text"], f"{one['loss']:.4f}") for one in records] == [
+        tuple(line.split("\t")[::-1]) for line in lines[::-1]
+    ]
+
+
+@pytest.mark.parametrize("name", ["names.txt", "names.csv"])
+def test_unlike_leaves_items_out_or_says_that_it_cannot(run, refused, labelled, files, name):
+    usual, new = (
+        set(run(f"sample {labelled} --count 60 --seed 1 --prime a {more}").out.split())
+        for more in ("", f"--unlike {name}")
+    )
+    assert usual & set(NAMES) and not new & set(NAMES) and all(one[0] == "a" for one in new)
+    Path("best.txt").write_bytes(run(f"sample {labelled} --temperature 0").data)
+    assert "cannot find new" in refused(f"sample {labelled} --temperature 0 --unlike best.txt")
+
+
+def test_a_wide_beam_finds_the_likeliest_items(labelled):
+    model = charrnn.load(labelled)
+    every = [a + b + c for a in "aeiñ" for b in ["", *"aeiñ"] for c in ["", *"aeiñ"]]
+    best = sorted(set(every), key=lambda one: -by_hand(model, one, "soft").sum())[:3]
+    assert model.sample(beam=100, count=3, label="soft") == best
+    assert model.sample(beam=100, label="soft", unlike=best[0]) == best[1]
+
+
+def test_a_line_break_in_a_cell_comes_back(run):
+    Path("t.csv").write_text("verse\n" + '"up\ndown"\n' * 30)
+    run("train t.csv --column verse --out m --hidden 16 --steps 60 --quiet")
+    assert charrnn.load("m").sample("up\nd", temperature=0) == "up\ndown"
+    assert run("sample m --temperature 0 --count 2").out == "up\\ndown\n" * 2
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "names.txt --lines",
+        "names.csv --column name --label-column kind --words 9",
+        "words.txt --words 5",
+    ],
+)
+def test_resuming_ends_in_the_same_bytes(run, files, monkeypatch, source):
+    run(f"train {source} --out whole {SMALL}")
+    real = Trainer.step
+
+    def step(trainer, request):
+        if trainer.progress.step == 11:
+            signal.raise_signal(signal.SIGINT)
+        return real(trainer, request)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", step)
+        assert run(f"train {source} --out parts {SMALL}").status == 130
+    assert run(f"train {source.split()[0]} --out parts --resume --quiet").status == 0
+    assert Path("whole").read_bytes() == Path("parts").read_bytes()
+
+
+def test_fine_tuning_keeps_the_rows_of_old_characters_words_and_labels(run, files):
+    run(f"train names.csv --column name --label-column kind --words 9 --out old {SMALL}")
+    Path("more.csv").write_text("name,kind\n" + "Qa,odd\nka,soft\n" * 9)
+    options = "--label-column kind --extend-vocab --steps 1 --lr 1e-9"
+    assert run(f"train more.csv --init-from old --out new {options}").status == 0
+    old, new = charrnn.load("old"), charrnn.load("new")
+    assert (new.labels, new.lines) == (["hard", "soft", "odd"], True)
+    before, after = (m.probabilities("ktxzk", label="soft") for m in (old, new))
+    scale = 1 - after.pop("Q")
+    assert {key: p / scale for key, p in after.items()} == pytest.approx(before, rel=1e-3)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_every_cell_learns_a_list(cell):
+    model = charrnn.train(
+        "abc\nxy\n" * 20,
+        lines=True,
+        cell=cell,
+        hidden=12,
+        steps=60,
+        lr=0.03,
+        val_fraction=0,
+        quiet=True,
+    )
+    assert sorted(model.sample(beam=4, count=2)) == ["abc", "xy"]
