@@ -16,6 +16,7 @@ SLOW = (
     "tests/test_precision.py::test_an_op_on_long",
     "tests/examples/test_tree_lstm.py::test_it_learns",
     "tests/charrnn/test_model.py::test_long_sampling",
+    "tests/charrnn/test_browser.py",
     "tests/checking/test_blame.py::test_a_million",
     "tests/checking/test_false_alarms.py::test_a_chaotic",
     "tests/kernels/test_assembly.py",

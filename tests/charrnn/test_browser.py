@@ -1,0 +1,258 @@
+"""The exported page in headless Chromium, against the model in Python."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from tape import Graph, charrnn
+from tape.charrnn import page
+from tests.charrnn.chromium import CHROMIUM, Browser
+
+pytestmark = pytest.mark.skipif(not CHROMIUM or os.name != "posix", reason="needs Chromium")
+
+LABELS = ["</script><b>x</b>", "<!--<script>", "שלום 🙂", "$js &amp;"]
+ITEMS = ["the theme", "then\nthere", "the año", "שלום 🙂", "</script><!--", "constructor thé"]
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    browser = Browser(tmp_path_factory.mktemp("chromium"))
+    yield browser
+    browser.close()
+
+
+@pytest.fixture
+def visit(chromium):
+    """Open a model's page. It must raise nothing, break no policy, and ask for no other file."""
+
+    def visit(model, *size):
+        chromium.open(page.html(model), *size)
+        chromium.wait("!jobs.length")
+        return chromium
+
+    yield visit
+    assert chromium.reported("Runtime.exceptionThrown", "Log.entryAdded") == []
+    assert len(chromium.reported("Network.requestWillBeSent")) == 1
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    def train(text, **settings):
+        path = tmp_path_factory.mktemp("model") / "model.safetensors"
+        settings = {"hidden": 24, "steps": 120, "val_fraction": 0, "quiet": True} | settings
+        return charrnn.train(text, path, **settings)
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def plain(trained):
+    return charrnn.load(trained)
+
+
+@pytest.fixture(scope="module")
+def labelled(train, tmp_path_factory):
+    """A list model with labels and words."""
+    table = tmp_path_factory.mktemp("table") / "table.jsonl"
+    rows = [{"text": item, "kind": LABELS[i % 4]} for i, item in enumerate(ITEMS)] * 10
+    table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return train(table, column="text", label_column="kind", words=20)
+
+
+def fill(tab, **values):
+    for name, value in values.items():
+        tab.value(f"""
+            byId("{name}").value = {json.dumps(value)};
+            for (const kind of ["input", "change"]) byId("{name}").dispatchEvent(new Event(kind));
+        """)
+    tab.wait("!jobs.length")
+
+
+def texts(tab, selector):
+    return tab.value(f"[...document.querySelectorAll({selector!r})].map((x) => x.textContent)")
+
+
+def written(tab):
+    return "\n".join(texts(tab, ".line"))
+
+
+def write_until(tab, condition):
+    tab.click("#start")
+    tab.wait(condition)
+    tab.click("#start")
+    tab.wait("!jobs.length")
+
+
+def assert_odds(tab, model, prime, **how):
+    found = dict(tab.value("probabilities(options)"))
+    if model.raw:
+        found = {text.encode("latin-1"): p for text, p in found.items()}
+    expected = {text: p for text, p in model.probabilities(prime, **how).items() if p}
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-9)
+    shares = [float(share.strip("<%")) for share in texts(tab, "li:not([hidden]) .share")]
+    assert shares == pytest.approx([100 * p for p in sorted(expected.values())[:-13:-1]], abs=0.11)
+
+
+@pytest.mark.parametrize(("cell", "layers"), [("lstm", 2), ("gru", 3), ("rnn", 1), ("rnn", 2)])
+def test_the_logits_are_those_of_python(visit, train, words, cell, layers):
+    model = train(words, cell=cell, layers=layers, embedding=7)
+    ids = np.array([[model.vocabulary.index(one)] for one in model.start + words[:100]])
+    expected, _ = model.network(Graph(record=False), ids, model.network.zero_state(1))
+    found = visit(model).value(f"""
+        const finish = (job) => {{ for (let s; ; ) if ((s = job.next()).done) return s.value; }};
+        let at = finish(begin(null));
+        [at, ...{ids[1:].tolist()}.map((ids) => (at = finish(feed(at, ids))))]
+          .map((one) => [...logits(one)]);
+    """)
+    assert np.ptp(expected.data) > 1
+    np.testing.assert_allclose(found, expected.data[:, 0], rtol=0, atol=1e-4)
+
+
+def test_the_odds_follow_the_prime_and_unknown_characters_are_passed_over(visit, plain):
+    tab = visit(plain)
+    for prime in ["", "hello w", "an\u0303", "日本 🙂\n"]:
+        fill(tab, prime=prime)
+        assert_odds(tab, plain, prime)
+        assert texts(tab, "#note") == [""]
+    fill(tab, prime="he🎈l\tZZ")
+    assert_odds(tab, plain, "hel")
+    assert written(tab) == "hel"
+    assert texts(tab, "#note") == [
+        "Passed over 4 characters that the model does not know: 🎈 tab Z"
+    ]
+
+
+def test_the_odds_with_labels_and_a_prime_that_ends_inside_a_word(visit, labelled):
+    tab = visit(labelled)
+    assert {"the", "then", "constructor"} < set(labelled.symbols)
+    for label in [None, *labelled.labels[::3]]:
+        fill(tab, label="" if label is None else str(labelled.labels.index(label)))
+        for prime in ["", "t", "th", "the", "the ", "the the", "tht", "then\nth", "של", "the\n"]:
+            fill(tab, prime=prime)
+            assert_odds(tab, labelled, prime, label=label)
+
+
+def test_at_temperature_0_it_writes_what_python_does(visit, plain):
+    tab = visit(plain)
+    fill(tab, prime="hello ", temperature=0)
+    write_until(tab, "length > 30")
+    write_until(tab, "length > 60")
+    text = written(tab)
+    assert text == plain.sample("hello ", len(text) - 6, temperature=0)
+    assert_odds(tab, plain, text)
+    tab.click("#clear")
+    tab.wait("!jobs.length")
+    assert written(tab) == "hello "
+
+
+def test_draws_follow_the_odds_at_a_temperature(visit, plain):
+    drawn = visit(plain).value("Array.from({ length: 20000 }, () => draw(options, 0.5).text)")
+    squares = {text: p**2 for text, p in plain.probabilities().items()}
+    for text, square in squares.items():
+        assert drawn.count(text) / 20000 == pytest.approx(square / sum(squares.values()), abs=0.02)
+
+
+def test_each_item_starts_afresh_from_the_label_and_the_prime(visit, labelled):
+    tab = visit(labelled)
+    fill(tab, prime="th", label=str(labelled.labels.index(LABELS[1])), temperature=0)
+    write_until(tab, "byId('text').children.length > 3")
+    item = labelled.sample("th", label=LABELS[1], temperature=0)
+    assert texts(tab, ".line")[:3] == [item] * 3 and "\n" in item
+
+
+def test_an_item_ends_at_its_limit(visit, labelled):
+    tab = visit(labelled)
+    fill(tab, prime="🙂" * 1998 + "c")
+    tab.value("schedule(pick('onstructor'))")
+    tab.wait("!jobs.length")
+    assert texts(tab, ".line") == ["🙂" * 1998 + "co", "🙂" * 1998 + "c"]
+
+
+def test_bytes_are_encoded_going_in_and_decoded_coming_out(visit, train):
+    model = train("año 日本 🙂 tape\n".encode() * 200, steps=200)
+    tab = visit(model)
+    for prime in ["año 日本 🙂 ta", "año 日"]:
+        fill(tab, prime=prime, temperature=0)
+        assert_odds(tab, model, prime)
+    assert texts(tab, ".symbol")[0] == "0xE6"
+    write_until(tab, "length > 50")
+    assert written(tab).startswith("año 日本 🙂 tape\naño 日本 🙂")
+
+
+def test_it_works_by_keyboard_alone(visit, plain):
+    tab = visit(plain)
+    tab.press("Tab")
+    tab.call("Input.insertText", text="hel")
+    tab.press("Tab", "Home", "Tab", "Tab", "Tab", "Tab", "ArrowDown", "ArrowDown", "ArrowUp")
+    tab.wait("!jobs.length")
+    assert texts(tab, "#degrees") == ["0.00"]
+    text = "hel"
+    for key in ("Enter", " "):  # the focus stays on the second bar
+        odds = plain.probabilities(text)
+        text += sorted(odds, key=odds.get)[-2]
+        tab.press(key)
+        tab.wait("!jobs.length")
+        assert written(tab) == text
+    assert_odds(tab, plain, text)
+    tab.value("byId('prime').focus()")
+    tab.press("Enter")
+    tab.wait("length > 10")
+    assert texts(tab, "#start") == ["Stop"]
+    tab.press("Escape")
+    tab.wait("!jobs.length")
+    assert texts(tab, "#start") == ["Start"] and written(tab).startswith(text)
+
+
+def test_a_click_on_a_bar_adds_its_text(visit, labelled):
+    tab = visit(labelled)
+    fill(tab, prime="con")
+    odds = labelled.probabilities("con")
+    tab.click("#odds button")
+    tab.wait("!jobs.length")
+    assert written(tab) == "con" + max(odds, key=odds.get)
+    assert_odds(tab, labelled, written(tab))
+
+
+def test_a_long_prime_leaves_the_tab_alive_and_can_be_replaced(visit, plain):
+    tab = visit(plain)
+    tab.value("byId('prime').value = 'hello world\\n'.repeat(10000); reset()")
+    tab.wait("true")
+    assert tab.value("jobs.length") == 1
+    fill(tab, prime="tape")
+    assert written(tab) == "tape"
+
+
+def test_symbols_and_labels_stay_text(visit, labelled):
+    tab = visit(labelled)
+    assert texts(tab, "option") == ["(none)", *labelled.labels]
+    assert sorted(labelled.labels) == sorted(LABELS)
+    fill(tab, prime="שלום </script><!-- 🙂")
+    assert written(tab) == "שלום </script><!-- 🙂"
+    assert tab.value("getComputedStyle(byId('text').firstChild).direction") == "rtl"
+    assert tab.value("document.querySelectorAll('script, b').length") == 2
+
+
+def test_what_has_no_shape_is_named(visit, train):
+    names = {
+        " ": "space", "\n": "new line", "\t": "tab", "\x1b": "U+001B", "\xa0": "U+00A0",
+        "\u202e": "U+202E", "\u200d": "U+200D", "\ufe0f": "U+FE0F", "\u0301": "◌\u0301",
+        "<": "<", "🙂": "🙂",
+    }  # fmt: skip
+    tab = visit(train("".join(names) * 50, steps=1))
+    assert sorted(texts(tab, "li:not([hidden]) .symbol")) == sorted(names.values())
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (390, 844)])
+def test_it_fits_the_screen_and_every_control_has_a_name(visit, labelled, size):
+    tab = visit(labelled, *size)
+    fill(tab, prime="the" * 400)
+    root = "document.documentElement"
+    assert tab.value(f"{root}.scrollWidth") <= size[0]
+    fill(tab, prime="the")
+    assert tab.value(f"{root}.scrollHeight") <= size[1]
+    roles = {"button", "textbox", "slider", "combobox", "log"}
+    nodes = tab.call("Accessibility.getFullAXTree")["nodes"]
+    names = [node["name"]["value"] for node in nodes if node["role"]["value"] in roles]
+    assert len(names) == 18 and all(names)
