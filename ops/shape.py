@@ -289,22 +289,17 @@ def take_along_axis(g: Tape, x: Operand, ids: Any, axis: int = -1) -> Tensor:
     axis, picks = checks.one_axis(name, axis, x.ndim), checks.integers(name, "id", ids)
     if picks.ndim != x.ndim:
         raise ValueError(f"{name}: ids of shape {picks.shape} need the axes of x, {x.shape}")
-    checks.common_shape(
-        name, *[(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
-    )
-    size, grids = x.shape[axis], np.indices(x.shape, sparse=True)
-    picks = checks.ids_below(
-        name, "id", np.where((picks < 0) & (picks >= -size), picks + size, picks), size
-    )
-    flat = sum(
-        (picks if i == axis else grid) * math.prod(x.shape[i + 1 :]) for i, grid in enumerate(grids)
-    )
+    others = [(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
+    checks.common_shape(name, *others)
+    size, strides = x.shape[axis], [math.prod(x.shape[i + 1 :]) for i in range(x.ndim)]
+    picks += size * ((picks < 0) & (picks >= -size))
+    rest = np.tensordot(strides, np.indices(others[0]), 1)  # where each row of picks starts
+    flat = checks.ids_below(name, "id", picks, size) * strides[axis] + rest
 
     def backward(dy: Array) -> None:
         dx = np.zeros_like(dy, shape=x.size)
-        x.accumulate(
-            primitives.add_at(dx, dy, flat, key=(primitives.ARRAY,)).reshape(x.shape), fresh=True
-        )
+        (np.add.at if tracing.is_traced(dx) else rows.add_at)(dx, flat, dy)
+        x.accumulate(dx.reshape(x.shape), fresh=True)
 
     return g.record(name, tracing.take_rows(x.data.ravel(), flat), (x,), backward)
 

@@ -92,7 +92,7 @@ class MultiheadAttention(Module):
                 xs[i] = g.where(new, xs[i], 0)
             seen = real.T.reshape(*batch, 1, 1, S)
             mask = seen if mask is None else _both(g, mask, seen)
-        q, *pair = self._projected(g, xs, is_self)
+        q, *pair = self._projected(g, xs * 3 if is_self else xs)
         if cache is not None:
             cached = g.operands(q, *cache)[1:]
             pair = [g.concat(x, 0) for x in zip(cached, pair, strict=True)] if append else [*cached]
@@ -102,17 +102,14 @@ class MultiheadAttention(Module):
         y = self.out_proj(g, g.reshape(y, (T, *batch, self.embed_dim)))
         return g.where(new, y, 0) if is_self and lengths is not None else y, (k, v)
 
-    def _projected(self, g: Graph, xs: list[Tensor], is_self: bool) -> list[Tensor]:
+    def _projected(self, g: Graph, xs: list[Tensor]) -> list[Tensor]:
         """Queries, and any keys and values: each (steps, B, heads, head size)."""
-        if is_self:
-            parts = [*g.split(g.linear(xs[0], self.in_proj_weight, self.in_proj_bias), 3)]
+        if self.kdim == self.vdim == self.embed_dim:
+            weights = [*g.split(self.in_proj_weight, 3, axis=0)]
         else:
-            if self.kdim == self.vdim == self.embed_dim:
-                weights = [*g.split(self.in_proj_weight, 3, axis=0)]
-            else:
-                weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-            biases = [None] * 3 if self.in_proj_bias is None else g.split(self.in_proj_bias, 3)
-            parts = [g.linear(x, weights[i], biases[i]) for i, x in enumerate(xs)]
+            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        biases = [None] * 3 if self.in_proj_bias is None else g.split(self.in_proj_bias, 3)
+        parts = [g.linear(x, weights[i], biases[i]) for i, x in enumerate(xs)]
         return [g.reshape(x, (*x.shape[:-1], self.num_heads, -1)) for x in parts]
 
     def _sizes(self, xs: list[Tensor], cache: Any, **more: Any) -> tuple[int, tuple[int, ...], int]:

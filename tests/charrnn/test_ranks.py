@@ -50,6 +50,19 @@ def test_two_ranks_match_one_process_and_only_the_first_writes(run, launch, opti
         np.testing.assert_allclose(two[name], one[name], atol=1e-4, err_msg=name)
 
 
+def test_two_ranks_match_one_process_on_a_table_with_labels_and_words(run, two_ranks, words):
+    rows = (f"{line},{len(line) % 3}\n" for line in words.splitlines())
+    Path("t.csv").write_text("text,kind\n" + "".join(rows), "utf-8")
+    line = "train t.csv --column text --label-column kind --words 4 --hidden 16 --batch-size 5"
+    line += " --dropout 0.2 --threads 1 --steps 40"
+    status, _, err = finish(two_ranks(f"{line} --out two"))
+    assert status == 0 and err.count("samples are new") == 1, err
+    run(f"{line} --out one")
+    one, two = tape.load("one"), tape.load("two")
+    for name in one:
+        np.testing.assert_allclose(two[name], one[name], atol=1e-4, err_msg=name)
+
+
 def test_a_dying_rank_ends_the_job_and_resuming_is_exact(two_ranks, wait_for_file):
     line = f"{TRAIN} --steps 500 --save-every 20"
     job = two_ranks(f"{line} --out m")
