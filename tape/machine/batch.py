@@ -21,14 +21,9 @@ class Batch:
     """
 
     def __init__(self, log: list[int], pool: bytes, arrays: dict[int, Array], count: int) -> None:
-        self._log, self._pool = (
-            np.frombuffer(struct.pack(f"{len(log)}q", *log), np.int64),
-            np.frombuffer(pool, _BYTE),
-        )
-        self._frames, self._arrays = (
-            workspace.empty((_rounded(agenda.frames_size(self._log)),), _BYTE),
-            arrays,
-        )
+        self._log = np.frombuffer(struct.pack(f"{len(log)}q", *log), np.int64)
+        self._pool, self._arrays = np.frombuffer(pool, _BYTE), arrays
+        self._frames = workspace.empty((_rounded(agenda.frames_size(self._log)),), _BYTE)
         self._start = address(self._frames)
         slots = self._slots = np.zeros(count, agenda.SLOT)
         slots["value"][list(arrays)] = [address(array.ravel()) for array in arrays.values()]
@@ -70,7 +65,7 @@ class Batch:
         return np.ndarray(shape, dtype, self._pool, ~source)
 
     def marked(self, field: str, things: dict[int, Any]) -> dict[int, Any]:
-        """Those whose slots have a "maker", or were "reached" by the last backward pass."""
+        """Those whose slots have a "maker" or a "user", or that backward last "reached"."""
         column = self._slots[field]
         return {slot: thing for slot, thing in things.items() if column.item(slot)}
 
@@ -87,6 +82,8 @@ class Batch:
         if only is not None:
             order, ends = np.array([only], np.int64), np.arange(2, dtype=np.int64)
         calls.clear(self._log, self._calls, slots, order)
+        if any(dy.nbytes != slots["unset"].item(slot) for slot, dy in seeds.items()):
+            raise RuntimeError("backward: a result changed shape or dtype after it was made")
         for view, dy in zip(self.views("grad", seeds), seeds.values(), strict=True):
             view[...] = dy
         slots["reached"][list(seeds)], slots["unset"][[*seeds, *sources]] = 1, 0

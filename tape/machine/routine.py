@@ -14,9 +14,8 @@ from tape.machine.plan import Plan, Stage
 from tape.tracing import primitives
 from tape.tracing.program import INPUT, Node
 
-LARGEST = (
-    1 << 20
-)  # bytes that one uses. Waiting gains a larger one nothing, and costs it its threads
+# Bytes that one may use. Waiting gains a larger one nothing, and costs it its threads.
+LARGEST = 1 << 20
 _LARGE = 4 * threads.WORTH_SPLITTING  # multiply-adds of a product that is better off by itself
 
 
@@ -37,11 +36,10 @@ class _Product(NamedTuple):
 
 
 class Routine:
-    """`outputs` pair each result with the input of its gradient, if it takes one. The first so
-    many inputs lie `in_slots`, and so other calls may have the same.
+    """It lives at `address`, which is 0 if the program needs Python or is too large.
 
-    It lives at `address`, which is 0 if the program needs Python or is too large. A call's frame
-    has `size` bytes.
+    `outputs` pair each result with the input of its gradient, if it takes one. The first inputs lie
+    `in_slots`, and so other calls may have the same. A call's frame has `size` bytes.
     """
 
     def __init__(

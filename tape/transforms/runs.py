@@ -13,6 +13,8 @@ from tape.kernels import Array
 from tape.machine.batch import Batch
 from tape.transforms.recipes import PRODUCT, Book
 
+Closure = Callable[[dict[int, Array]], None]
+
 
 class Run:
     """The closure of a batch. `results` are its tensors that someone holds, by slot."""
@@ -22,15 +24,20 @@ class Run:
         results: dict[int, Any], names: dict[int, str],
     ) -> None:  # fmt: skip
         self._batch, self._book, self._results, self._names = batch, book, results, names
-        self._sources = sources
+        self._sources, self._backward = sources, _closure(batch, sources)
         self._wanted = {slot: y for slot, y in results.items() if y.requires_grad}
         self.outputs = list(self._wanted.values())
         self._entries: list[Entry] | None = None
         self._has_run = False
 
     def __call__(self, *_: Array) -> None:
-        seeds = {slot: y.grad for slot, y in self._wanted.items() if y.has_grad}
-        _backward(self._batch, self._sources, seeds)
+        frozen = {slot: y for slot, y in self._wanted.items() if not y.requires_grad}
+        if self._batch.marked("user", frozen):
+            raise RuntimeError(
+                "backward: a result of a lazy graph got requires_grad=False after an op had used "
+                "it; use g.stop_gradient"
+            )
+        self._backward({slot: y.grad for slot, y in self._wanted.items() if y.has_grad})
         self._has_run = True
         self._copy_gradients(self._wanted)
 
@@ -62,7 +69,7 @@ class Run:
                 sources = {slot: tensors[slot] for slot in slots if slot >= 0}
                 results = tuple(tensors[slot] for slot in own)
                 wanted = [slot if tensors[slot].requires_grad else None for slot in own]
-                closure = _closure(batch, number, sources, wanted)
+                closure = _by_position(_closure(batch, sources, number), wanted)
                 entries.append(Entry(recipe.name, tuple(inputs), results, closure))
         if self._has_run:
             self._copy_gradients(made)
@@ -72,28 +79,31 @@ class Run:
         return entries
 
 
-def _closure(
-    batch: Batch, number: int, sources: dict[int, Tensor], slots: list[int | None]
-) -> Callable[..., None]:
+def _by_position(closure: Closure, slots: list[int | None]) -> Callable[..., None]:
     def backward(*dys: Array) -> None:
-        seeds = {slot: dy for slot, dy in zip(slots, dys, strict=True) if slot is not None}
-        _backward(batch, sources, seeds, number)
+        closure({slot: dy for slot, dy in zip(slots, dys, strict=True) if slot is not None})
 
     return backward
 
 
-def _backward(
-    batch: Batch, sources: dict[int, Tensor], seeds: dict[int, Array], only: int | None = None
-) -> None:
+def _closure(batch: Batch, sources: dict[int, Tensor], only: int | None = None) -> Closure:
+    """Of all the calls or `only` one. It takes the gradients of some results, by slot."""
+    forms = {x: (x.shape, x.dtype) for x in sources.values()}
+
     def gradient(slot: int) -> Array:
         x = sources[slot]  # which may have been frozen since
         return x.grad_buffer() if x.requires_grad else np.zeros(x.shape, x.dtype)
 
-    for slot, kind, first, second in batch.backward(seeds, list(sources), gradient, only):
-        x = sources[slot]
-        if kind == PRODUCT:
-            left, right = first.view(x.dtype), second.view(x.dtype)
-            x.accumulate_product(left.reshape(-1, len(x)), right.reshape(-1, x.shape[1]))
-        else:
-            ids = first.view(np.intp)
-            x.accumulate(second.view(x.dtype).reshape(len(ids), *x.shape[1:]), at=ids)
+    def backward(seeds: dict[int, Array]) -> None:
+        if any((x.shape, x.dtype) != form for x, form in forms.items()):
+            raise RuntimeError("backward: a tensor changed shape or dtype after it was used")
+        for slot, kind, first, second in batch.backward(seeds, list(sources), gradient, only):
+            x = sources[slot]
+            if kind == PRODUCT:
+                left, right = first.view(x.dtype), second.view(x.dtype)
+                x.accumulate_product(left.reshape(-1, len(x)), right.reshape(-1, x.shape[1]))
+            else:
+                ids = first.view(np.intp)
+                x.accumulate(second.view(x.dtype).reshape(len(ids), *x.shape[1:]), at=ids)
+
+    return backward

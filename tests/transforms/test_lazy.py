@@ -263,6 +263,22 @@ def test_freezing_a_result_or_a_weight_counts():
     agree(fn, [w, u])
 
 
+@pytest.mark.parametrize(
+    ("position", "name", "value", "words"),
+    [(0, "data", np.ones(2), "changed shape"), (1, "requires_grad", False, "stop_gradient")],
+)
+def test_a_result_that_is_changed_after_its_use_stops_backward(position, name, value, words):
+    (w,), g = tensors((3,)), Graph(lazy=True)
+    ys = [g.tanh(w)]
+    assert ys[0].data.all()
+    ys.append(g.exp(ys[0]))
+    loss = g.sum(ys[1])
+    assert loss.item() > 0
+    setattr(ys[position], name, value)
+    with pytest.raises(RuntimeError, match=words):
+        g.backward(loss)
+
+
 def test_a_sparse_table_with_padding_keeps_its_rows():
     layer = nn.Embedding(6, 3, sparse=True, padding_idx=0, rng=0, dtype=np.float64)
 
