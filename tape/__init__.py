@@ -9,7 +9,7 @@ from tape.graph import Graph
 from tape.kernels.threads import get_num_threads, set_num_threads
 
 # All that is built on the graph is imported on first use, which halves the time of `import tape`.
-_MODULES = "charrnn", "gortex", "losses", "nn", "onnx", "optim", "parallel", "viewing"
+_MODULES = "charrnn", "checking", "gortex", "losses", "nn", "onnx", "optim", "parallel", "viewing"
 _HOMES = {
     "checking": ("GradientError", "gradcheck"),
     "transforms.compiling": ("CompileError", "compile"),
@@ -20,7 +20,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from tape import charrnn, gortex, losses, nn, onnx, optim, parallel, viewing
+    from tape import charrnn, checking, gortex, losses, nn, onnx, optim, parallel, viewing
     from tape.checking import GradientError, gradcheck
     from tape.files import load, load_metadata, save
     from tape.memory import memory_report
@@ -51,6 +51,7 @@ __all__ = [
     "Tape",
     "Tensor",
     "charrnn",
+    "checking",
     "compile",
     "get_num_threads",
     "gortex",

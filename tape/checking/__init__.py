@@ -1,10 +1,17 @@
-"""Gradient checks.
+"""Gradient checks. Start at `check.py`; each file below imports only from later ones.
 
-`check.gradcheck` asks two questions. `whole` asks whether the function's gradient matches finite
-differences, and `blame` whether each op's closure does, taken alone by `isolation`. Both leave the
-numerical judgement to `differences`.
+check        `gradcheck`: which questions are asked, and in what order
+each_op      Is each op's backward right, taken alone?
+diagnosis    What is the cause of a failure?
+whole        Is the whole function's gradient right?
+isolation    Running one op on inputs of our choosing
+runs         Running the function in float64, and writing a run down
+differences  Judging a slope by finite differences
+report       What was found, as data and as text
+adapters     Ops made of NumPy, PyTorch or JAX functions
 """
 
+from tape.checking.adapters import jax_op, numpy_op, torch_op
 from tape.checking.check import gradcheck
 from tape.checking.report import Finding, GradientError, Report, Row
 from tape.transforms.derivatives import grad, jacobian, value_and_grad
@@ -17,5 +24,8 @@ __all__ = [
     "grad",
     "gradcheck",
     "jacobian",
+    "jax_op",
+    "numpy_op",
+    "torch_op",
     "value_and_grad",
 ]

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tape.checking import causes, differences, kinks
-from tape.checking.blame import OpCheck
+from tape import trees
+from tape.checking import diagnosis, differences
 from tape.checking.differences import Tolerance
-from tape.checking.log import RunLog
-from tape.checking.problem import Float64Graph, Problem
-from tape.checking.promotion import Promotion
+from tape.checking.each_op import OpCheck
 from tape.checking.report import Finding, GradientError, Report
+from tape.checking.runs import BackwardError, Float64Graph, Problem, Promotion, RunLog
 from tape.checking.whole import Backward, Comparison
-from tape.ops import checks
+from tape.core import Operand, Tensor
+from tape.graph import Graph
+from tape.ops import checks, selection
+from tape.transforms.nested import InnerGraph, reporting
 from tape.viewing.labels import counted
 
 _REPEATS = 8  # more runs at the same point, since two flips of a coin often agree
@@ -29,6 +32,7 @@ def gradcheck(
     atol: float = 0.0,
     max_entries: int = 2000,
     seed: int = 0,
+    order: int = 1,
 ) -> Report:
     """Check the gradients of `fn(g, *inputs)`, and of each op in it, against finite differences.
 
@@ -38,6 +42,7 @@ def gradcheck(
 
     An entry may be off by `atol + rtol·|gradient|`, and by what rounding hides. Above `max_entries`
     in all, random directions take the place of single entries. `seed` picks those, and the noise.
+    With `order=2`, once the gradients have passed, their own gradients are checked too.
 
     Returns the report, or raises `GradientError`, which carries it and names the guilty op.
 
@@ -50,10 +55,17 @@ def gradcheck(
     )
     max_entries = checks.whole_number("gradcheck", "max_entries", max_entries, least=0)
     seed = checks.whole_number("gradcheck", "seed", seed, least=0)
+    if checks.whole_number("gradcheck", "order", order, least=1) > 2:
+        raise ValueError(f"gradcheck: order must be 1 or 2, not {order}")
     promotion = Promotion()
     try:
         with np.errstate(all="ignore"):
-            report = _check(Problem(fn, inputs, params, seed, promotion), tolerance, max_entries)
+            problem = Problem(fn, inputs, params, seed, promotion)
+            report = _check(problem, tolerance, max_entries)
+            if order == 2 and report.passed:
+                report = _both(report, _check(_gradient_of(problem), tolerance, max_entries))
+    except BackwardError as error:
+        raise GradientError(Report(findings=(diagnosis.raised(error),))) from error.__cause__
     finally:
         promotion.undo()
     if not report.passed:
@@ -65,8 +77,8 @@ def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
     # This first run meets the tensors that fn closes over; only later ones are all in float64.
     problem.run(Float64Graph(problem, check_domains=True), problem.point)
     earlier, log = RunLog(problem, problem.point), RunLog(problem, problem.point)
-    obstacle = causes.unrepeatable(earlier, log) or log.overwritten
-    if obstacle := obstacle or causes.unusable_output(log):
+    obstacle = diagnosis.unrepeatable(earlier, log) or log.overwritten
+    if obstacle := obstacle or diagnosis.unusable_output(log):
         return Report(findings=(obstacle,))
 
     rng = np.random.default_rng([problem.seed, 1])  # unrelated to the function's own noise
@@ -78,7 +90,7 @@ def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
     findings = _explain(wrong, per_op) if wrong else per_op.findings
     findings = findings or _unchecked(comparisons, per_op)
     for _ in range(_REPEATS if findings or by_entry else 1):
-        if obstacle := causes.unrepeatable(earlier, RunLog(problem, problem.point)):
+        if obstacle := diagnosis.unrepeatable(earlier, RunLog(problem, problem.point)):
             return Report(findings=(obstacle,))
     rows = tuple(one.row for one in comparisons)
     return Report(rows, tuple(findings), tuple(_notes(run, comparisons, per_op)))
@@ -89,7 +101,7 @@ def _explain(wrong: list[Comparison], per_op: OpCheck) -> list[Finding]:
     findings = []
     for one in wrong:
         if not one.is_finite:
-            findings += causes.not_finite(one.run, one.number)
+            findings += diagnosis.sources_of_nan(one.run, one.number)
     finite = [one for one in wrong if one.is_finite]
     for one in finite:
         if not per_op.findings:
@@ -97,12 +109,12 @@ def _explain(wrong: list[Comparison], per_op: OpCheck) -> list[Finding]:
     findings += per_op.findings
     if not findings:
         for one in finite:
-            findings += causes.cuts(one.run, one.number, one.line()[0])
+            findings += diagnosis.cuts(one.run, one.number, one.line()[0])
     if not findings and finite and finite[0].is_right_nearby():
-        findings = kinks.hidden(per_op.kinked)
+        findings = diagnosis.hidden_kinks(per_op.kinked)
     distinct = {(finding.op, finding.places): finding for finding in reversed(findings)}
     ordered = sorted(distinct.values(), key=lambda finding: -(finding.position or 0))
-    return ordered or [causes.unexplained(wrong[0].row.name)]
+    return ordered or [diagnosis.unexplained(wrong[0].row.name)]
 
 
 def _unchecked(comparisons: list[Comparison], per_op: OpCheck) -> list[Finding]:
@@ -132,8 +144,14 @@ def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> lis
         alone = f"{ops - len(per_op.undecided)} of {alone}"
     how = "one by one" if by_entry else "along random directions"
     notes = [f"Checked {entries} {how}, and {alone} in isolation."]
-    if sum(dy.size for dy in run.weights) > 1:
-        notes.append("The gradients shown are those of a randomly weighted sum of the outputs.")
+    if sum(dy.size for dy in run.weights) > 1 and not all(row.output for row in rows):
+        shown = "Rows without a ∂ show" if any(row.output for row in rows) else "The rows show"
+        notes.append(f"{shown} the gradient of a randomly weighted sum of the outputs.")
+    for name, x in zip(run.problem.names, run.problem.tensors, strict=True):
+        if run.problem.padding and (padding := selection.padding_row(x)) is not None:
+            notes.append(
+                f"Row {padding} of {name} is padding, so its embedding reads it as a constant."
+            )
     if infinite := sum(int(np.isinf(y).sum()) for y in run.log.results):
         notes.append(f"Left out {counted(infinite, 'infinite output', 'infinite outputs')}.")
     for row in rows:
@@ -151,3 +169,50 @@ def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> lis
             "This function's gradients are right despite the mistake; another's may not be."
         )
     return notes
+
+
+class _Inner(InnerGraph):
+    """Differentiates by these tensors, whether a function is given them or closes over them."""
+
+    def __init__(self, outer: Graph, tensors: list[Tensor]) -> None:
+        super().__init__(outer)
+        self.arguments = {x: self.argument(outer.operands(x)[0]) for x in tensors}
+
+    def inside(self, x: Any) -> Any:
+        return self.arguments.get(x, x) if isinstance(x, Tensor) else x
+
+    def operands(self, *values: Operand) -> tuple[Tensor, ...]:
+        return super().operands(*map(self.inside, values))
+
+
+def _gradient_of(problem: Problem) -> Problem:
+    """The backward pass, as a function of the checked tensors and of dy, to check in its turn."""
+    names = [
+        f"{name}#{i}" if problem.names.count(name) > 1 else name
+        for i, name in enumerate(problem.names)
+    ]
+
+    def gradient(g: Graph, dy: Tensor | tuple[Tensor, ...]) -> dict[str, Tensor]:
+        with _Inner(g, problem.tensors) as inner, reporting("gradcheck"):
+            result = problem.fn(inner, *trees.mapped(inner.inside, problem.arguments))
+        ys = [inner.operands(y)[0] for y in problem.outputs_in(result)]
+        seeds = list(zip(ys, dy if isinstance(dy, tuple) else [dy], strict=True))
+        dxs = inner.gradients(seeds, list(inner.arguments.values()))
+        inner.close()
+        return {f"d{name}": dx for name, dx in zip(names, dxs, strict=True)}
+
+    rng = np.random.default_rng([problem.seed, 2])
+    dys = differences.weights_for(rng, RunLog(problem, problem.point).results)
+    dy = tuple(Tensor(one, dtype=float) for one in dys)
+    tensors = dict(zip(names, problem.tensors, strict=True))
+    inputs = (dy if len(dy) > 1 else dy[0],)
+    return Problem(gradient, inputs, tensors, problem.seed, problem.promotion)
+
+
+def _both(first: Report, second: Report) -> Report:
+    """The report on the gradients, followed by that on their own gradients."""
+    rows = [dataclasses.replace(row, order=2) for row in second.rows]
+    preface = "The first derivatives pass, and the second do not. "
+    findings = [dataclasses.replace(one, message=preface + one.message) for one in second.findings]
+    notes = [f"Second order: {note}" for note in second.notes]
+    return Report((*first.rows, *rows), tuple(findings), (*first.notes, *notes))

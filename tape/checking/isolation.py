@@ -17,9 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape.checking import differences
-from tape.checking.log import Call, RunLog, same
-from tape.checking.problem import Float64Graph, Problem, as_tuple
-from tape.checking.scalar import Claim, claim_along
+from tape.checking.differences import (
+    Claim,
+    Judgement,
+    ScalarFunction,
+    Tolerance,
+    Verdict,
+    claim_along,
+)
+from tape.checking.runs import Call, Closure, Float64Graph, Problem, RunLog, as_tuple, same
 from tape.core import Operand, Tensor, gradients
 from tape.kernels import Array
 
@@ -35,15 +41,20 @@ class Effect(NamedTuple):
 
     gradients: Values
     overwritten: list[int]  # the inputs whose values it changed
+    changes_dy: bool
+    unlisted: list[str]  # the tensors that it gave a gradient, although they are no inputs
+    rebound: list[str]  # its variables that were inputs, and now are something else
 
 
 class Isolated:
     """An op as it ran on inputs of our choosing."""
 
     def __init__(
-        self, call: Call, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], backward: Any
-    ) -> None:
-        self._call, self._inputs, self._outputs, self._backward = call, inputs, outputs, backward
+        self, problem: Problem, call: Call, inputs: tuple[Tensor, ...],
+        outputs: tuple[Tensor, ...], backward: Any,
+    ) -> None:  # fmt: skip
+        self._problem, self._call, self._inputs, self._outputs = problem, call, inputs, outputs
+        self.closure = Closure(backward)
         self._seen = [(x, x.data) for x in (*inputs, *outputs)]
         self.results = [y.data.copy() for y in outputs]
 
@@ -60,7 +71,10 @@ class Isolated:
         """Run the closure, once, on gradients that are clear or that hold `start`."""
         pairs = zip(self._call.inputs, self._inputs, strict=True)
         live = {number: x for number, x in pairs if number in self._call.varying}
+        others = self._others()
         with gradients.lock:
+            for x in others:
+                gradients.forget(x)
             for x, values in self._seen:
                 x.data = values
                 gradients.forget(x)
@@ -69,8 +83,13 @@ class Isolated:
                 live[number].grad = gradient
             for y, dy in zip(self._outputs, dys, strict=True):
                 y.grad = dy  # a closure may read this in place of its argument
-            self._backward(*[y.grad for y in self._outputs])
-        effect = Effect({number: x.grad for number, x in live.items()}, [])
+            given = [y.grad for y in self._outputs]
+            self._call.run(self.closure, *given)
+        effect = Effect(
+            {number: x.grad for number, x in live.items()}, [], not all(map(same, given, dys)),
+            [name for x, name in others.items() if x.has_grad],
+            [name for name in self.closure.rebound() if name in self._call.names],
+        )  # fmt: skip
         for number, x in live.items():
             if not same(x.data, before[number]):
                 x.data[...] = before[number]
@@ -78,12 +97,20 @@ class Isolated:
             gradients.forget(x)
         return effect
 
+    def _others(self) -> dict[Tensor, str]:
+        """The tensors that a user's closure might reach, and should leave alone."""
+        if not self.closure.is_users:
+            return {}
+        checked = dict(zip(self._problem.tensors, self._problem.names, strict=True))
+        own = {*self._inputs, *self._outputs}
+        return {x: name for x, name in (checked | self.closure.tensors()).items() if x not in own}
+
 
 class Rerun(Float64Graph):
     """A run in which the ops of `calls` read `values` in place of their inputs.
 
     It stops after the last of them, unless it is to be `complete`. It must be if closures are to
-    run, as later calls of an op may spoil what an earlier one has saved.
+    run, as later code may spoil what they have saved, or bind their variables again.
     """
 
     def __init__(
@@ -92,9 +119,9 @@ class Rerun(Float64Graph):
     ) -> None:  # fmt: skip
         super().__init__(problem)
         self.ops: dict[int, Isolated] = {}  # by call index; one that could not run is missing
-        self._log, self._values = log, values
+        self._problem, self._log, self._values = problem, log, values
         self._wanted = {call.index for call in calls}
-        self._last = len(log.calls) - 1 if complete else max(self._wanted)
+        self._last = None if complete else max(self._wanted)
         self._tensors = list(problem.tensors)
         self._index, self._asks = 0, 0  # the next call, and its `operands` calls so far
         self._swapped: list[tuple[Tensor, Array]] = []
@@ -121,7 +148,7 @@ class Rerun(Float64Graph):
         if name != call.name or shapes != [y.shape for y in outputs]:
             raise _Finished  # the function has taken another branch
         if self._index in self._wanted and _unchanged(call, inputs):
-            self.ops[self._index] = Isolated(call, tuple(inputs), outputs, backward)
+            self.ops[self._index] = Isolated(self._problem, call, tuple(inputs), outputs, backward)
         if self._index == self._last:
             raise _Finished
         while self._swapped:
@@ -198,3 +225,54 @@ class Perturbation:
             return {i: ops[i].rise(self.dys[i], start.ops[i]) for i in shared}
 
         return lambda call, t: at(t).get(call.index, math.nan)
+
+
+class Suspect:
+    """One op by itself, in runs of one `kind`. If it is judged wrong, `error` says where."""
+
+    error: tuple[int, ScalarFunction, Judgement, int | None]  # which input, and which entry of it
+
+    def __init__(
+        self, kind: type[Rerun], problem: Problem, log: RunLog, call: Call, nudge: Perturbation,
+        tolerance: Tolerance,
+    ) -> None:  # fmt: skip
+        self.rerun = functools.partial(kind, problem, log, [call])
+        self.call, self.inputs, self.dys = call, nudge.inputs(call), nudge.dys[call.index]
+        self.has_moved = False  # whether any nudge has reached its result
+        self._nudge, self._tolerance = nudge, tolerance
+
+    def judge(self) -> Verdict:
+        verdict = Verdict.RIGHT
+        for number in self.inputs:
+            if (f := self.function(self.inputs, number, self.dys)) is None:
+                return Verdict.UNRESOLVED
+            found, flat = f.search_along(self._nudge.direction[number])
+            if found.verdict is Verdict.WRONG:
+                self.error = number, f, found, flat
+                return found.verdict
+            if found.verdict is not Verdict.RIGHT:
+                verdict = found.verdict
+        return verdict
+
+    def op(self, changed: Values | None = None, complete: bool = True) -> Isolated:
+        """A new run, with some inputs changed. It raises `KeyError` if the op cannot take them."""
+        return self.rerun(self.inputs | (changed or {}), complete).ops[self.call.index]
+
+    def function(self, inputs: Values, number: int, dys: list[Array]) -> ScalarFunction | None:
+        """The op's weighted sum, as a function of one input."""
+        try:
+            start = self.op(inputs)
+        except KeyError:
+            return None
+        gradients = start.backward(dys).gradients
+
+        def rise(values: Array) -> float:
+            try:
+                found = self.op({**inputs, number: values}, complete=False).rise(dys, start)
+            except KeyError:
+                return math.nan
+            self.has_moved |= abs(found) > 0
+            return found
+
+        noise = self._nudge.noise(self.call, start, gradients)
+        return ScalarFunction(rise, inputs[number], gradients[number], noise, self._tolerance)

@@ -13,7 +13,7 @@ from tape.viewing.labels import escaped
 # The kinds of finding in which the op itself is at fault.
 _MISTAKES = frozenset({
     "sign", "factor", "missing", "ignores dy", "wrong", "not finite", "at a kink",
-    "assigns", "not added", "overwrites",
+    "assigns", "not added", "overwrites", "unlisted", "rebound", "shape", "raises",
 })  # fmt: skip
 _HEADINGS = {"cut": "The gradient is cut at", "not finite": "The gradient stops being finite in"}
 _MOST_LISTED = 5
@@ -54,7 +54,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Row:
-    """One checked tensor, and its worst entry. An `index` of None stands for a direction."""
+    """One checked tensor, and its worst entry. An `index` of None stands for a direction.
+
+    If `output` names an entry of a result, the numbers are that entry's derivative alone.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -66,6 +69,8 @@ class Row:
     status: str
     kinks: int
     unresolved: int
+    output: str | None = None
+    order: int = 1
 
     @property
     def absolute_error(self) -> float:
@@ -77,9 +82,11 @@ class Row:
         return error / max(abs(self.analytic), abs(self.numeric)) if error > 0 else error
 
     def _cells(self) -> list[str]:
+        worst = "many" if self.index is None else subscript(self.index)
+        if self.output is not None:
+            worst = escaped(f"∂{self.output}/∂{self.name}{worst * bool(self.index)}")
         return [
-            escaped(self.name), str(self.shape),
-            "many" if self.index is None else subscript(self.index),
+            escaped(self.name) + " (2nd)" * (self.order == 2), str(self.shape), worst,
             f"{self.analytic:.7g}", f"{self.numeric:.7g}",
             f"{self.absolute_error:.1e}", f"{self.relative_error:.1e}", self.status,
         ]  # fmt: skip

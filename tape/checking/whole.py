@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tape.checking import differences
-from tape.checking.differences import Judgement, Tolerance, Verdict
-from tape.checking.log import Call, RunLog
-from tape.checking.problem import Float64Graph, Problem
-from tape.checking.report import Row
-from tape.checking.scalar import ScalarFunction
+from tape.checking.differences import Judgement, ScalarFunction, Tolerance, Verdict
+from tape.checking.report import Row, subscript
+from tape.checking.runs import Call, Float64Graph, Problem, RunLog
 from tape.kernels import Array
 
 
@@ -46,20 +45,25 @@ class Backward:
             if call.varying and not needed.isdisjoint(call.outputs):
                 self.calls.append(call)
                 needed.update(call.varying)
-        self.connected = needed
+        self.connected = needed.union(*[call.unlisted or () for call in self.calls])
 
     def moved(self, number: int, values: Array) -> list[Array]:
         """The point, with new values for one of its tensors."""
         return [values if i == number else x for i, x in enumerate(self.point)]
+
+    def results(self, number: int, values: Array) -> list[Array]:
+        """The function's results, with new values for one tensor."""
+        ys = self.problem.run(Float64Graph(self.problem), self.moved(number, values))
+        return [y.data for y in ys]
 
     def function(self, number: int, tolerance: Tolerance) -> ScalarFunction:
         """The weighted sum as a function of one checked tensor."""
 
         def rise(values: Array) -> float:
             try:
-                ys = self.problem.run(Float64Graph(self.problem), self.moved(number, values))
+                ys = self.results(number, values)
                 triples = zip(self.weights, ys, self.log.results, strict=True)
-                return sum(differences.inner(dy, y.data - before) for dy, y, before in triples)
+                return sum(differences.inner(dy, y - before) for dy, y, before in triples)
             except Exception:  # a nudge may leave the function's domain
                 return math.nan
 
@@ -196,7 +200,7 @@ class Comparison:
         weights = self.run.weights
         is_scalar = len(weights) == 1 and weights[0].size == 1
         scale = 1 / weights[0].item() if is_scalar else 1.0  # then show the gradient itself
-        return Row(
+        row = Row(
             name=self.run.problem.names[self.number],
             shape=self._f.point.shape,
             method="entries" if self._by_entry else "directions",
@@ -208,3 +212,20 @@ class Comparison:
             kinks=kinks,
             unresolved=0 if self.is_wrong else len(self._open()),
         )
+        if self.is_wrong and self.is_finite and not is_scalar and flat is not None:
+            return self._for_one_output(row, flat, worst.step)
+        return row
+
+    def _for_one_output(self, row: Row, flat: int, step: float) -> Row:
+        """The row with one ∂y[i]/∂x[j], which can be worked by hand, in place of a weighted sum."""
+        run, number, problem = self.run, self.number, self.run.problem
+        found = differences.one_derivative(
+            lambda x: run.results(number, x),
+            lambda dys: Backward(problem, RunLog(problem, run.point), dys).gradients[number],
+            run.point[number], flat, step, run.weights,
+        )  # fmt: skip
+        if found is None:
+            return row
+        which, index, claim, truth = found
+        output = problem.output_names[which] + subscript(index) * bool(index)
+        return dataclasses.replace(row, analytic=claim, numeric=truth, output=output)

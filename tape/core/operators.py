@@ -42,6 +42,22 @@ def _values(x: Any) -> Any:
     return x.data if isinstance(x, Operators) else x
 
 
+class Habit:
+    """An attribute that PyTorch has and we lack. Reading it gives our spelling, in an error.
+
+    Unlike `__getattr__`, it costs other attributes nothing.
+    """
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"{owner.__name__} has no `.{self._name}`: {self._advice}")
+
+
 class Operators:
     """The base of `Tensor`. Arithmetic records on the graph of the enclosing `with` block."""
 
@@ -205,3 +221,27 @@ class Operators:
 
     def __iter__(self: Any) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
+
+    if not TYPE_CHECKING:
+        backward = Habit("the graph runs backward, so write `g.backward(loss)`")
+        detach = Habit("write `g.stop_gradient(t)`, or `t.data` for the array")
+        numpy = Habit("`t.data` is the NumPy array")
+        tolist = Habit("write `t.data.tolist()`")
+        argmax = Habit("write `t.data.argmax(axis)`")
+        clone = Habit("`Tensor(t.data)` is a new leaf; an op's result is always a copy")
+        requires_grad_ = Habit("write `t.requires_grad = True`, as a new Tensor already has it")
+        retain_grad = Habit("every tensor keeps its `.grad`")
+        grad_fn = Habit("the graph holds the ops, so `print(g)` lists them")
+        view = Habit("write `t.reshape(shape)` or `g.reshape(t, shape)`")
+        flatten = Habit("write `t.reshape(-1)`")
+        permute = Habit("write `t.transpose(axes)` or `g.transpose(t, axes)`")
+        unsqueeze = Habit("write `g.expand_dims(t, axis)`")
+        squeeze = Habit("write `g.squeeze(t, axis)`")
+        contiguous = Habit("leave it out, as no result is a view")
+        dim = Habit("write `t.ndim`")
+        numel = Habit("write `t.size`")
+        to = Habit("all runs on the CPU; for another dtype, write `Tensor(t.data, dtype=...)`")
+        cpu = Habit("all runs on the CPU, and `t.data` is the NumPy array")
+        cuda = Habit("all runs on the CPU")
+        float = Habit("write `Tensor(t.data, dtype=np.float32)`")
+        double = Habit("write `Tensor(t.data, dtype=np.float64)`")

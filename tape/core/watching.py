@@ -52,9 +52,16 @@ def op(function: F) -> F:
         raise TypeError(f"tape.op: takes a function of (g, ...), not {type(function).__name__}")
 
     def general(g: Any, *args: Any, **kwargs: Any) -> Any:
-        if g.watcher is None:
-            return function(g, *args, **kwargs)
-        return g.watcher.call(function, g, args, kwargs)
+        try:
+            if g.watcher is None:
+                return function(g, *args, **kwargs)
+            return g.watcher.call(function, g, args, kwargs)
+        except TypeError as error:
+            known = inspect.signature(function).parameters
+            for theirs, ours in (("dim", "axis"), ("keepdim", "keepdims")):  # PyTorch's, and ours
+                if theirs in kwargs.keys() - known and ours in known:
+                    raise TypeError(f"{function.__name__}: write {ours}= for {theirs}=") from error
+            raise
 
     def unary(g: Any, x: Any) -> Any:
         return function(g, x) if g.watcher is None else g.watcher.call_unary(function, g, x)

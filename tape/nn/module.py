@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.core import Tape, Tensor, arrays, gradients, interrupts, validation
+from tape.core.operators import Habit
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.transforms.closures import rebound
@@ -52,6 +53,16 @@ class Module:
     """
 
     forward: Callable[..., Any]
+
+    if not TYPE_CHECKING:
+        train = Habit("the mode belongs to the graph, and `Graph()` is in training mode")
+        eval = Habit("write `Graph(training=False)`, or `Graph(record=False)` for no gradients")
+        training = Habit("the mode belongs to the graph, so read `g.training`")
+        to = Habit("all runs on the CPU; for another dtype, write `module.astype(dtype)`")
+        cuda = Habit("all runs on the CPU")
+        double = Habit("write `module.astype(np.float64)`")
+        requires_grad_ = Habit("set `requires_grad` on each tensor in `module.parameters()`")
+        register_buffer = Habit("set an attribute to `Tensor(values, requires_grad=False)`")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Have `__init__` note the tensors that a new module holds, so that none gets lost."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from tape.checking import differences, kinks, mistakes
-from tape.checking.differences import FiniteDifferences, Judgement, Tolerance, Verdict
-from tape.checking.isolation import Isolated, Perturbation, Rerun, Values
-from tape.checking.log import Call, RunLog
+from tape.checking import diagnosis, differences
+from tape.checking.differences import Claim, FiniteDifferences, Judgement, Tolerance, Verdict
+from tape.checking.isolation import EarlyRerun, Isolated, Perturbation, Rerun, Suspect, Values
 from tape.checking.report import Finding
-from tape.checking.scalar import Claim
+from tape.checking.runs import Call, RunLog
 from tape.checking.whole import Backward
 from tape.kernels import Array
 
@@ -22,6 +22,8 @@ _ATTEMPTS = (
     ("here", "typical"), ("here", "own"), ("nearby", "typical"), ("here", "unit"),
     ("above", "own"),
 )  # fmt: skip
+# Each side twice, by unrelated steps: only an entry-by-entry op shows the same slopes again.
+_SIDES = (-1e-7, -1e-8, 1e-7, 1e-8)
 
 
 class OpCheck:
@@ -110,7 +112,9 @@ class OpCheck:
                 gradients = self._backward(call, nudge, op, twins.get(call.index))
                 noise = nudge.noise(call, op, gradients)
                 numeric = FiniteDifferences(functools.partial(rise, call), noise)
-                flaw = mistakes.not_finite(call, nudge.point, gradients) if op.is_finite() else None
+                flaw = (
+                    diagnosis.not_finite(call, nudge.point, gradients) if op.is_finite() else None
+                )
                 lines.append((call, nudge.claim(gradients), numeric, flaw))
         judgements = {}
         for call, claim, numeric, flaw in lines:
@@ -134,16 +138,26 @@ class OpCheck:
                 for i, dx in effect.gradients.items()
             }
             after = twin.backward(nudge.dys[call.index], start).gradients
-            self._add(call, mistakes.side_effects(call, effect, start, after))
+            self._add(call, diagnosis.side_effects(call, effect, start, after))
         return effect.gradients
 
     def _recheck(self, call: Call, nudge: Perturbation, tolerance: Tolerance) -> Verdict:
         if (earlier := self._found.get(self._key(call))) and len(earlier.repeats) >= 2:
             self._add(call, earlier)  # in a long loop, three rechecks of one line are enough
             return Verdict.WRONG
-        recheck = mistakes.Recheck(self._run, call, nudge, tolerance, self._rng)
-        self._add(call, recheck.finding)
-        return recheck.verdict
+        early, late = (
+            Suspect(kind, self._run.problem, self._run.log, call, nudge, tolerance)
+            for kind in (EarlyRerun, Rerun)
+        )
+        suspect, verdict = early, early.judge()
+        if verdict is not Verdict.RIGHT:
+            # Nudged early, an op also feels whatever its caller computed from the same `.data`.
+            second = late.judge()
+            if second is Verdict.RIGHT or (verdict is not Verdict.WRONG and late.has_moved):
+                suspect, verdict = late, second
+        if verdict is Verdict.WRONG:
+            self._add(call, earlier or diagnosis.wrong_gradient(suspect, self._rng))
+        return verdict
 
     def _check_tiny_inputs(self) -> None:
         """Steps in proportion to a tiny input may vanish beside the op's other terms."""
@@ -171,12 +185,12 @@ class OpCheck:
         if not calls:
             return
         nudge = self._perturbation(calls, "here", "own")
-        for call, finding in kinks.outside_their_sides(self._run, calls, nudge, self._rng):
+        for call, finding in _outside_their_sides(self._run, calls, nudge, self._rng):
             self._add(call, finding)
-        nudge.direction = {i: kinks.keeping_ties(x) for i, x in nudge.point.items()}
+        nudge.direction = {i: _keeping_ties(x) for i, x in nudge.point.items()}
         for call, found in self._screen(calls, nudge).items():
             if found.verdict is Verdict.WRONG:
-                self._add(call, kinks.unshared_tie(call, found))
+                self._add(call, _unshared_tie(call, found))
 
     @staticmethod
     def _key(call: Call) -> tuple[object, ...]:
@@ -190,3 +204,50 @@ class OpCheck:
         if call.position is not None and call.position not in (first.position, *first.repeats):
             repeats = (*first.repeats, call.position)
             self._found[self._key(call)] = dataclasses.replace(first, repeats=repeats)
+
+
+def _keeping_ties(x: Array) -> Array:
+    """A direction in which equal entries stay equal, so that a maximum meets no kink."""
+    return np.where(x == 0, 1.0, np.abs(differences.finite(x)))
+
+
+def _unshared_tie(call: Call, found: Judgement) -> Finding:
+    return call.finding(
+        "at a kink",
+        "Where entries are tied, their shares of dy do not add up. When they rise together, it "
+        f"gives {found.claim + 0.0:.6g} where finite differences give {found.estimate + 0.0:.6g}.",
+    )
+
+
+def _outside_their_sides(
+    run: Backward, calls: list[Call], nudge: Perturbation, rng: np.random.Generator
+) -> Iterator[tuple[Call, Finding]]:
+    """An op that works entry by entry must choose a slope between those on the two sides."""
+    rerun = functools.partial(Rerun, run.problem, run.log, calls)
+    shifts = [
+        {i: size * np.abs(v * differences.signs(rng, v.shape)) for i, v in nudge.direction.items()}
+        for size in _SIDES
+    ]
+    sides = [rerun({i: x + shift[i] for i, x in nudge.point.items()}).ops for shift in shifts]
+    start = rerun(nudge.point, complete=True).ops
+    for call in calls:
+        (i, *others), dys = call.varying, nudge.dys[call.index]
+        could_be_entrywise = not others and [dy.shape for dy in dys] == [nudge.point[i].shape]
+        if not could_be_entrywise or not all(call.index in ops for ops in (start, *sides)):
+            continue
+        op = start[call.index]
+        left, left_again, right, right_again = (
+            np.ravel((ops[call.index].results[0] - op.results[0]) / shift[i])
+            for ops, shift in zip(sides, shifts, strict=True)
+        )
+        claims = np.ravel(op.backward(dys).gradients[i] / dys[0])
+        gaps, scatter = abs(right - left), abs(left - left_again) + abs(right - right_again)
+        is_outside = (abs(claims - (left + right) / 2) > 0.51 * gaps) & (gaps > 0.01 * gaps.max())
+        if is_outside.any() and scatter.max() < 1e-5 * gaps.max():
+            k = is_outside.argmax()
+            message = (
+                f"At the kink at {nudge.point[i].flat[k]:.6g} it gives the slope {claims[k]:.6g}, "
+                f"which is not between that on the left, {left[k] + 0.0:.6g}, and that on the "
+                f"right, {right[k] + 0.0:.6g}."
+            )
+            yield call, call.finding("at a kink", message)

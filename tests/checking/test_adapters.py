@@ -1,0 +1,187 @@
+"""Gradients that were written for NumPy, PyTorch or JAX get the same verdicts as our ops."""
+
+import numpy as np
+import pytest
+
+import tape
+from tape import Graph, Tensor
+from tape.checking import jax_op, numpy_op, torch_op
+from tests.checking.custom import blamed, failure
+from tests.checking.slips import SQUARE, WIDE, U, V
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")
+
+
+def affine(x, w, b):
+    return x @ w + b, (x, w)
+
+
+def affine_backward(dy, cache):
+    x, w = cache
+    return dy @ w.T, x.T @ dy, dy.sum(0)
+
+
+def test_neither_library_is_imported(fresh_python):
+    script = "import sys, tape; tape.checking.torch_op; print({'torch', 'jax'} & set(sys.modules))"
+    assert fresh_python(script) == "set()"
+
+
+def test_a_numpy_pair_passes_to_second_order():
+    report = tape.gradcheck(numpy_op(affine, affine_backward), WIDE, SQUARE, V, order=2)
+    assert [row.name for row in report.rows] == ["x", "w", "b", "dy", "x", "w", "b"]
+
+
+def test_a_numpy_slip_points_at_the_users_backward():
+    def backward(dy, cache):
+        return dy @ cache[1], *affine_backward(dy, cache)[1:]
+
+    (finding,) = failure(numpy_op(affine, backward), WIDE, SQUARE, V).guilty
+    assert finding.op == "affine" and "transpose is missing" in finding.message
+    assert (finding.file, finding.line) == (__file__, backward.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize("rest", [(), (None, None)])
+def test_ids_and_settings_need_no_gradient(rest):
+    def pick(x, ids, settings):
+        return settings["scale"] * x[ids].sum(), (np.bincount(ids, minlength=4), settings["scale"])
+
+    op = numpy_op(pick, lambda dy, cache: (dy * cache[0] * cache[1], *rest))
+    assert tape.gradcheck(op, V, [1, 1, 3], {"scale": 2}).passed
+
+
+def test_a_numpy_pair_may_have_several_results():
+    op = numpy_op(lambda x: ((x, x * x), x), lambda dys, x: dys[0] + 2 * x * dys[1])
+    assert tape.gradcheck(op, V).passed
+
+
+def test_a_pair_of_another_form_is_explained():
+    with pytest.raises(TypeError, match=r"must return a pair"):
+        tape.gradcheck(numpy_op(np.tanh, np.tanh), V)
+    assert "each of 3 inputs" in str(failure(numpy_op(affine, lambda dy, _: dy), WIDE, SQUARE, V))
+    with pytest.raises(TypeError, match="numpy_op: takes a function"):
+        numpy_op(affine, None)
+
+
+def torch_cube(torch, gradient, wrap=lambda f: f):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z):
+            ctx.save_for_backward(z)
+            ctx.square = z * z
+            return z**3
+
+        @staticmethod
+        @wrap
+        def backward(ctx, dy):
+            return gradient(*ctx.saved_tensors, ctx.square, dy)
+
+    return Cube
+
+
+def jax_cube(jax, gradient):
+    @jax.custom_vjp
+    def cube(z):
+        return z**3
+
+    cube.defvjp(lambda z: (z**3, z), lambda z, dy: (gradient(z, dy),))
+    return cube
+
+
+def test_a_right_torch_function_passes_to_second_order(torch):
+    cube = torch_cube(torch, lambda z, _, dy: 3 * z * z * dy)
+    report = tape.gradcheck(torch_op(cube.apply), V, order=2)
+    assert [(row.name, row.status) for row in report.rows] == [(n, "ok") for n in ("z", "dy", "z")]
+
+
+@pytest.mark.parametrize(
+    ("gradient", "cause"),
+    [
+        (lambda z, _, dy: z * z * dy, "0.333333 times"),
+        (lambda z, _, dy: None, "no gradient to its input (z)"),
+        (lambda z, _, dy: dy.mul_(3 * z * z), "changes `dy`"),
+        (lambda z, _, dy: (3 * z * z * dy).T, "transposed"),
+    ],
+)
+def test_a_torch_slip_is_named(torch, gradient, cause):
+    cube = torch_cube(torch, gradient)
+    for fn in (cube.apply, lambda z: cube.apply(z)):
+        (finding,) = failure(torch_op(fn), WIDE).guilty
+        assert (finding.op, finding.file) == ("Cube", __file__) and cause in finding.message
+
+
+def test_a_saved_intermediate_spoils_torchs_second_derivative(torch):
+    op = torch_op(torch_cube(torch, lambda z, square, dy: 3 * square * dy).apply)
+    assert tape.gradcheck(op, V).passed
+    assert blamed(failure(op, V, order=2)) == [("Cube.backward", "missing")]
+
+
+def test_a_backward_that_torch_cannot_differentiate_is_no_pass(torch):
+    once = torch.autograd.function.once_differentiable
+    for cube in (
+        torch_cube(torch, lambda z, _, dy: 3 * z * z * dy, once),
+        torch_cube(torch, lambda z, _, dy: torch.from_numpy((3 * z * z * dy).numpy())),
+    ):
+        assert tape.gradcheck(torch_op(cube.apply), V).passed
+        with pytest.raises(TypeError, match="Cube has no second derivative"):
+            tape.gradcheck(torch_op(cube.apply), V, order=2)
+
+
+def test_torch_takes_ids_constants_modules_and_several_results(torch):
+    loss = torch_op(torch.nn.functional.cross_entropy)
+    assert tape.gradcheck(lambda g, x: loss(g, x, [0, 3], np.abs(U)), WIDE, order=2).passed
+    assert tape.gradcheck(torch_op(torch.max), WIDE, 1, order=2).passed
+    with torch.no_grad():
+        assert tape.gradcheck(torch_op(torch.nn.Linear(4, 2).double()), WIDE).passed
+
+
+def test_a_right_jax_rule_passes_and_leaves_its_precision_alone(jax):
+    op = jax_op(jax_cube(jax, lambda z, dy: 3 * z * z * dy))
+    assert {row.status for row in tape.gradcheck(op, V, order=2).rows} == {"ok"}
+    assert tape.gradcheck(jax_op(lambda x, ids: (x[ids], x.argmax())), V, [1, 1]).passed
+    assert jax.numpy.ones(1).dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    ("gradient", "cause"),
+    [
+        (lambda z, dy: 3.001 * z * z * dy, "1.00033 times"),
+        (lambda z, dy: (3 * z * z * dy).T, "transposed"),
+    ],
+)
+def test_a_jax_slip_is_named(jax, gradient, cause):
+    (finding,) = failure(jax_op(jax_cube(jax, gradient)), WIDE).guilty
+    assert (finding.op, finding.file) == ("cube", __file__) and cause in finding.message
+
+
+def test_jaxs_second_derivative_is_judged_or_refused(jax):
+    cut = jax_cube(jax, lambda z, dy: 3 * z * jax.lax.stop_gradient(z) * dy)
+    assert blamed(failure(jax_op(cut), V, order=2)) == [("cube.backward", "factor")]
+    opaque = jax_cube(jax, lambda z, dy: jax.lax.nextafter(3 * z * z * dy, np.inf))
+    with pytest.raises(TypeError, match="cube has no second derivative"):
+        tape.gradcheck(jax_op(opaque), V, order=2)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax"])
+def test_an_adapter_is_an_op_like_any_other(library):
+    pytest.importorskip(library)
+    if library == "numpy":
+        op = numpy_op(lambda x: (x**3, x), lambda dy, x: 3 * x * x * dy)
+    else:
+        op = {"torch": torch_op, "jax": jax_op}[library](lambda x: x**3)
+    g, x = Graph(), Tensor([1, 2])
+    y = op(g, x)
+    g.backward(g.sum(y))
+    assert y.dtype == np.float32 and x.grad.tolist() == [3, 12]
+    assert tape.grad(tape.grad(op))(2.0) == 12
+    x.zero_grad()
+    with pytest.warns(UserWarning, match="plain tape"):
+        tape.compile(lambda g: g.sum(op(g, x)))()
+    assert x.grad.tolist() == [3, 12]
