@@ -2,7 +2,7 @@
 
 The backward of `swish` lacks one term. The gradient still points roughly downhill, so a network
 that uses it learns, only less well than it should. `tape.gradcheck` picks that op out of the whole
-network, and says which line recorded it.
+network, and says which line recorded it and which term is missing.
 """
 
 import numpy as np

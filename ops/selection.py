@@ -54,7 +54,8 @@ def padded_lookup(g: Tape, table: Tensor, ids: ArrayLike, padding_idx: int | Non
 @op
 def _padding(g: Tape, rows: Tensor) -> Tensor:
     """`stop_gradient`, under a name that tells `gradcheck` to hold these values constant."""
-    return g.record("padding", g.data_of(rows).copy(), (), None)
+    values: Array = g.data_of(rows)
+    return g.record("padding", values.copy(), (), None)
 
 
 def padding_row(table: Any) -> int | None:

@@ -59,7 +59,7 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch, set_threads):
     try:
         exec(code, {"__name__": "__main__"})
     except ImportError as error:
-        optional = "torch", "scipy", "mpi4py", "onnx", "onnxruntime"
+        optional = "torch", "jax", "scipy", "mpi4py", "onnx", "onnxruntime"
         if (error.name or "").partition(".")[0] not in optional:
             raise
         pytest.skip(f"the rest of the page needs {error.name}")

@@ -108,7 +108,7 @@ def _from_jacobians(suspect: Suspect) -> Iterator[str]:
     if _close(claim, truth) or not np.isfinite(claim).all():
         return
     has, needs = _nonzero(claim), _nonzero(truth)
-    is_square, off_diagonal = x.size == y.size, ~np.eye(*truth.shape, dtype=bool)
+    is_square, off_diagonal = x.size == y.size, ~np.eye(*truth.shape, dtype=np.bool_)
 
     for other, values in suspect.inputs.items():
         is_alike = other != number and values.shape == x.shape
@@ -149,6 +149,8 @@ def _from_jacobians(suspect: Suspect) -> Iterator[str]:
     if _close(claim, truth * has):
         yield "Some terms are missing: it gives 0 for derivatives that are not 0."
     if needs.any() and _close(claim * needs, truth):
+        if needs.any(0).all():
+            yield "It mixes entries that the forward pass keeps apart: is a sum on the wrong axes?"
         yield "A mask is missing: it passes dy to entries on which the result does not depend."
     if is_entrywise:
         yield from _from_slopes(suspect, y, claim.diagonal(), truth.diagonal())
@@ -248,7 +250,7 @@ def raised(failure: BackwardError) -> Finding:
     call, error = failure.call, failure.__cause__
     text = str(error).strip()
     said = f"It raises {type(error).__name__}: {text}"
-    if failure.rebound:
+    if set(failure.rebound) & set(call.names):
         return call.finding("rebound", f"{_rebound(failure.rebound)} {said}")
     if re.search("core dimension|not aligned|be multiplied|contracting dim|factors of", text):
         cause = "A matrix product does not fit: likely a transpose is missing, or the order wrong."
@@ -260,7 +262,8 @@ def raised(failure: BackwardError) -> Finding:
     elif not re.search("does not fit a value|invalid gradient|bwd rule", text):
         shapes = []
     if len(shapes) != 2 or shapes[1] not in call.shapes:
-        return call.finding("raises", said)
+        hint = f"{_rebound(failure.rebound)} " if failure.rebound else ""
+        return call.finding("raises", hint + said)
     given, wanted = shapes
     if given in (wanted[::-1], wanted[:-2] + wanted[:-3:-1]):
         cure = "It is transposed: are the factors of a product in the wrong order?"

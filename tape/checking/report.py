@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -46,10 +47,9 @@ class Finding:
             where += f" (and {_some(self.repeats)})" if self.repeats else ""
             lines.append(f"{_HEADINGS.get(self.kind, usual)} {escaped(self.op)}{where}:")
         indent = "  " if lines else ""
-        lines += textwrap.wrap(
-            escaped(self.message), 96, initial_indent=indent, subsequent_indent=indent
-        )
-        return "\n".join(lines) + as_traceback(self.places)
+        text = re.sub(r"(?<=\d,) (?=\d)", "\xa0", escaped(self.message))  # keeps an index whole
+        lines += textwrap.wrap(text, 96, initial_indent=indent, subsequent_indent=indent)
+        return "\n".join(lines).replace("\xa0", " ") + as_traceback(self.places)
 
 
 @dataclass(frozen=True)

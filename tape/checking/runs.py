@@ -257,7 +257,7 @@ class RunLog(Float64Graph):
             unlisted = {i: others[i] for i in self.live.intersection(others) if i not in numbers}
             for x in held:  # the closure may add to its gradient
                 self._promotion.add(x)
-        call = Call(
+        call: Call = Call(
             name, len(self.calls), position if len(self) > position else None,
             _user_lines(backward),
             numbers, constants, varying, list(range(first, first + len(outputs))),

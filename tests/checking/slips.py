@@ -1,6 +1,6 @@
 """Thirty wrong ops, written one by one to be like a beginner's, each with its true cause.
 
-`python -m tests.checking.slips` prints the verdicts. None repeats a call of the mutation script.
+`python -m tests.checking.slips` prints the verdicts.
 """
 
 import re

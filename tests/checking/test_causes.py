@@ -126,6 +126,14 @@ def test_any_other_error_in_a_closure_names_the_op_and_keeps_its_traceback():
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
+def test_a_sum_over_too_many_axes_is_not_taken_for_a_missing_mask():
+    def softmax(x):
+        return np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+    op = entrywise("mine", softmax, lambda x, dy: softmax(x) * (dy - (dy * softmax(x)).sum()))
+    assert "wrong axes" in failure(op, WIDE).guilty[0].message
+
+
 def test_a_mask_drawn_again_from_a_generator_of_its_own_is_explained():
     def dropout(g, x):
         rng = np.random.default_rng(0)
