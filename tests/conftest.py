@@ -14,6 +14,7 @@ import tape
 SLOW = (
     "tests/test_benchmarks.py",
     "tests/test_precision.py::test_an_op_on_long",
+    "tests/examples/test_course.py::test_a_notebook_runs",
     "tests/examples/test_tree_lstm.py::test_it_learns",
     "tests/charrnn/test_model.py::test_long_sampling",
     "tests/charrnn/test_browser.py",
