@@ -121,7 +121,7 @@ def test_another_checkout_runs_its_own_code_and_sits_out_what_it_lacks(tmp_path)
             print(line, file=file)
     settings = Settings(rounds=1, seconds=0.01, threads=(1,), against=tmp_path)
     assert {lane.contender for lane in entrants(TINY["online"], settings)} == {"tape"}
-    ours, theirs = race(entrants(TINY["by-hand"], settings), settings)
+    ours, theirs = race(entrants(TINY["compiled"], settings), settings)
     assert ours.version != theirs.version == "theirs" and theirs.peak_memory > 0
 
 

@@ -88,7 +88,7 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
             library._get_module_for_linking = lambda: llvmlite.binding.parse_bitcode(bitcode)
             return compiled
         except Exception:
-            if str(self._function.__module__).endswith(".recurrent"):  # the slow ones
+            if str(self._function.__module__).endswith((".recurrent", ".attention")):  # slow ones
                 _announce()
             return None
 
