@@ -47,6 +47,7 @@ class Graph(RandomTape):
     ) -> None:
         super().__init__(record, training, rng)
         self._gc_pause = collector.GCPause() if record else None
+        self.module_calls: list[tuple[Any, int, int]] = []  # each with the entries that it made
         if debug:
             from tape.viewing.debugging import Debugger
 
@@ -83,12 +84,15 @@ class Graph(RandomTape):
 
     def call_module(self, module: Any, args: Any, kwargs: Any) -> Any:
         """Run a module's `forward` with this graph entered, so that its operators record here."""
-        outside = entered.get()
+        outside, start = entered.get(), len(self._entries)
         try:
             entered.set((*outside, self))
             return module.forward(self, *args, **kwargs)
         finally:
             entered.set(outside)
+            if self.recording:  # a lazy graph's entries come later, so its calls have none
+                stop = len(self._entries) if self._lazy is None else start
+                self.module_calls.append((module, start, stop))
 
     check_values = checks.check_values
 
@@ -126,7 +130,7 @@ class Graph(RandomTape):
 
     def to_html(
         self, path: str | os.PathLike[str] | None = None, *, output: Tensor | None = None,
-        grad: ArrayLike | None = None, start: int = 0, limit: int = 100,
+        grad: ArrayLike | None = None, start: int = 0, limit: int | None = None,
     ) -> str:  # fmt: skip
         """A page that steps forward and backward through the tape, also written to `path`."""
         from tape.viewing import page

@@ -186,6 +186,15 @@ def require_unchanged(tape: Tape) -> None:
             warnings.warn(message, stacklevel=2)
 
 
+def changed_leaves(tape: Tape) -> list[Tensor]:
+    """The leaves that are known to hold other values than the forward pass saw."""
+    return [
+        x
+        for x, (data, count, _) in tape._leaves.items()
+        if x._changed != count or not (x.data is data or np.array_equal(x.data, data))
+    ]
+
+
 def described(x: Tensor) -> str:
     return f"{x.name or 'a tensor'} of shape {np.shape(x._array)}"
 

@@ -102,11 +102,13 @@ class Recipe:
         g = Recorder(book.recording, training)
         tensors: list[Any] = []
         data: list[Node] = []
+        arguments: list[Any] = []  # in the order of the call: data, and None for a tensor
         stand_ins = {x: _stand_in(g, form) for x, form in forms.items()}
 
         def traced(x: Any) -> Any:
             if isinstance(x, Tensor) and x in stand_ins:
                 tensors.append(x)
+                arguments.append(None)
                 return stand_ins[x]
             is_number = type(x) in NUMBERS or is_numbers(x)
             if not (is_number or isinstance(x, Tensor | np.ndarray)):
@@ -115,6 +117,7 @@ class Recipe:
             array = g.program.input(example.shape, example.dtype)
             array.weak, array.writable = type(x) in (int, float, list), False
             data.append(array.value)
+            arguments.append(array.value)
             return x if fixed and is_number else g.wrap(array) if isinstance(x, Tensor) else array  # type: ignore[arg-type]
 
         try:
@@ -138,7 +141,10 @@ class Recipe:
         # A tensor that comes twice is used at its first place.
         given = [inputs.pop(x, Input(Node(INPUT, (), {}))) for x in tensors]
         ends = values + [node for x in given for node in (*x.share, *(x.total or ()))]
-        given += map(Input, self._split_off(forward, backward, data, ends))
+        fed = self._split_off(forward, backward, data, ends)
+        given += map(Input, fed)
+        self.places = [at for at, x in enumerate(arguments) if x is None]  # of inputs, in the call
+        self.places += [arguments.index(x) if x in data else len(arguments) for x in fed]
         self.inputs = [(x.value.shape, x.value.dtype) for x in given]
         self._routine = routine = Routine(forward, backward, given, len(tensors), outputs)
         self.address, self.size = routine.address, routine.size

@@ -66,6 +66,7 @@ class Run:
                     tensors[slot] if slot >= 0 else g.wrap(arrays.floats(batch.pooled(slot, *form)))
                     for slot, form in zip(slots, recipe.inputs, strict=True)
                 ]
+                inputs = [inputs[at] for at in np.argsort(recipe.places, kind="stable")]
                 sources = {slot: tensors[slot] for slot in slots if slot >= 0}
                 results = tuple(tensors[slot] for slot in own)
                 wanted = [slot if tensors[slot].requires_grad else None for slot in own]

@@ -9,6 +9,7 @@ from tape.core import Tape, Tensor
 from tape.kernels import Array
 
 _LONGEST_NAME = 60
+_JOINERS = {"\u200c", "\u200d", *map(chr, range(0xE0020, 0xE0080))}  # within emoji, flags and words
 
 
 def printable(name: object) -> str:
@@ -19,7 +20,7 @@ def printable(name: object) -> str:
 
 def escaped(text: object) -> str:
     """Text that can neither break a line nor steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    return "".join(c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in str(text))
 
 
 def label_tensors(tape: Tape) -> dict[Tensor, str]:

@@ -7,7 +7,6 @@ from tape.core import Entry, Tape, Tensor, validation
 from tape.viewing.labels import counted, kind_of_input, label_tensors, printable
 
 MOST_ENTRIES = 100
-_MOST_TENSORS = 32  # inputs of one entry that are drawn, and likewise outputs
 
 
 class Box(NamedTuple):
@@ -27,8 +26,13 @@ class Part(NamedTuple):
     notes: list[str]  # what is left out
 
 
-def choose_part(tape: Tape, start: int, limit: int, most_arrows: int | None = None) -> Part:
-    """At most `limit` entries from position `start`, which counts from the end if negative."""
+def choose_part(
+    tape: Tape, start: int, limit: int, most_arrows: int | None = None, most_tensors: int = 32
+) -> Part:
+    """At most `limit` entries from position `start`, which counts from the end if negative.
+
+    Each has at most `most_tensors` inputs, and as many results.
+    """
     if not tape.recording:
         raise RuntimeError("a graph made with record=False keeps nothing to draw; use Graph()")
     entries, start, limit = list(tape), operator.index(start), operator.index(limit)
@@ -42,7 +46,7 @@ def choose_part(tape: Tape, start: int, limit: int, most_arrows: int | None = No
     arrows = 0
     for position in range(len(entries))[start:][:limit]:
         entry = entries[position]
-        inputs, outputs = entry.inputs[:_MOST_TENSORS], entry.outputs[:_MOST_TENSORS]
+        inputs, outputs = entry.inputs[:most_tensors], entry.outputs[:most_tensors]
         arrows += len(inputs)
         if most_arrows is not None and arrows > most_arrows:
             break
@@ -59,10 +63,10 @@ def choose_part(tape: Tape, start: int, limit: int, most_arrows: int | None = No
             f"Only entries {min(part.entries)} to {max(part.entries)} of {len(entries)} are drawn. "
             "Pass start= and limit= for another part."
         )
-    wide = sum(max(len(e.inputs), len(e.outputs)) > _MOST_TENSORS for e in part.entries.values())
+    wide = sum(max(len(e.inputs), len(e.outputs)) > most_tensors for e in part.entries.values())
     if wide:
         part.notes.append(
-            f"Only the first {_MOST_TENSORS} inputs and results of an entry are drawn, "
+            f"Only the first {most_tensors} inputs and results of an entry are drawn, "
             f"which cuts {counted(wide, 'entry', 'entries')} short."
         )
     return part

@@ -353,7 +353,7 @@ def test_printing_and_drawing_show_each_op_as_on_the_plain_tape():
         g.backward(small_model(g, *tensors((4, 3), (3,))))
         assert str(g) == texts[0][-1]
     assert texts[0][:3] == texts[1][:3] and texts[0][-1] == texts[1][-1]
-    assert texts[0][3].count('"cells"') == texts[1][3].count('"cells"') > 0
+    assert texts[0][3].count('"shares"') == texts[1][3].count('"shares"') > 0
 
 
 def test_stepping_gives_each_ops_share_in_turn():

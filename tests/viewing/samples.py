@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tape import Graph, Tensor
+from tape import Graph, Tensor, nn
 
 HOSTILE = [
     '"]; evil -> n0 [label="',
@@ -58,3 +58,53 @@ def recurrence(**options):
             h = g.tanh(W @ h)
         loss = g.sum(h)
     return g, W, loss
+
+
+class Cell(nn.Module):
+    """An LSTM cell, op by op, with one layer for each gate."""
+
+    def __init__(self, size):
+        self.gates = {name: nn.Linear(3 + size, size, rng=k) for k, name in enumerate("ifou")}
+
+    def forward(self, g, x, h, c):
+        z = g.concat([x, h])
+        i, f, o = (g.sigmoid(self.gates[name](g, z)) for name in "ifo")
+        c = f * c + i * g.tanh(self.gates["u"](g, z))
+        return o * g.tanh(c), c
+
+
+class Unrolled(nn.Module):
+    def __init__(self, size):
+        self.cell, self.head = Cell(size), nn.Linear(size, 5, rng=9)
+
+    def forward(self, g, xs, h, c):
+        for x in xs:
+            h, c = self.cell(g, x, h, c)
+        return self.head(g, h)
+
+
+def lstm(modules=False, steps=3, size=4, **options):
+    """An LSTM written op by op, in which only the leaves and the loss have names."""
+    rng = np.random.default_rng(0)
+
+    def leaf(name, *shape):
+        return Tensor(rng.normal(size=shape) / 2, dtype=np.float32, name=name)
+
+    h, c, xs = leaf("h0", size), leaf("c0", size), rng.normal(size=(steps, 3))
+    leaves = {"h0": h, "c0": c}
+    with Graph(**options) as g:
+        if modules:
+            model = Unrolled(size)
+            leaves |= model.named_parameters()
+            logits = model(g, xs, h, c)
+        else:
+            W, U, b = leaf("W", 4 * size, 3), leaf("U", 4 * size, size), leaf("b", 4 * size)
+            leaves |= {"W": W, "U": U, "b": b}
+            for x in xs:
+                i, f, o, u = g.split(W @ x + U @ h + b, 4)
+                c = g.sigmoid(f) * c + g.sigmoid(i) * g.tanh(u)
+                h = g.sigmoid(o) * g.tanh(c)
+            logits = leaf("V", 5, size) @ h
+        loss = g.softmax_cross_entropy(logits, 2)
+    loss.name = "loss"
+    return g, leaves, loss

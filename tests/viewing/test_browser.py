@@ -1,4 +1,7 @@
-"""The page in headless Chromium, driven by a script that is added to its end."""
+"""The page in headless Chromium, driven by a script that is added to its end.
+
+It runs in the frame that a notebook gets, which has the exact size of a projector or a phone.
+"""
 
 import html
 import json
@@ -10,41 +13,63 @@ import subprocess
 import numpy as np
 import pytest
 
-from tape import Graph, Tensor, nn
-from tests.viewing.samples import HOSTILE, named, square_plus
+from tape import Graph, Tensor
+from tests.viewing.samples import HOSTILE, lstm, named, square_plus
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
+PROJECTOR, PHONE = (1280, 720), (390, 844)
+LISTENER = "<script>const errors = []; onerror = (message) => errors.push(message);</script>"
 DRIVER = """
 <script>
-const press = (key) => dispatchEvent(new KeyboardEvent("keydown", { key }));
+const press = (key) =>
+  document.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((node) => node.textContent);
-const report = document.createElement("output");
-const found = (() => { BODY })();
-report.textContent = JSON.stringify({ errors, found });
-document.body.append(report);
+const click = (selector, text) => all(selector).find((x) => x.textContent.includes(text)).click();
+const place = (node) => node.getBoundingClientRect();
+const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+const find = (text) => {
+  press("/");
+  document.activeElement.value = text;
+  document.activeElement.dispatchEvent(new Event("input"));
+  press("Enter");
+};
+onload = () => {
+  let found;
+  try { found = (() => { BODY })(); } catch (error) { errors.push(error.stack); }
+  parent.postMessage(JSON.stringify({ errors, found }), "*");
+};
 </script>
 """
-LISTENER = "<script>const errors = []; onerror = (message) => errors.push(message);</script>"
+HOST = """<!doctype html><output></output>
+<script>onmessage = ({ data }) => (document.querySelector("output").textContent = data);</script>
+<iframe style="border:0" width="%d" height="%d" %s></iframe>
+"""
 
 
 @pytest.fixture
 def browse(tmp_path):
-    def run(g, script, link=""):
-        page = g.to_html().replace("<body>", "<body>" + LISTENER)
-        file = tmp_path / "page.html"
-        file.write_text(page + DRIVER.replace("BODY", script), encoding="utf-8")
+    def run(g, script, size=PROJECTOR, link="", inline=False, **options):
+        page = g.to_html(**options).replace("<body>", "<body>" + LISTENER)
+        page += DRIVER.replace("BODY", script)
+        (tmp_path / "page.html").write_text(page, encoding="utf-8")
+        sandboxed = f'sandbox="allow-scripts" srcdoc="{html.escape(page)}"'
+        host = tmp_path / "host.html"
+        host.write_text(
+            HOST % (*size, sandboxed if inline else f'src="page.html{link}"'), "utf-8-sig"
+        )
         command = [
             CHROMIUM, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run",
             "--disable-background-networking", "--disable-component-update", "--disable-sync",
-            f"--user-data-dir={tmp_path / 'profile'}", "--window-size=1280,720", "--dump-dom",
+            f"--user-data-dir={tmp_path / 'profile'}", "--window-size=1400,1000", "--dump-dom",
+            "--virtual-time-budget=5000", "--disable-features=IsolateSandboxedIframes",
             *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-            file.as_uri() + link,
+            host.as_uri(),
         ]  # fmt: skip
         dom = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
-        report = json.loads(html.unescape(re.search(r"<output>(.*)</output>", dom)[1]))
+        report = json.loads(html.unescape(re.search(r"<output>(.*?)</output>", dom)[1]))
         assert report["errors"] == []
         return report["found"]
 
@@ -53,71 +78,146 @@ def browse(tmp_path):
 
 def test_keys_and_buttons_step_through_values_and_partial_sums(browse):
     script = """
-        const look = () => [
-          texts("#phase")[0], texts(".box .value :last-child"), texts(".box .grad :last-child")];
+        const look = () => [texts(".phase")[0], ...texts(".box .number"), location.hash];
         const linked = texts("#counter")[0], seen = [];
         press("Home"); press("ArrowLeft");
         for (let i = 0; i < 7; i++) { seen.push(look()); press("ArrowRight"); }
-        const rule = texts("#words")[0], cells = texts(".card:last-child td");
+        const rule = texts("#panel p")[0], last = texts(".card:last-child figure");
         press("ArrowLeft");
-        const back = look();
-        const clicked = ["first", "next", "last", "previous"].map(
+        const before = texts(".card:last-child figure");
+        const clicked = ["first", "next", "turn", "previous"].map(
           (id) => (document.getElementById(id).click(), texts("#counter")[0]));
-        all(".box")[0].click();
-        return { linked, seen, rule, cells, back, clicked, picked: texts(".card td") };
+        return { linked, seen, rule, last, before, clicked };
     """
     found = browse(square_plus()[0], script, link="#2")
-    values = ["3", "9", "12"]
     assert found["seen"] == [
-        ["start", ["3", "", ""], ["", "", ""]],
-        ["forward", ["3", "9", ""], ["", "", ""]],
-        ["forward", values, ["", "", ""]],
-        ["backward", values, ["", "", "1"]],
-        ["backward", values, ["1", "1", "1"]],
-        ["backward", values, ["7", "1", "1"]],
-        ["backward", values, ["7", "1", "1"]],
+        ["whole", "3∇7", "9∇1", "12∇1", "#0"],
+        ["forward", "3", "9", "", "#1"],
+        ["forward", "3", "9", "12", "#2"],
+        ["backward", "3", "9", "12∇1", "#3"],
+        ["backward", "3∇1…", "9∇1", "12∇1", "#4"],
+        ["backward", "3∇7", "9∇1", "12∇1", "#5"],
+        ["backward", "3∇7", "9∇1", "12∇1", "#5"],
     ]
-    assert found["back"] == found["seen"][4]
-    assert "da = b ⊙ dy" in found["rule"] and found["cells"] == ["3", "6", "7"]
-    assert found["clicked"] == [f"step {step} of 5" for step in (0, 1, 5, 4)]
-    assert found["linked"] == "step 2 of 5" and found["picked"] == ["3", "1", "1"]
+    assert "da = b ⊙ dy" in found["rule"] and found["linked"] == "2 / 5"
+    assert found["before"] == ["value3", "share added1", "sum so far1"]
+    assert found["last"] == ["value3", "share added6", "gradient, complete7"]
+    assert found["clicked"] == [f"{step} / 5" for step in (0, 1, 3, 2)]
 
 
-def test_names_and_rules_stay_text(browse):
-    g = named(HOSTILE[1])
-    for name in HOSTILE:
+def test_the_end_of_a_tape_does_not_pass_a_partial_sum_off_as_finished(browse):
+    script = """
+        press("End");
+        const stepped = texts(".card:last-child figure");
+        find("x");
+        return [stepped, texts("figure"), texts(".share h2")];
+    """
+    stepped, chosen, sources = browse(square_plus()[0], script, start=-1)
+    assert stepped[-1] == "sum so far1" and chosen[1] == "finished gradient7"
+    assert "earlier entries" in sources[1]
+
+
+@pytest.mark.parametrize(("modules", "size"), [(0, PROJECTOR), (1, PROJECTOR), (1, PHONE)])
+def test_a_reader_can_follow_an_lstms_gradient_back_to_the_first_h(browse, modules, size):
+    script = """
+        const panel = all("#panel")[0], window = all("#view")[0], faults = [];
+        const least = innerWidth > 700 ? 17 : 15;
+        const check = (what) => {
+          const boxes = all(".box:not(.open)").map(place), page = document.documentElement;
+          const focus = all(".box.current:not(.open), .row.chosen")[0];
+          const wrong = {
+            overlap: boxes.some((a) => boxes.some((b) => a !== b && meet(a, b))),
+            hidden: focus && !meet(place(focus), place(window)),
+            small: all(".numbers").some((x) => parseFloat(getComputedStyle(x).fontSize) < least),
+            page: page.scrollWidth > innerWidth || page.scrollHeight > innerHeight,
+            wide: panel.scrollWidth > panel.clientWidth,
+            tall: innerWidth > 700 && panel.scrollHeight > panel.clientHeight,
+          };
+          for (const fault in wrong) if (wrong[fault]) faults.push([what, fault]);
+        };
+        const folded = texts(".group:not(.open) > .title"), bars = all(".bar").map((x) => x.title);
+        for (let i = 0; i < 90; i++) { check(i); press("ArrowRight"); }
+        press("Home");
+        find("h0");
+        const gradient = texts(".changed .numbers span"), faint = texts(".box.faint .name");
+        const way = [];
+        while (all(".share .chip").length) {
+          way.push(all(".share .chip")[0].textContent);
+          all(".share .chip")[0].click();
+          check(way.at(-1));
+        }
+        press("Escape");
+        click(".title", "step 2");
+        const opened = texts(".name"), focused = document.activeElement.textContent;
+        document.activeElement.click();
+        const shut = texts(".name");
+        return { faults, folded, bars, gradient, faint, way, opened, focused, shut };
+    """
+    g, leaves, loss = lstm(modules)
+    found = browse(g, script, size)
+    g.backward(loss)
+    assert found["faults"] == []
+    assert [title[:8] for title in found["folded"][:3]] == ["▸ step 1", "▸ step 2", "▸ step 3"]
+    assert list(map(float, found["gradient"])) == pytest.approx(leaves["h0"].grad, rel=1e-3)
+    assert "c0" in found["faint"] and "h@1" not in found["faint"]
+    assert [x for x in found["way"] if x[:2] in ("h@", "lo")][-2:] == ["h@3", "loss"]
+    assert len(found["bars"]) == 8 and found["bars"][0].startswith("h0: ")
+    size_of_first = float(found["bars"][0].split()[-1])
+    assert size_of_first == pytest.approx((leaves["h0"].grad ** 2).sum() ** 0.5, rel=1e-3)
+    assert "tanh1@2" in found["opened"] and "tanh1@2" not in found["shut"]
+    assert found["focused"].startswith("▾ step 2")
+
+
+def test_a_long_tape_draws_folded_zooms_and_lists_a_weights_shares(browse):
+    script = """
+        const boxes = all(".box").length, width = () => place(all("#frame")[0]).width;
+        const near = width();
+        press("0");
+        const fitted = width() <= all("#view")[0].clientWidth;
+        find("U");
+        const shares = all(".share .heat").length;
+        press("f");
+        return [boxes, near > 10000, fitted, shares, all(".box.op").length];
+    """
+    g = lstm(steps=143, size=32)[0]
+    assert browse(g, script) == [148, True, True, 143, len(g)]
+
+
+def test_names_and_rules_stay_text_in_a_notebook(browse):
+    g, names = named(HOSTILE[1]), [*HOSTILE, "👩\u200d🔬"]
+    for name in names:
         g.neg(Tensor(1.0, name=name))
     script = """
         const words = [];
-        for (let i = 0; i < 30; i++) { press("ArrowRight"); words.push(...texts("#words")); }
-        return [document.title, all("img").length, texts(".title :first-child"), words];
+        for (let i = 0; i < 30; i++) { press("ArrowRight"); words.push(...texts("#panel p")); }
+        find("<img");
+        return [document.title, all("img").length, texts(".name"), words];
     """
-    title, images, names, words = browse(g, script)
+    title, images, shown, words = browse(g, script, inline=True)
     assert title != "broken" and images == 0
-    assert set(HOSTILE) <= set(names) and HOSTILE[1] in words
+    assert set(names) <= set(shown) and HOSTILE[1] in words
 
 
-def test_a_real_network_has_no_box_on_another_and_the_current_one_in_view(browse):
-    g, cell, state = Graph(), nn.LSTMCell(3, 4, rng=0), None
-    for _ in range(10):
-        h, state = cell(g, np.ones((2, 3)), state)
-    g.sum(h)
+def test_a_call_its_formula_and_the_key_are_shown_and_boxes_take_the_focus(browse):
+    g, table = Graph(), Tensor(np.ones((50, 3)), name="E")
+    g.sum(g.relu(g.lookup(table, [40])))
     script = """
-        const meet = (a, b) =>
-          a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
-        const place = (node) => node.getBoundingClientRect(), places = all(".box").map(place);
-        const overlaps = places.filter((a) => places.some((b) => a !== b && meet(a, b))).length;
-        let hidden = 0;
-        for (let i = 0; i < 6; i++) {
-          go(1 + 37 * i);
-          hidden += !meet(place(all(".box.current")[0]), place(all("#view")[0]));
-        }
-        return [all(".box.op").length, overlaps, hidden, texts("#notes p")];
+        const key = texts(".legend")[0];
+        press("End");
+        const [heading, rule] = texts("h1, #panel p"), map = all(".changed .heat")[0];
+        const pixels = map.getContext("2d").getImageData(0, 0, map.width, map.height).data;
+        const marked = [...pixels].filter((opacity, at) => at % 4 === 3 && opacity).length;
+        press("ArrowLeft");
+        const sources = all("pre").length, box = all(".box .row")[0];
+        box.focus();
+        document.activeElement.click();
+        return { key, heading, rule, marked, sources, stop: box.tabIndex, link: location.hash };
     """
-    boxes, overlaps, hidden, notes = browse(g, script)
-    assert (boxes, overlaps, hidden) == (100, 0, 0)
-    assert "Only entries 0 to 99" in notes[0]
+    found = browse(g, script)
+    assert "? is not known" in found["key"] and "lookup(E, ids=[40])" in found["heading"]
+    assert found["rule"] and found["marked"] == 3 and found["sources"] == 0
+    assert found["stop"] == 0 and found["link"] == "#6/0"
 
 
 def test_an_empty_tape_says_so(browse):
-    assert browse(Graph(), 'press("End"); return texts("#heading");') == ["The tape is empty"]
+    assert "The tape is empty" in browse(Graph(), 'press("End"); return texts("h1")[0];')

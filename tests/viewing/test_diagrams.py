@@ -76,7 +76,7 @@ def test_mermaid_gets_no_more_characters_than_it_accepts(character, width):
     assert 25_000 < len(text.encode("utf-16-le")) // 2 <= 50_000 and "Only entries 0 to" in text
 
 
-@pytest.mark.parametrize("draw", [Graph.to_dot, Graph.to_mermaid, Graph.to_html])
+@pytest.mark.parametrize("draw", [Graph.to_dot, Graph.to_mermaid])
 class TestParts:
     def test_a_long_tape_is_drawn_in_part_and_says_so(self, draw):
         g, _, _ = chain(1000)
@@ -90,10 +90,12 @@ class TestParts:
         g.stack(g.split(Tensor([1.0] * 500), 500))
         assert "first 32 inputs" in draw(g) and "v0.32" not in draw(g)
 
-    def test_what_cannot_be_drawn_is_refused(self, draw):
-        with pytest.raises(RuntimeError, match="record=False"):
-            draw(Graph(record=False))
-        with pytest.raises(ValueError, match="only 3 entries"):
-            draw(chain(3)[0], start=3)
-        with pytest.raises(ValueError, match="limit"):
-            draw(chain(3)[0], limit=0)
+
+@pytest.mark.parametrize("draw", [Graph.to_dot, Graph.to_mermaid, Graph.to_html])
+def test_what_cannot_be_drawn_is_refused(draw):
+    with pytest.raises(RuntimeError, match="record=False"):
+        draw(Graph(record=False))
+    with pytest.raises(ValueError, match="only 3 entries"):
+        draw(chain(3)[0], start=3)
+    with pytest.raises(ValueError, match="limit"):
+        draw(chain(3)[0], limit=0)

@@ -1,0 +1,70 @@
+"""One HTML page that steps through the tape. Its scripts draw what `facts.py` gathers."""
+
+import html
+import json
+import os
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from numpy.typing import ArrayLike
+
+from tape.core import Tensor
+from tape.graph import Graph
+from tape.viewing.page.facts import gather
+from tape.viewing.part import choose_part
+
+_MOST_ENTRIES = 3000  # unless more are asked for
+_MOST_TENSORS = 500  # inputs of one entry, and likewise results
+_SCRIPTS = "model.js", "layout.js", "drawing.js", "arrays.js", "panel.js", "strip.js", "page.js"
+
+
+class Page(str):
+    """The text of a page, which a notebook shows inline."""
+
+    def _repr_html_(self) -> str:
+        return (
+            '<iframe title="The tape, step by step" sandbox="allow-scripts" '
+            'style="width:100%;height:720px;border:1px solid #cbd5e1" '
+            f'srcdoc="{html.escape(self)}"></iframe>'
+        )
+
+    def __repr__(self) -> str:  # or a notebook would store the page twice
+        return f"<an HTML page of {len(self):,} characters>"
+
+
+def to_html(
+    g: Graph,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    output: Tensor | None = None,
+    grad: ArrayLike | None = None,
+    start: int = 0,
+    limit: int | None = None,
+) -> str:
+    """A page that steps forward and backward through `limit` entries, or 3,000, from `start`.
+
+    It is returned, and written to `path` if one is given. It needs no network and no other file.
+    Before backward, `output` and `grad` say which pass to show; after it, the page shows the one
+    that ran. Either way the graph and its gradients are left as they were.
+
+    >>> g = Graph()
+    >>> y = g.tanh(Tensor(0.5, name="x"))
+    >>> g.to_html()[:15]
+    '<!doctype html>'
+    """
+    file = None if path is None else Path(path)
+    limit = _MOST_ENTRIES if limit is None else limit
+    facts = gather(g, choose_part(g, start, limit, most_tensors=_MOST_TENSORS), output, grad)
+    # With no "<" in the data, no name can end the script element that holds it.
+    data = json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c")
+    page = Template(_read("page.html")).substitute(
+        css=_read("page.css"), js="\n".join(map(_read, _SCRIPTS)), data=data
+    )
+    if file is not None:
+        file.write_text(page, encoding="utf-8")
+    return Page(page)
+
+
+def _read(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text("utf-8")
