@@ -149,7 +149,10 @@ def booleans(g: Tape, condition: Any) -> Array:
 
 def integers(op: str, what: str, values: Any) -> Array:
     """A copy of ids, labels or lengths, which must be of an integer type."""
-    array = None if isinstance(values, Tensor) else tracing.as_array(values)
+    try:
+        array = None if isinstance(values, Tensor) else tracing.as_array(values)
+    except ValueError:
+        raise ValueError(f"{op}: the rows of {what}s differ in length; pad them") from None
     if array is None or (array.dtype.kind not in "iu" and array.size):
         found = "a Tensor" if array is None else array.dtype
         raise TypeError(f"{op}: each {what} must be an integer, but got {found}")

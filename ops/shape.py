@@ -321,7 +321,9 @@ def put(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
     x, values = g.operands(x, values)
     y, key = x.data.copy(), _kept(key)
     try:
-        y[key] = np.broadcast_to(values.data, y[key].shape)
+        picked = y[key].shape
+        padded = (1,) * (values.ndim - len(picked)) + picked  # as NumPy allows
+        y[key] = np.broadcast_to(values.data, padded).reshape(picked)
     except (IndexError, TypeError, ValueError) as error:
         raise type(error)(f"put: for shapes {x.shape} and {values.shape}, {error}") from None
 
@@ -331,7 +333,7 @@ def put(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
             dx[key] = 0
             x.accumulate(dx, fresh=True)
         if values.requires_grad:
-            values.accumulate(_last_picks(dy, key), broadcast=True)
+            values.accumulate(_last_picks(dy, key).reshape(padded), broadcast=True)
 
     return g.record("put", y, (x, values), backward)
 

@@ -169,6 +169,8 @@ class Optimizer:
         given = [self._rates.at(self._lr, k) for k in range(len(self._groups))]
         given[i] = checks.number(self._name, "lr", value)
         rates = Rates.of(given, self._lr, given[i])
+        if len(given) > 1 and "_schedule" in vars(self):  # which will go on from this `lr`
+            rates = Rates.keeping(self._lr, given)
         vars(self).update(_rates=rates, _lr=rates.base)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -283,7 +285,7 @@ class Optimizer:
             for group, prefix in zip(self._groups, prefixes, strict=True)
         ]
         given = [checks.number(caller, "lr", state[prefix + "lr"]) for prefix in prefixes]
-        rates = Rates.of(given, checks.number(caller, "base_lr", state.get("base_lr", lr)))
+        rates = Rates.keeping(checks.number(caller, "base_lr", state.get("base_lr", lr)), given)
         homes = self._homes()
         saved_homes = state.get("groups", homes)
         for value in (state["steps"], saved_homes):

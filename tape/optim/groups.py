@@ -30,6 +30,11 @@ class Rates(NamedTuple):
         base = next((lr for lr in (*preferred, *given) if lr and lr in given), 0.0)
         return cls(base, tuple(given))
 
+    @classmethod
+    def keeping(cls, base: float, given: list[float]) -> "Rates":
+        """With this base, which no group needs to have, unless it is 0."""
+        return cls(base, tuple(given)) if base else cls.of(given)
+
     def at(self, lr: float, group: int) -> float:
         own = self.given[group]
         return lr if own == self.base else own * (lr / self.base)

@@ -22,6 +22,7 @@ from tape.transforms.recording import drained
 from tape.transforms.runs import Run
 
 _MOST_BYTES, _SMALL_FRAME = 1 << 26, 1 << 13  # of the frames of a log; small ones are not counted
+_MOST_VARIANTS = 256  # values of its numbers for which one call is recorded
 _new, _ref = object.__new__, weakref.ref
 
 
@@ -99,6 +100,7 @@ class Lazy(Watcher):
         right = b if type(b) is Pending and b.log is log else log.sources.get(id(b))
         if left is not None and right is not None and left is not right:
             found = log.quick.get((function, g.training, left.form, right.form))
+            found = (left is a or left.is_still(a)) and (right is b or right.is_still(b)) and found
             if found and (slot := len(log.slots)) < log.most:
                 y = _new(Pending)
                 y.form, address = found
@@ -111,13 +113,22 @@ class Lazy(Watcher):
     def _recipe(
         self, key: Any, function: Any, g: Graph, args: Any, kwargs: Any, data: list[Any]
     ) -> Recipe | None:
-        """First for any numbers, as ids and operands are; then for these, as for an axis."""
+        """First for any numbers, as ids and operands are; then for these, as for an axis.
+
+        A user's op may ask for the type of a Python number, and so gets the number itself.
+        """
         log = self._log
         numbers = [x for x in data if type(x) is not np.ndarray]
         if recipe := log.book.get(fixed_key := (key, repr(numbers))):
             return recipe  # type: ignore[no-any-return]
+        is_builtin = str(function.__module__).startswith("tape.")
+        if not is_builtin and not all(isinstance(x, np.generic) for x in numbers):
+            log.book[key] = None
         for fixed, one in enumerate([key, fixed_key][: 1 + bool(numbers)]):
+            if one not in log.book and fixed and log.book.variants[key] >= _MOST_VARIANTS:
+                return None
             if one not in log.book:
+                log.book.variants[key] += 1
                 tensors: Any = [
                     x for x in trees.flatten((args, kwargs))[0] if isinstance(x, Tensor)
                 ]

@@ -73,14 +73,19 @@ Pending._array = property(lambda y: y.form.example)  # type: ignore[assignment]
 class _Source:
     """A tensor from outside a log, which its calls read where it lies."""
 
-    __slots__ = ("_changes", "_data", "_sample", "form", "slot", "tensor")
+    __slots__ = ("_changes", "_sample", "data", "form", "requires_grad", "slot", "tensor")
 
     def __init__(self, x: Tensor, form: Form, slot: int) -> None:
         self.tensor, self.form, self.slot = x, form, slot
-        self._changes, self._data, self._sample = validation.changes(x), x.data, _sample(x.data)
+        self.data, self.requires_grad = x.data, x.requires_grad
+        self._changes, self._sample = validation.changes(x), _sample(x.data)
+
+    def is_still(self, x: Tensor) -> bool:
+        """A quick look at each use, for a change that may be undone before the log runs."""
+        return x.data is self.data and x.requires_grad == self.requires_grad
 
     def unchanged_data(self) -> Array:
-        x, data = self.tensor, self._data
+        x, data = self.tensor, self.data
         if validation.changes(x) != self._changes:
             cause = "an optimizer step or a weight load"
         elif x.data is not data or _sample(data) != self._sample:
@@ -125,6 +130,9 @@ class Log:
                 data.append(x)
             elif isinstance(x, Tensor):
                 if source := self.sources.get(id(x)) or self._admit(g, x):
+                    if not source.is_still(x):
+                        self.run()
+                        raise Unsupported
                     key.append(source.form)
                     slots.append(source.slot)
                 else:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,7 @@ class Book(dict[Any, Any]):
     def __init__(self, recording: bool) -> None:
         self.recording, self.weight = recording, 0
         self.quick: dict[Any, tuple[Form, int]] = {}  # of the small recipes with just one result
+        self.variants: Counter[Any] = Counter()  # how often a call was recorded, by its key
 
     @staticmethod
     def current(recording: bool) -> Book:

@@ -203,3 +203,8 @@ def test_a_mistake_is_refused_and_names_the_example(way, targets, steps, sizes, 
 def test_a_wrong_shape_or_setting_is_refused(shape, options, message):
     with pytest.raises(ValueError, match=message):
         losses.ctc(Graph(), np.zeros(shape), [1], 3, 1, **options)
+
+
+def test_ragged_targets_are_refused_with_the_cure():
+    with pytest.raises(ValueError, match="ctc: the rows of labels differ in length; pad them"):
+        losses.ctc(Graph(), np.zeros((4, 2, 3)), [[1, 2], [2]], [4, 4], [2, 1])

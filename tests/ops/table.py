@@ -281,6 +281,7 @@ CASES = [
     Case("take_along_axis", F(4, 3, 1), _LABELS[:, :, None].repeat(2, 2) - 1, axis=0),
     Case("put", F(4, 3), np.s_[1:, ::2], F(2)),
     Case("put", F(4), -1, F()),
+    Case("put", F(2, 3), 0, F(1, 3)),
     Case("put", F(3, 2), np.array([1, 2, 1]), F(3, 2)),
     Case("put", F(2, 3), _KEEP, F(4)),
     # Selection

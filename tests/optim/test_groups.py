@@ -99,6 +99,22 @@ def test_one_groups_rate_may_be_assigned_to_and_nothing_else():
     assert plain.lr == 0.5 and plain.param_groups[0]["betas"] == (0.9, 0.999)
 
 
+@pytest.mark.parametrize("rate", [0, 0.01])
+def test_a_schedule_keeps_a_rate_that_was_assigned_and_leaves_the_others(rate):
+    def made():
+        groups = [{"params": Tensor([1.0])}, {"params": Tensor([1.0]), "lr": 0.001}]
+        sgd = optim.SGD(groups, lr=0.1)
+        return sgd, optim.LinearSchedule(sgd, steps=2)
+
+    (sgd, schedule), (resumed, later) = made(), made()
+    sgd.param_groups[0]["lr"] = rate
+    resumed.load_state_dict(sgd.state_dict())
+    schedule.step()
+    later.step()
+    for one in sgd, resumed:
+        assert [group["lr"] for group in one.param_groups] == pytest.approx([rate / 2, 0.0005])
+
+
 def test_clipping_takes_the_list_even_if_it_held_generators():
     a, b = Tensor(0.0), Tensor(0.0)
     groups = [{"params": iter([a]), "betas": [0.5, 0.5]}, {"params": iter([b])}]

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tape
 from tape import Graph, Tensor, losses, nn, optim
 from tape.machine.batch import Batch
-from tape.transforms import pending, recipes
+from tape.transforms import lazy, pending, recipes
 from tests.ops.table import CASES, leaves
 from tests.programs import Program
 from tests.transforms.test_same_results import CELLS, language_model, weighted
@@ -314,6 +314,44 @@ def test_a_users_op_runs_at_once_unless_it_is_marked():
 
     agree(fn, [w])
     assert len(calls) == 3 + 2
+
+
+@pytest.mark.parametrize("k", [0, 2.0, [1, 2, 3]])
+def test_a_users_op_may_ask_for_the_type_of_a_python_number(k):
+    @tape.op
+    def scaled(g, x, k):
+        return g.mul(x, 5.0 if isinstance(k, int | float | list) else k)
+
+    y = scaled(Graph(lazy=True), Tensor([1.0, 2.0, 3.0]), k)
+    assert is_pending(y) and y.data.tolist() == [5, 10, 15]
+
+
+def test_numbers_that_never_repeat_are_not_recorded_for_ever(monkeypatch):
+    monkeypatch.setattr(lazy, "_MOST_VARIANTS", 3)
+    scaled = tape.op(lambda g, x, k: g.record("scaled", x.data * k, (x,), x.accumulate))
+    x = Tensor(1.0)
+    for kind, waiting in (float, 3), (np.float32, 5):
+        ys = [scaled(Graph(lazy=True), x, kind(k)) for k in range(5)]
+        assert sum(map(is_pending, ys)) == waiting
+        assert [y.item() for y in ys] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["mul", "linear"])
+def test_a_change_between_two_uses_counts_even_if_it_is_undone(name):
+    w, v = Tensor([[1.0, 2.0]]), Tensor([3.0, 4.0])
+    op = getattr(g := Graph(lazy=True), name)
+    op(v, w)
+    kept, w.data = w.data, w.data + 1
+    with pytest.raises(RuntimeError, match=r"a write to its \.data"):
+        op(v, w)
+    w.data = kept
+    op = getattr(g := Graph(lazy=True), name)
+    first = op(v, w)
+    w.requires_grad = False
+    second = op(v, w)
+    w.requires_grad = True
+    with pytest.raises(RuntimeError, match="frozen"):
+        g.backward(g.sum(g.add(first, second)))
 
 
 def test_inner_gradients_and_compiled_cells_agree():
