@@ -56,6 +56,21 @@ def as_items(text: Text, column: str | None = None, label_column: str | None = N
     return Items(texts, labels, text, column, label_column)
 
 
+def known_column(text: Text, column: str | None) -> str | None:
+    """The column that a model learnt from, if the text is a table to be read by it."""
+    is_table = column is not None and any(tables.is_read_by(*one, column) for one in text.parts())
+    return column if is_table else None
+
+
+def table_as_lines(text: Text) -> str | None:
+    """The name of a file that looks like a table, and is not read by a column."""
+    if isinstance(text, Items) and text.column is not None:
+        return None
+    if tables.are_tables(text.files):
+        return text.name
+    return next((name for name, part in text.parts() if tables.looks_like_table(name, part)), None)
+
+
 def _lines(text: str, raw: bool) -> Iterator[tuple[int, list[str]]]:
     blanks = " \t\r" if raw else None
     return ((number, [line.strip(blanks)]) for number, line in enumerate(text.split(END), 1))
@@ -80,9 +95,11 @@ def share_of_new(samples: Iterable[str], items: Items) -> float:
 
 
 def hint(text: Text) -> str | None:
-    """For a text that looks like a table or a list, and is about to be read as neither."""
-    if tables.are_tables(text.files):
+    """For a text that looks like a table or a list, and is about to be read as something else."""
+    if table_as_lines(text) if isinstance(text, Items) else tables.are_tables(text.files):
         return "hint: this looks like a table; --column NAME learns the cells of one column"
+    if isinstance(text, Items):
+        return None
     lines = "".join(text.vocabulary[i] for i in text.ids[:PIECE].tolist()).split(END)[:-1]
     odd = sum(not line.strip() or line[0].isspace() or len(line) > 140 for line in lines)
     runs_on = sum(line[:1].islower() and " " in line for line in lines) > 0.3 * len(lines)

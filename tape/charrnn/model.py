@@ -12,9 +12,18 @@ from typing import Any
 import numpy as np
 
 from tape import files
-from tape.charrnn import checkpoint, exporting, page, scoring, tables
+from tape.charrnn import checkpoint, exporting, page, scoring
 from tape.charrnn.feeds import Listed
-from tape.charrnn.items import BREAK, END, LONGEST, Items, as_items, spelled
+from tape.charrnn.items import (
+    BREAK,
+    END,
+    LONGEST,
+    Items,
+    as_items,
+    known_column,
+    spelled,
+    table_as_lines,
+)
 from tape.charrnn.network import Network
 from tape.charrnn.reading import PathLike
 from tape.charrnn.sampling import Picker
@@ -225,7 +234,7 @@ class Model:
             return _score(loss, len(text))
         if END not in self.vocabulary:
             raise ValueError("the model has seen no line's end, and so cannot score items")
-        items = self._items(text, column, label_column)
+        items = self._items(text, "--column NAME scores one column", column, label_column)
         listed = Listed(self._known(items, unknown), self._symbols)
         totals = scoring.item_losses(self.network, listed, np.arange(len(items.texts)))
         whole = _score(totals.sum() / listed.characters.sum(), int(listed.characters.sum()))
@@ -297,10 +306,15 @@ class Model:
         warnings.warn(f"skipped {count:,} unknown {noun} in {text.name}", stacklevel=3)
         return kept
 
-    def _items(self, text: Text, column: str | None = None, labels: str | None = None) -> Items:
+    def _items(
+        self, text: Text, cure: str, column: str | None = None, labels: str | None = None
+    ) -> Items:
         """A table is read by the column that the model learnt from, unless another is named."""
-        if column is None and tables.are_tables(text.files):
-            column = self._header.text.column
+        if column is None:
+            column = known_column(text, self._header.text.column)
+        if column is None and (name := table_as_lines(text)):
+            message = f"{name} looks like a table, but each whole line is taken for an item; {cure}"
+            warnings.warn(message, stacklevel=3)
         return as_items(text, column, labels)
 
     def _unwanted(self, unlike: Source, opening: str) -> set[str]:
@@ -309,8 +323,8 @@ class Model:
             raise ValueError("--unlike leaves out items, so it needs a model trained with --lines")
         refuse_path("unlike", unlike)
         text = as_text(unlike, self.raw, "--unlike")
-        column = self._header.text.column if tables.are_tables(text.files) else None
-        items = as_items(text, column).texts if len(text) else []
+        cure = "for --unlike to leave out a column's cells, save them one to a line"
+        items = self._items(text, cure).texts if len(text) else []
         return {item[len(opening) :] for item in items if item.startswith(opening)}
 
 

@@ -77,7 +77,7 @@ class Reporter:
             + (f"{share} are held out" if held else "none is held out")
             + (", as it is too short" if s.val_fraction and not held else "")
         )
-        if not (self._live.lines or step) and (hint := items.hint(text)):
+        if not step and (hint := items.hint(text)):
             self.say(hint)
         epochs = trainer.header.epochs(s.steps)
         ranks = f", on {trainer.group.size} ranks" if trainer.group else ""

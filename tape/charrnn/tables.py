@@ -1,81 +1,182 @@
 """Cells from a table, as spreadsheets and scripts save it: CSV, TSV or JSON Lines."""
 
-import contextlib
 import csv
 import io
 import itertools
 import json
+import re
+import statistics
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tape.charrnn import reading
 
-_SUFFIXES = {".csv", ".tsv", ".tab", ".jsonl", ".ndjson"}
+_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
 _ABOVE_HEADER = 50  # rows of titles and notes
+_LONGEST_CELL = 2**31 - 1  # the most that `csv` takes on every platform
+_JSON = re.compile(r'\s*\[?\s*\{\s*"')
+_JSON_ARRAY = re.compile(r'\s*\[\s*[\[{"]')
+_DELIMITED = re.compile(r"\S[,;\t]\S")  # in prose a space would follow
 
 Rows = Iterator[tuple[int, list[str]]]  # each with the line on which it starts
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    delimiter: str
+    line: int
+    end: int  # an offset in the text
+
+    @property
+    def width(self) -> int:
+        """Up to the last cell that is filled: a header may leave an index column unnamed."""
+        return max((i for i, cell in enumerate(self.cells, 1) if cell), default=0)
 
 
 def are_tables(files: list[str]) -> bool:
     return bool(files) and all(Path(file).suffix.lower() in _SUFFIXES for file in files)
 
 
+def looks_like_table(name: str, text: str) -> bool:
+    lines = text[: reading.PIECE].splitlines()[:_ABOVE_HEADER]
+    delimited = sum(bool(_DELIMITED.search(line)) for line in lines)
+    return are_tables([name]) or bool(_JSON.match(text)) or delimited > max(len(lines) / 2, 1)
+
+
+def is_read_by(name: str, text: str, column: str) -> bool:
+    """Whether this is a table for that column, and not a list that may hold the column's name."""
+    if are_tables([name]) or _JSON.match(text):
+        return True
+    above, header, below = _header(text, [column])
+    is_placed = not any(row.width for row in above) or _usual_width([header, *below]) > 1
+    return is_placed and _folded(column) in map(_folded, header.cells)
+
+
 def cells(name: str, text: str, columns: list[str]) -> Rows:
     """The cells of these columns, row by row."""
+    if _JSON_ARRAY.match(text):
+        raise ValueError(f"{name} is a JSON array; save it as JSON Lines, one object to a line")
     if text.lstrip().startswith("{"):
         yield from _json_cells(name, text, columns)
         return
-    dialect, position, header = _header(name, text, columns)
-    places = [_place(name, header, column) for column in columns]
+    above, header, _ = _header(text, columns)
+    if not (width := header.width):
+        raise ValueError(f"{name} has no header row that names its columns")
+    places = [_place(name, header.cells, column) for column in columns]
+    if above and above[-1].width and (len(above) > 1 or above[-1].width == width):  # data, perhaps
+        message = f"{name}: line {header.line} is taken for the header; what is above is left out"
+        warnings.warn(message, stacklevel=2)
+    body, first = text[header.end :], text.count("\n", 0, header.end) + 1
+    # Scripts write tabs, or a single column, without caring for quotes.
+    is_loose = header.delimiter == "\t" and (width > 1 or not name.lower().endswith(".csv"))
+    quoted = not is_loose or _is_quoted(name, body, first, width)
     try:
-        for line, row in itertools.islice(_rows(text, dialect), position + 1, None):
-            if any(row[len(header) :]):
+        for line, row in _rows(io.StringIO(body), header.delimiter, first, quoted):
+            if any(row[len(header.cells) :]):
                 raise ValueError(
-                    f"{name}, line {line}: there are more cells than the header's {len(header)}; "
-                    f"put quotes around a cell that holds {dialect['delimiter']!r}"
+                    f"{name}, line {line}: there are more cells than the header's "
+                    f"{len(header.cells)}; put quotes around a cell that holds {header.delimiter!r}"
                 )
-            if row != header:  # which comes again where files were joined
+            if width == 1 or row != header.cells:  # which comes again where files were joined
                 yield line, [row[place] if place < len(row) else "" for place in places]
     except csv.Error as error:
         raise ValueError(f"{name}, {error}") from None
 
 
-def _rows(text: str, dialect: dict[str, Any]) -> Rows:
-    reader, line = csv.reader(io.StringIO(text), skipinitialspace=True, **dialect), 1
+def _rows(file: io.StringIO, delimiter: str, first: int, quoted: bool = True) -> Rows:
+    reader = csv.reader(
+        file, delimiter=delimiter, skipinitialspace=True, strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )  # fmt: skip
+    while True:
+        line, limit = first + reader.line_num, csv.field_size_limit(_LONGEST_CELL)
+        try:
+            row = next(reader, None)
+        except csv.Error:
+            raise csv.Error(
+                f"line {line}: a quote is left open or out of place; put quotes around the whole "
+                "cell, and double those within it"
+            ) from None
+        finally:
+            csv.field_size_limit(limit)  # it belongs to the whole process
+        if row is None:
+            return
+        yield line, [cell.strip() for cell in row]
+
+
+def _top(text: str, delimiter: str) -> Iterator[_Row]:
+    """The first rows. One with a stray quote, as a title may have, is taken as it stands."""
+    file, line, start = io.StringIO(text), 1, 0
+    while start < len(text):
+        try:
+            _, row = next(_rows(file, delimiter, line))
+        except csv.Error:
+            file.seek(start)
+            row = [cell.strip() for cell in file.readline().split(delimiter)]
+        yield _Row(row, delimiter, line, file.tell())
+        line, start = line + text.count("\n", start, file.tell()), file.tell()
+
+
+def _header(text: str, columns: list[str]) -> tuple[list[_Row], _Row, list[_Row]]:
+    """The first rows, parted at the header, with the delimiter that suits them best."""
+    wanted, candidates = set(map(_folded, columns)), []
+    for delimiter in "\t,;":
+        rows = list(itertools.islice(_top(text or "\n", delimiter), _ABOVE_HEADER))
+        named = [
+            {one: i for i, one in enumerate(map(_folded, row.cells)) if one in wanted}
+            for row in rows
+        ]
+        at = _header_among(rows, named)
+        header, below = rows[at], rows[at + 1 :]
+        misfits = sum(row.width > len(header.cells) for row in below)
+        rank = len(named[at]), header.width, -misfits, -at
+        candidates.append((rank, (rows[:at], header, below)))
+    return max(candidates, key=lambda one: one[0])[1]
+
+
+def _header_among(rows: list[_Row], named: list[dict[str, int]]) -> int:
+    """The first row that names the most columns, unless it is a title over a wider table.
+
+    `named` has, for each row, the places of the columns that it names.
+    """
+    if not any(named):  # the likeliest, so that an error can list its cells
+        half = _usual_width(rows) / 2
+        return next((i for i, row in enumerate(rows) if row.width > half), 0)
+    most = max(map(len, named))
+    at, *others = (i for i, places in enumerate(named) if len(places) == most)
+    for i in others:
+        is_widest = all(row.width < rows[i].width for row in rows[at:i])
+        may_be_title = sum(map(bool, rows[at].cells)) == 1 or named[i] != named[at]
+        if is_widest and may_be_title and _usual_width(rows[i:]) > rows[at].width:
+            at = i
+    return at
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    return statistics.median_high([row.width for row in rows if row.width] or [0])
+
+
+def _is_quoted(name: str, text: str, first: int, width: int) -> bool:
+    """Whether the quotes among tabs pair up. Two stray ones can, and then swallow whole rows."""
+    rows = _rows(io.StringIO(text), "\t", first) if '"' in text else ()
     try:
-        for row in reader:
-            yield line, [cell.strip() for cell in row]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise csv.Error(f"line {line}: a quote is left open or out of place ({error})") from None
-
-
-def _header(name: str, text: str, columns: list[str]) -> tuple[dict[str, Any], int, list[str]]:
-    """The dialect, and the place and cells of the row that looks most like the header."""
-    dialects: list[dict[str, Any]] = [{"delimiter": one, "strict": True} for one in ",;\t"]
-    wanted, candidates = {_folded(column) for column in columns}, []
-    for dialect in dialects:
-        rows: list[list[str]] = []
-        with contextlib.suppress(csv.Error):  # reading on from the header will name the line
-            rows += (row for _, row in itertools.islice(_rows(text, dialect), _ABOVE_HEADER))
-        for position, row in enumerate(rows):
-            named, width = wanted & set(map(_folded, row)), sum(map(bool, row))
-            misfits = sum(any(later[len(row) :]) for later in rows[position:])
-            candidates.append(((len(named), width, -misfits, -position), dialect, position, row))
-    if not candidates or not (best := max(candidates, key=lambda one: one[0]))[0][1]:
-        raise ValueError(f"{name} has no header row that names its columns")
-    _, dialect, position, header = best
-    if dialect["delimiter"] == "\t" and len(header) > 1 and not _is_quoted(text, dialect):
-        dialect["quoting"] = csv.QUOTE_NONE  # scripts write tabs without caring for quotes
-    return dialect, position, header
-
-
-def _is_quoted(text: str, dialect: dict[str, Any]) -> bool:
-    try:
-        return all(True for _ in _rows(text, dialect))
+        joined = [
+            line
+            for line, row in rows
+            for one in row
+            if "\n" in one and one.count("\t") >= width - 1
+        ]
     except csv.Error:
         return False
+    if joined:
+        warnings.warn(
+            f"{name}, line {joined[0]}: quotes join several lines into one cell; if they are rows "
+            "of their own, put quotes around each cell that has one, and double those within it",
+            stacklevel=2,
+        )
+    return True
 
 
 def _folded(name: str) -> str:

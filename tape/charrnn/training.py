@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import tape
-from tape.charrnn import checkpoint, curves, signals, starting, tables
+from tape.charrnn import checkpoint, curves, signals, starting
 from tape.charrnn import settings as options
-from tape.charrnn.items import Items, as_items
+from tape.charrnn.items import Items, as_items, known_column
 from tape.charrnn.model import Model
 from tape.charrnn.reading import PathLike
 from tape.charrnn.reporting import Reporter
@@ -118,8 +118,8 @@ def _as_read(
     text = as_text(source, earlier.bytes if earlier else None)
     if earlier and resume and not earlier.lines and (lines or column):
         raise ValueError("this run learns one long text; to make it a list, use --init-from")
-    if earlier and column is None and (resume or tables.are_tables(text.files)):
-        column = earlier.column
+    if earlier and column is None:
+        column = earlier.column if resume else known_column(text, earlier.column)
     if earlier and resume and label_column is None:
         label_column = earlier.label_column
     is_list = lines or column is not None or label_column is not None or (earlier and earlier.lines)

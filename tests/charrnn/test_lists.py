@@ -1,5 +1,6 @@
 """Lists, tables and labels: what is read, how it is batched, and what the model then writes."""
 
+import csv
 import json
 import signal
 from collections import Counter
@@ -79,6 +80,57 @@ def test_one_column_with_commas_and_tabs_with_stray_quotes():
     ]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (",word\n0,the\n1,word\n2,of\n", "the|word|of"),
+        (",word\n0,Word\n1,of\n", "Word|of"),
+        (";;word\n0;a;the\n1;b;word\n", "the|word"),
+        ("word,\nthe,1\nword,2\nof,3\n", "the|word|of"),
+        ("word,\nthe,\nword,a note\nof,\nto,\n", "the|word|of|to"),
+        ("id,word,\n1,the,\n2,word,a note\n", "the|word"),
+        ("word\nthe\nword\nof\n", "the|word|of"),
+        ("word\nthe\nmy, word\nof\nto\n", "the|my, word|of|to"),
+        ("Word,,\n,,\nid,word,n\n1,the,2\n2,word,3\n", "the|word"),
+        ("Word\nword;n\nthe;2\n", "the"),
+        ("Word,a list\nDate,today\n\nid,word,n\n1,the,2\n", "the"),
+        ("My list\n\nword\nthe\n", "the"),
+        ('"Best" words\nword,n\n"a, b",1\n', "a, b"),
+        ('"Best words\nword,n\n"a, b",1\n', "a, b"),
+        ('"Best" words\nword\tn\n"a ""b"""\t1\n', 'a "b"'),
+        ('"Two\nlines",word\n1,the\n', "the"),
+        ('word\n"Quoted" start\nplain, too\n', '"Quoted" start|plain, too'),
+    ],
+)
+def test_the_header_is_told_from_titles_and_from_items(content, expected):
+    assert items.as_items(as_text(content), "word").texts == expected.split("|")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("id,text\n1,the\n2,word\n3,of\n", "line 3 is taken for the header"),
+        ("the\nword\nof\n", "line 2 is taken for the header"),
+        ('word\tn\n"Hello\t1\nmiddle\t2\nis 5"\t3\n', "line 2: quotes join several lines"),
+        ('word\nthe\n"Hello\nis 5"\n', "line 3: quotes join several lines"),
+    ],
+)
+def test_rows_that_may_have_been_lost_get_a_warning(content, words):
+    with pytest.warns(UserWarning, match=words):
+        items.as_items(as_text(content), "word")
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_only_the_cells_in_use_have_a_limit(delimiter):
+    limit = csv.field_size_limit()
+    text = as_text(f'name,body\n"a""n","{"x" * 200_000}"\nbo,y\n'.replace(",", delimiter))
+    assert items.as_items(text, "name").texts == ['a"n', "bo"]
+    with pytest.raises(ValueError, match="line 2: an item has 200,000 characters"):
+        items.as_items(text, "body")
+    assert csv.field_size_limit() == limit
+
+
 def test_each_file_has_its_own_header(tmp_path):
     (tmp_path / "a.csv").write_text("name,n\nann,1")
     (tmp_path / "b.csv").write_text("n;name\n2;bo\n")
@@ -108,8 +160,13 @@ def test_each_file_has_its_own_header(tmp_path):
         ),
         ("a\nb\n", "--label-column a", "needs --column"),
         ("a\nb\n", "--lines --seq-length 5", "--seq-length cannot go with a list"),
+        (",name\n0,ann\n", "--column nme", "its columns are 'name'"),
+        ("Report\nid,name,\n1,ann,x\n", "--column nme", "its columns are 'id', 'name'"),
+        ('a\n"b, c"\n"d\ne\n', "--column a", "line 3: a quote is left open"),
+        ('[\n {"a": "x"}\n]', "--column a", "save it as JSON Lines"),
+        ("", "--column a", "no header row"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_a_bad_table_is_refused_with_the_cause(refused, content, options, words):
     Path("t.csv").write_text(content)
@@ -201,6 +258,38 @@ def test_unlike_leaves_items_out_or_says_that_it_cannot(run, refused, labelled, 
     assert usual & set(NAMES) and not new & set(NAMES) and all(one[0] == "a" for one in new)
     Path("best.txt").write_bytes(run(f"sample {labelled} --temperature 0").data)
     assert "cannot find new" in refused(f"sample {labelled} --temperature 0 --unlike best.txt")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TABLE.replace(",", "\t"),
+        "Names\n" + TABLE,
+        "Name\n" + "".join(f'"{name}"\n' for name in NAMES),
+        "".join(json.dumps({"name": name}) + "\n" for name in NAMES),
+    ],
+    ids=["tabs", "title", "one column", "json"],
+)
+def test_the_models_column_is_used_whatever_the_suffix(run, labelled, files, content):
+    Path("sheet.txt").write_text(content, "utf-8")
+    for line in f"sample {labelled} --seed 1 --prime a --unlike", f"score {labelled}":
+        assert run(line, "sheet.txt") == run(line, "names.txt")
+    assert "300 items" in run(f"train sheet.txt --init-from {labelled} --out m --steps 1").err
+
+
+def test_a_list_that_holds_the_columns_name_is_still_a_list():
+    for content in "ann\n\nname\nbo\n", "ann\nmy, name\nbo\ncy\n", "Lee, Ann\nLi, Bo\n", "":
+        text = as_text(content)
+        assert items.known_column(text, "name") is None and items.table_as_lines(text) is None
+
+
+@pytest.mark.parametrize("name", ["names.csv", "sheet.txt"])
+def test_a_table_that_is_read_as_lines_gets_a_warning(run, files, name):
+    Path("sheet.txt").write_text(TABLE.replace(",", "\t"), "utf-8")
+    assert "--column NAME" in run(f"train {name} --lines --out m --hidden 8 --steps 1").err
+    for line in "sample m --length 3 --unlike", "score m":
+        assert f"{name} looks like a table" in run(line, name).err
+        assert run(line, "names.txt").err == ""
 
 
 def test_a_wide_beam_finds_the_likeliest_items(labelled):
