@@ -77,7 +77,7 @@ class Problem:
 
 
 class Promotion:
-    """Until `undo`, each leaf that was added has float64 values and a gradient of its own."""
+    """Until `undo`, each leaf that was added has float64 values and a copy of its gradient."""
 
     def __init__(self) -> None:
         # Weakly held, since a function may make new leaves in each of thousands of evaluations.
@@ -90,8 +90,10 @@ class Promotion:
             self._saved[key] = weakref.ref(x, lambda _: self._saved.pop(key, None)), attributes(x)
             # Clearing the gradient must not empty a saved list, as of a sparse gradient's rows.
             set_attributes(x, {k: v.copy() for k, v in attributes(x).items() if type(v) is list})
-            x.data = x.data.astype(np.float64, "C")
+            x.data, grad = x.data.astype(np.float64, "C"), gradients.stored(x)
             gradients.forget(x)
+            if grad is not None and grad.shape == x.shape and grad.any():  # a closure may read it
+                x.grad = grad
 
     def undo(self) -> None:
         while self._saved:

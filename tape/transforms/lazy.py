@@ -96,12 +96,12 @@ class Lazy(Watcher):
 
     def call_binary(self, function: Callable[..., Any], g: Any, a: Any, b: Any) -> Any:
         log = self._log
-        left = a if type(a) is Pending and a.log is log else log.sources.get(id(a))
-        right = b if type(b) is Pending and b.log is log else log.sources.get(id(b))
+        left: Any = a if type(a) is Pending and a.log is log else log.sources.get(id(a))
+        right: Any = b if type(b) is Pending and b.log is log else log.sources.get(id(b))
         if left is not None and right is not None and left is not right:
             found = log.quick.get((function, g.training, left.form, right.form))
-            found = (left is a or left.is_still(a)) and (right is b or right.is_still(b)) and found
-            if found and (slot := len(log.slots)) < log.most:
+            is_fresh = (left is a or left.is_still(a)) and (right is b or right.is_still(b))
+            if found and is_fresh and (slot := len(log.slots)) < log.most:
                 y = _new(Pending)
                 y.form, address = found
                 y.slot, y.log = slot, log

@@ -350,7 +350,7 @@ def test_a_change_between_two_uses_counts_even_if_it_is_undone(name):
     w.requires_grad = False
     second = op(v, w)
     w.requires_grad = True
-    with pytest.raises(RuntimeError, match="frozen"):
+    with pytest.raises(RuntimeError, match="Unfreeze it after backward"):
         g.backward(g.sum(g.add(first, second)))
 
 
