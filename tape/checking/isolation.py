@@ -73,8 +73,7 @@ class Isolated:
         live = {number: x for number, x in pairs if number in self._call.varying}
         others = self._others()
         with gradients.lock:
-            for x in others:
-                gradients.forget(x)
+            earlier = {x: x.grad.copy() for x in others if x.has_grad}  # the closure may read one
             for x, values in self._seen:
                 x.data = values
                 gradients.forget(x)
@@ -87,7 +86,7 @@ class Isolated:
             self._call.run(self.closure, *given)
         effect = Effect(
             {number: x.grad for number, x in live.items()}, [], not all(map(same, given, dys)),
-            [name for x, name in others.items() if x.has_grad],
+            [name for x, name in others.items() if _has_gained(x, earlier.get(x))],
             [name for name in self.closure.rebound() if name in self._call.names],
         )  # fmt: skip
         for number, x in live.items():
@@ -104,6 +103,10 @@ class Isolated:
         checked = dict(zip(self._problem.tensors, self._problem.names, strict=True))
         own = {*self._inputs, *self._outputs}
         return {x: name for x, name in (checked | self.closure.tensors()).items() if x not in own}
+
+
+def _has_gained(x: Tensor, earlier: Array | None) -> bool:
+    return x.has_grad if earlier is None else not same(x.grad, earlier)
 
 
 class Rerun(Float64Graph):
