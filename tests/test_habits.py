@@ -13,6 +13,7 @@ from tape import Graph, Tensor, nn
         (Tensor(1), "numpy", "t.data"),
         (Tensor(1), "requires_grad_", "t.requires_grad = True"),
         (Tensor(1), "view", "t.reshape(shape)"),
+        (Tensor(1), "tanh", "g.tanh(t)"),
         (Tensor(1), "to", "dtype="),
         (nn.Module(), "train", "Graph()"),
         (nn.Module(), "eval", "Graph(training=False)"),
@@ -25,6 +26,17 @@ def test_an_attribute_is_missing_and_says_what_to_write(owner, name, ours):
     with pytest.raises(AttributeError) as caught:
         getattr(owner, name)
     assert ours in str(caught.value)
+
+
+def test_a_forward_without_the_graph_is_explained():
+    class Mine(nn.Module):
+        def forward(self, x):
+            return x
+
+    with pytest.raises(TypeError, match=r"def forward\(self, g, x\)"):
+        Mine()(Graph(), Tensor(1))
+    with pytest.raises(TypeError, match=r"layer\(g, x\)"):
+        Mine()(Tensor(1))
 
 
 def test_a_module_may_still_use_those_names():

@@ -79,7 +79,16 @@ class Module:
 
     def __call__(self, g: Graph, *args: Any, **kwargs: Any) -> Any:
         if isinstance(g, Graph):
-            return g.call_module(self, args, kwargs)
+            try:
+                return g.call_module(self, args, kwargs)
+            except TypeError as error:
+                code = getattr(getattr(self, "forward", None), "__code__", None)
+                if code is None or code.co_argcount != 1 + len(args) or "g" in code.co_varnames:
+                    raise
+                if "positional argument" not in str(error) or "forward()" not in str(error):
+                    raise
+                cure = "`forward` takes the graph first, as in `def forward(self, g, x)`"
+                raise TypeError(f"{type(self).__name__}: {cure}") from error
         if not isinstance(g, Tape):
             raise TypeError(
                 f"{type(self).__name__}: the first argument must be a Graph, not "
