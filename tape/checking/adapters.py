@@ -4,17 +4,18 @@ Each keeps its author's gradient, so `gradcheck` judges that. PyTorch and JAX ar
 an op is made for them.
 """
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import importlib
 import inspect
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tape import trees
 from tape.core import Tensor
 from tape.graph import Graph
 from tape.kernels import Array
@@ -92,6 +93,15 @@ class _Torch:
             raise TypeError(f"torch_op: fn must return tensors, not {type(x).__name__}")
         return np.array(x.detach().cpu().numpy())
 
+    def call(self, fn: Function, args: Sequence[Any]) -> Any:
+        """In float32, if fn refuses float64, as a module with float32 weights does."""
+        try:
+            return fn(*args)
+        except (RuntimeError, ValueError) as error:
+            if not re.search("double|float64", str(error), re.IGNORECASE):
+                raise
+        return fn(*[x.float() if getattr(x, "dtype", 0) == self.torch.double else x for x in args])
+
     def vjp(self, fn: Function, xs: Sequence[Any], again: bool = False) -> tuple[Any, Function]:
         """fn(*xs), and a function from its dys to the gradients. Those may be None, for zeros."""
         result = fn(*xs)
@@ -125,6 +135,9 @@ class _Jax:
     def ours(self, x: Any) -> Array:
         return np.array(x)
 
+    def call(self, fn: Function, args: Sequence[Any]) -> Any:
+        return fn(*args)
+
     def vjp(self, fn: Function, xs: Sequence[Any], again: bool = False) -> tuple[Any, Function]:
         def floats(*xs: Any) -> list[Any]:
             return [1.0 * y for y in _several(fn(*xs))]
@@ -157,7 +170,9 @@ def _library_op(
             return np.asarray(x if trace is None else trace.array(x))
 
         def bound(*xs: Any) -> Any:
-            return fn(*_filled(fixed, dict(zip(varying, xs, strict=True))), **settings)
+            given = _filled(fixed, dict(zip(varying, xs, strict=True)))
+            y = library.call(functools.partial(fn, **settings), given)
+            return tuple(trees.flatten(y)[0]) if isinstance(y, tuple | list) else y
 
         with library.precision(is_double):
             given = _filled(args, {i: plain(x.data) for i, x in tensors.items()})

@@ -1,9 +1,7 @@
 """`gradcheck`: the order in which the questions are asked, and what the answers add up to."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +11,9 @@ from tape.checking import diagnosis, differences
 from tape.checking.differences import Tolerance
 from tape.checking.each_op import OpCheck
 from tape.checking.report import Finding, GradientError, Report
-from tape.checking.runs import BackwardError, Float64Graph, Problem, Promotion, RunLog
+from tape.checking.runs import BackwardError, Float64Graph, Problem, Promotion, RunLog, as_tuple
 from tape.checking.whole import Backward, Comparison
-from tape.core import Operand, Tensor
+from tape.core import Tensor
 from tape.graph import Graph
 from tape.ops import checks, selection
 from tape.transforms.nested import InnerGraph, reporting
@@ -82,7 +80,7 @@ def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
         return Report(findings=(obstacle,))
 
     rng = np.random.default_rng([problem.seed, 1])  # unrelated to the function's own noise
-    run = Backward(problem, log, differences.weights_for(rng, log.results))
+    run = Backward(log, differences.weights_for(rng, log.results))
     by_entry = sum(x.size for x in problem.point) <= max_entries
     comparisons = [Comparison(run, i, tolerance, by_entry, rng) for i in range(len(problem.point))]
     per_op = OpCheck(run, tolerance, rng)
@@ -98,23 +96,13 @@ def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
 
 def _explain(wrong: list[Comparison], per_op: OpCheck) -> list[Finding]:
     """The reasons for wrong gradients. There is always at least one."""
-    findings = []
+    findings = [f for one in wrong if not one.is_finite for f in diagnosis.sources_of_nan(one)]
     for one in wrong:
-        if not one.is_finite:
-            findings += diagnosis.sources_of_nan(one.run, one.number)
-    finite = [one for one in wrong if one.is_finite]
-    for one in finite:
-        if not per_op.findings:
+        if one.is_finite and not per_op.findings:
             per_op.follow(one.run, one.number, *one.line())
-    findings += per_op.findings
-    if not findings:
-        for one in finite:
-            findings += diagnosis.cuts(one.run, one.number, one.line()[0])
-    if not findings and finite and finite[0].is_right_nearby():
-        findings = diagnosis.hidden_kinks(per_op.kinked)
+    findings = findings + per_op.findings or diagnosis.despite_right_ops(wrong, per_op.kinked)
     distinct = {(finding.op, finding.places): finding for finding in reversed(findings)}
-    ordered = sorted(distinct.values(), key=lambda finding: -(finding.position or 0))
-    return ordered or [diagnosis.unexplained(wrong[0].row.name)]
+    return sorted(distinct.values(), key=lambda finding: -(finding.position or 0))
 
 
 def _unchecked(comparisons: list[Comparison], per_op: OpCheck) -> list[Finding]:
@@ -139,65 +127,44 @@ def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> lis
     rows = [one.row for one in comparisons]
     by_entry, ops = rows[0].method == "entries", len(run.calls)
     entries = counted(sum(row.entries for row in rows), "entry", "entries")
-    alone = counted(ops, "op", "ops")
-    if per_op.undecided:
-        alone = f"{ops - len(per_op.undecided)} of {alone}"
+    some = f"{ops - len(per_op.undecided)} of " if per_op.undecided else ""
     how = "one by one" if by_entry else "along random directions"
-    notes = [f"Checked {entries} {how}, and {alone} in isolation."]
+    notes = [f"Checked {entries} {how}, and {some}{counted(ops, 'op', 'ops')} in isolation."]
     if sum(dy.size for dy in run.weights) > 1 and not all(row.output for row in rows):
         shown = "Rows without a ∂ show" if any(row.output for row in rows) else "The rows show"
         notes.append(f"{shown} the gradient of a randomly weighted sum of the outputs.")
-    for name, x in zip(run.problem.names, run.problem.tensors, strict=True):
+    if run.epsilon > differences.EPSILON:
+        notes.append("An op works in float32, whose rounding may hide an error of 1% or so.")
+    for x, name in run.problem.named.items():
         if run.problem.padding and (padding := selection.padding_row(x)) is not None:
-            notes.append(
-                f"Row {padding} of {name} is padding, so its embedding reads it as a constant."
-            )
+            notes.append(f"Row {padding} of {name} is padding: a lookup reads it as a constant.")
     if infinite := sum(int(np.isinf(y).sum()) for y in run.log.results):
         notes.append(f"Left out {counted(infinite, 'infinite output', 'infinite outputs')}.")
     for row in rows:
-        if row.kinks:
-            which = counted(row.kinks, "entry", "entries") if by_entry else "some entries"
-            notes.append(f"{row.name} has {which} at a kink, checked a little way off instead.")
-        if row.unresolved:
-            which = counted(row.unresolved, "entry", "entries") if by_entry else "entries"
-            notes.append(f"{row.name} has {which} whose slope finite differences cannot resolve.")
+        kink = "at a kink, checked a little way off instead"
+        for n, what in (row.kinks, kink), (row.unresolved, "whose slope cannot be resolved"):
+            which = counted(n, "entry", "entries") if by_entry else "some entries"
+            notes += [f"{row.name} has {which} {what}."] if n else []
     if per_op.kinked and any(row.kinks for row in rows):
         kinked = [f"{call.name} (entry {call.position})" for call in per_op.kinked[::-1]]
         notes.append(f"At a kink: {', '.join(kinked[:5])}{', ...' * (len(kinked) > 5)}.")
     if per_op.findings and not any(one.is_wrong for one in comparisons):
-        notes.append(
-            "This function's gradients are right despite the mistake; another's may not be."
-        )
+        notes.append("These gradients are right despite the mistake; others may not be.")
     return notes
-
-
-class _Inner(InnerGraph):
-    """Differentiates by these tensors, whether a function is given them or closes over them."""
-
-    def __init__(self, outer: Graph, tensors: list[Tensor]) -> None:
-        super().__init__(outer)
-        self.arguments = {x: self.argument(outer.operands(x)[0]) for x in tensors}
-
-    def inside(self, x: Any) -> Any:
-        return self.arguments.get(x, x) if isinstance(x, Tensor) else x
-
-    def operands(self, *values: Operand) -> tuple[Tensor, ...]:
-        return super().operands(*map(self.inside, values))
 
 
 def _gradient_of(problem: Problem) -> Problem:
     """The backward pass, as a function of the checked tensors and of dy, to check in its turn."""
-    names = [
-        f"{name}#{i}" if problem.names.count(name) > 1 else name
-        for i, name in enumerate(problem.names)
-    ]
+    names = [f"{x}#{i}" if problem.names.count(x) > 1 else x for i, x in enumerate(problem.names)]
 
     def gradient(g: Graph, dy: Tensor | tuple[Tensor, ...]) -> dict[str, Tensor]:
-        with _Inner(g, problem.tensors) as inner, reporting("gradcheck"):
-            result = problem.fn(inner, *trees.mapped(inner.inside, problem.arguments))
-        ys = [inner.operands(y)[0] for y in problem.outputs_in(result)]
-        seeds = list(zip(ys, dy if isinstance(dy, tuple) else [dy], strict=True))
-        dxs = inner.gradients(seeds, list(inner.arguments.values()))
+        with InnerGraph(g) as inner, reporting("gradcheck"):
+            xs = {x: inner.argument(g.operands(x)[0], everywhere=True) for x in problem.tensors}
+            given = problem.arguments
+            inputs = trees.mapped(lambda x: xs.get(x, x) if isinstance(x, Tensor) else x, given)
+            ys = [inner.operands(y)[0] for y in problem.outputs_in(problem.fn(inner, *inputs))]
+        seeds = list(zip(ys, as_tuple(dy), strict=True))
+        dxs = inner.gradients(seeds, list(xs.values()))
         inner.close()
         return {f"d{name}": dx for name, dx in zip(names, dxs, strict=True)}
 
@@ -205,14 +172,12 @@ def _gradient_of(problem: Problem) -> Problem:
     dys = differences.weights_for(rng, RunLog(problem, problem.point).results)
     dy = tuple(Tensor(one, dtype=float) for one in dys)
     tensors = dict(zip(names, problem.tensors, strict=True))
-    inputs = (dy if len(dy) > 1 else dy[0],)
-    return Problem(gradient, inputs, tensors, problem.seed, problem.promotion)
+    return Problem(gradient, (dy,) if len(dy) > 1 else dy, tensors, problem.seed, problem.promotion)
 
 
 def _both(first: Report, second: Report) -> Report:
-    """The report on the gradients, followed by that on their own gradients."""
-    rows = [dataclasses.replace(row, order=2) for row in second.rows]
+    rows = [replace(row, order=2) for row in second.rows]
     preface = "The first derivatives pass, and the second do not. "
-    findings = [dataclasses.replace(one, message=preface + one.message) for one in second.findings]
+    findings = tuple(replace(one, message=preface + one.message) for one in second.findings)
     notes = [f"Second order: {note}" for note in second.notes]
-    return Report((*first.rows, *rows), tuple(findings), (*first.notes, *notes))
+    return Report((*first.rows, *rows), findings, (*first.notes, *notes))

@@ -5,13 +5,12 @@ drowns in rounding. So there is a series of steps. A claim is right as soon as o
 confirms it, which is usually the first. It is wrong only where three steps agree on another value.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +21,7 @@ _RATIO = 7.3  # no power of two, or rounding errors would repeat from step to st
 STEPS = tuple(0.07 / _RATIO**k for k in range(14))  # relative to the size of an entry
 FIRST = 5  # 3.4e-6, near the cube root of EPSILON, where curvature and rounding balance
 EPSILON = float(np.finfo(np.float64).eps)
+SCALINGS = ("typical", "own", "unit")  # of `units`, in the order to try them
 _ROUNDING = 4  # a margin on the estimated rounding error
 _NEGLIGIBLE = 1e-9  # a slope that is confirmed to within this needs no relative precision
 
@@ -37,6 +37,10 @@ class Tolerance(NamedTuple):
     relative: float
     absolute: float
 
+    def at(self, epsilon: float) -> "Tolerance":
+        """No finer than values of this precision can show: for float32, that is 3e-4."""
+        return Tolerance(max(self.relative, 2500 * epsilon), self.absolute)
+
 
 class Judgement(NamedTuple):
     verdict: Verdict
@@ -44,12 +48,6 @@ class Judgement(NamedTuple):
     estimate: float
     step: float  # that gave the estimate
     allowance: float  # how far from it the claim may lie
-
-    @property
-    def error_ratio(self) -> float:
-        """The error as a share of what is allowed."""
-        miss = abs(self.claim - self.estimate)
-        return miss / self.allowance if self.allowance > 0 else float(miss > 0)
 
 
 class _Difference(NamedTuple):
@@ -80,22 +78,15 @@ class FiniteDifferences:
             slope, gap, floor = self.difference(k)
             if abs(slope - claim) <= allowed + floor and floor <= max(allowed, negligible):
                 # Curvature opens a gap too, but that one closes with the step.
-                is_small = abs(gap) <= 1e-3 * size + 4 * floor
-                if is_small or abs(self._next(k).gap) < abs(gap) / 3:
+                is_small, finer = abs(gap) <= 1e-3 * size + 4 * floor, min(k + 1, len(STEPS) - 1)
+                if is_small or abs(self.difference(finer).gap) < abs(gap) / 3:
                     return Judgement(Verdict.RIGHT, claim, slope, STEPS[k], allowed + floor)
             if k >= FIRST + 2 and self._is_kink(k - 2):
                 return Judgement(Verdict.KINK, claim, slope, STEPS[k], math.inf)
             if k == FIRST + 2 and self._is_plainly_wrong(claim, allowed):
                 return Judgement(Verdict.WRONG, claim, first.slope, STEPS[FIRST], allowed)
-        return self._weigh(claim, allowed, max(1e-3 * size, allowed, 1e3 * negligible))
-
-    def has_slope(self, unit: float) -> bool:
-        """Whether the function is finite and smooth here."""
-        found = self.judge(0.0, 0.0, unit, Tolerance(0, 0))
-        return found.verdict in (Verdict.RIGHT, Verdict.WRONG)
-
-    def _next(self, k: int) -> _Difference:
-        return self.difference(min(k + 1, len(STEPS) - 1))
+        resolution = max(1e-3, 30 * tolerance.relative) * size
+        return self._weigh(claim, allowed, max(resolution, allowed, 1e3 * negligible))
 
     def _is_kink(self, k: int) -> bool:
         """Whether three steps show one gap between the slopes, or one jump in the value."""
@@ -172,14 +163,16 @@ def inner(weights: Array, x: Array) -> float:
     return total if math.isfinite(total) else float(np.where(weights != 0, weights * x, 0).sum())
 
 
+def rise(dys: list[Array], ys: list[Array], start: list[Array]) -> float:
+    """How much the weighted sum of `ys` exceeds that of `start`."""
+    return sum(inner(dy, y - before) for dy, y, before in zip(dys, ys, start, strict=True))
+
+
 def typical(x: Array) -> float:
     """The median size of the entries that are finite and not zero, or else 1."""
     some = np.abs(x[np.isfinite(x) & (x != 0)])
     some = np.sort(some[:: len(some) // 1000 + 1])
     return float(some[len(some) // 2]) if len(some) else 1.0
-
-
-SCALINGS = ("typical", "own", "unit")  # in the order to try them
 
 
 def units(x: Array, scaling: str) -> Array:
@@ -214,36 +207,39 @@ def nearby(rng: np.random.Generator, x: Array, upwards: bool = False) -> Array:
     return np.asarray(x + (np.abs(shift) if upwards else shift))
 
 
-class Claim(NamedTuple):
-    """A claimed slope along a line, in the terms of `FiniteDifferences.judge`."""
-
-    slope: float
-    size: float
-    unit: float
-
-
-def claim_along(gradients: list[Array], directions: list[Array]) -> Claim:
-    """The slope is a sum of many terms, to be judged finely enough to feel an error in just one."""
+def claim_along(gradients: list[Array], directions: list[Array]) -> tuple[float, float, float]:
+    """The claim, size and unit to `judge`: finely enough to feel an error in one of many terms."""
     terms = [np.where(v != 0, dx * v, 0) for dx, v in zip(gradients, directions, strict=True)]
     count, moving = (max(sum(map(np.count_nonzero, xs)), 1) for xs in (terms, directions))
-    return Claim(
-        slope=float(sum(term.sum() for term in terms)),
-        size=norm(terms) / min(math.sqrt(count), 100),
-        unit=norm(directions) / math.sqrt(moving),
-    )
+    size = norm(terms) / min(math.sqrt(count), 100)
+    return float(sum(term.sum() for term in terms)), size, norm(directions) / math.sqrt(moving)
 
 
-class ScalarFunction:
-    """`rise(x)` is f(x) − f(point), rounded by about `noise`. Entries go by their flat index."""
+@dataclass
+class WeightedSum:
+    """Σ dys·forward(x), for one op or the whole function. Entries of x go by their flat index."""
 
-    def __init__(
-        self, rise: Callable[[Array], float], point: Array, gradient: Array, noise: float,
-        tolerance: Tolerance,
-    ) -> None:  # fmt: skip
-        self._rise, self._noise, self._tolerance = rise, noise, tolerance
-        self.point, self.gradient = point, gradient
-        self.units = functools.cache(functools.partial(units, point))
+    forward: Callable[[Array], list[Array]]
+    backward: Callable[[list[Array]], Array]  # the claimed gradient at the point, for any dys
+    point: Array
+    results: list[Array]  # there
+    dys: list[Array]
+    gradient: Array
+    noise: float  # about how much the sum is rounded
+    tolerance: Tolerance
+
+    def __post_init__(self) -> None:
+        self.has_moved = False  # whether any nudge has reached the sum
+        self.units = functools.cache(functools.partial(units, self.point))
         self._differences: dict[tuple[int, float], FiniteDifferences] = {}
+
+    def _rise(self, x: Array) -> float:
+        try:
+            found = rise(self.dys, self.forward(x), self.results)
+        except Exception:  # a nudge may leave the domain
+            return math.nan
+        self.has_moved |= abs(found) > 0
+        return found
 
     def index(self, flat: int) -> tuple[int, ...]:
         return tuple(int(i) for i in np.unravel_index(flat, self.point.shape))
@@ -263,7 +259,7 @@ class ScalarFunction:
             found = found if finer.verdict is Verdict.UNRESOLVED else finer
         if found.verdict is Verdict.UNRESOLVED:
             return self._entry_by(flat, large)
-        is_rough = found.allowance > 10 * self._tolerance.relative * abs(found.claim)
+        is_rough = found.allowance > 10 * self.tolerance.relative * abs(found.claim)
         if found.verdict is Verdict.RIGHT and is_rough and usual < large / 100:
             # Tiny steps met rounding. Larger ones may see more, if they see the same slope.
             sharper = self._entry_by(flat, large)
@@ -275,14 +271,10 @@ class ScalarFunction:
     def _entry_by(self, flat: int, unit: float) -> Judgement:
         claim = float(self.gradient.flat[flat])
         numeric = self._entry_differences(flat, unit)
-        found = numeric.judge(claim * unit, abs(claim * unit), unit, self._tolerance)
+        found = numeric.judge(claim * unit, abs(claim * unit), unit, self.tolerance)
         return Judgement(
             found.verdict, claim, found.estimate / unit, found.step * unit, found.allowance / unit
         )
-
-    def steepest(self) -> int:
-        """The entry with the largest claim."""
-        return int(np.where(np.isfinite(self.point), np.abs(self.gradient), -1).argmax())
 
     def search(self, rng: np.random.Generator) -> tuple[Judgement, int | None]:
         """Judge all the entries at once, and if one is wrong, find it."""
@@ -302,79 +294,71 @@ class ScalarFunction:
         if (one := self.entry(flat)).verdict is Verdict.WRONG:
             return one, flat
         # The line was judged far more finely than the user asked: this much is within tolerance.
-        relative, absolute = self._tolerance
-        allowed = relative * norm([self.gradient * direction])
-        allowed += absolute * norm([direction])
+        relative, absolute = self.tolerance
+        allowed = relative * norm([self.gradient * direction]) + absolute * norm([direction])
         if abs(found.claim - found.estimate) <= 3 * allowed:
             return found._replace(verdict=Verdict.RIGHT), None
         if one.verdict is Verdict.KINK:
             return found._replace(verdict=Verdict.KINK), None
-        own = self.units("own")
-        if np.abs(direction.flat[flat]) > 100 * own.flat[flat]:  # too coarse for this entry
+        if np.abs(direction.flat[flat]) > 100 * self.units("own").flat[flat]:  # too coarse for it
             return found._replace(verdict=Verdict.UNRESOLVED), None
         return found, None
 
     def along(self, direction: Array) -> Judgement:
         """Judge the slope in one direction."""
-        numeric = FiniteDifferences(lambda t: self._rise(self.point + t * direction), self._noise)
-        return numeric.judge(*claim_along([self.gradient], [direction]), self._tolerance)
+        numeric = FiniteDifferences(lambda t: self._rise(self.point + t * direction), self.noise)
+        return numeric.judge(*claim_along([self.gradient], [direction]), self.tolerance)
+
+    def derivative(self, flat: int, step: float) -> tuple[int, str, float, float] | None:
+        """The one ∂y[i]/∂x[flat] behind a wrong entry, if any: which y, i, the claim, the truth."""
+        weights, outputs = joined(self.dys), parted(np.arange(joined(self.dys).size), self.dys)
+
+        def claim(entries: Array | int, dy: Array) -> float:
+            dy = np.where(np.isin(np.arange(dy.size), entries), dy, 0.0)
+            return float(self.backward(parted(dy, self.dys)).flat[flat])
+
+        def miss(entries: Array) -> float:
+            return claim(entries, weights) - inner(weights[entries], slopes[entries])
+
+        try:
+            up, down = (joined(self.forward(self._moved(flat, t))) for t in (step, -step))
+            slopes, suspects = finite(up - down) / (2 * step), np.flatnonzero(weights)
+            i = _most_wrong(suspects, miss(suspects), miss)
+            found, truth = claim(i, np.ones(weights.size)), float(slopes[i])
+            if not abs((found - truth) * weights[i]) > abs(miss(suspects)) / (2 * len(suspects)):
+                return None
+        except Exception:  # the step left the domain
+            return None
+        which = next(k for k, part in enumerate(outputs) if i in part)
+        index = np.argwhere(outputs[which] == i)[0].tolist()
+        return which, str(index or ""), found + 0.0, truth + 0.0
 
     def _narrow(self, direction: Array, found: Judgement) -> int:
-        """Errors add up, so halve the entries again and again, and keep the half with more."""
-        suspects, miss = np.flatnonzero(direction), found.estimate - found.claim
-        while len(suspects) > 1:
-            first, second = np.array_split(suspects, 2)
+        def miss(entries: Array) -> float:
             shift = np.zeros(direction.shape)
-            shift.flat[first] = found.step * direction.flat[first]
-            rise = (self._rise(self.point + shift) - self._rise(self.point - shift)) / 2
-            part = (rise - inner(shift, self.gradient)) / found.step
-            suspects, miss = (
-                (first, part) if abs(part) > abs(miss - part) else (second, miss - part)
-            )
-        return int(suspects[0])
+            shift.flat[entries] = found.step * direction.flat[entries]
+            change = (self._rise(self.point + shift) - self._rise(self.point - shift)) / 2
+            return (change - inner(shift, self.gradient)) / found.step
+
+        return _most_wrong(np.flatnonzero(direction), found.estimate - found.claim, miss)
+
+    def _moved(self, flat: int, step: float) -> Array:
+        moved = self.point.copy()
+        moved.flat[flat] += step
+        return moved
 
     def _entry_differences(self, flat: int, unit: float) -> FiniteDifferences:
-        def rise(t: float) -> float:
-            moved = self.point.copy()
-            moved.flat[flat] += t * unit
-            return self._rise(moved)
-
-        return self._differences.setdefault((flat, unit), FiniteDifferences(rise, self._noise))
+        numeric = FiniteDifferences(lambda t: self._rise(self._moved(flat, t * unit)), self.noise)
+        return self._differences.setdefault((flat, unit), numeric)
 
 
-def one_derivative(
-    forward: Callable[[Array], list[Array]], backward: Callable[[list[Array]], Array],
-    x: Array, flat: int, step: float, dys: list[Array],
-) -> tuple[int, tuple[int, ...], float, float] | None:  # fmt: skip
-    """Under `dys` an entry of x's gradient is wrong. Find one ∂y[i]/∂x[flat] that is to blame.
-
-    The result is which y, i, the claim and the truth; or None, if no single one shows the error.
-    """
-    shift = step * np.eye(1, x.size, flat).reshape(x.shape)
-    weights = joined(dys)
-    try:
-        slopes = finite(joined(forward(x + shift)) - joined(forward(x - shift))) / (2 * step)
-    except Exception:  # the step left the domain
-        return None
-
-    def claim(entries: Array, values: Any) -> float:
-        dy = np.zeros(weights.shape)
-        dy[entries] = values
-        return float(backward(parted(dy, dys)).flat[flat])
-
-    def miss(entries: Array) -> float:
-        return abs(claim(entries, weights[entries]) - inner(weights[entries], slopes[entries]))
-
-    suspects = np.flatnonzero(weights)
-    least = miss(suspects) / (2 * len(suspects))
+def _most_wrong(suspects: Array, total: float, miss: Callable[[Array], float]) -> int:
+    """Errors add up, so halve the entries again and again, and keep the half with more."""
     while len(suspects) > 1:
-        suspects = max(np.array_split(suspects, 2), key=miss)
-    found, truth = claim(suspects, 1.0), float(slopes[suspects[0]])
-    if not abs((found - truth) * weights[suspects[0]]) > least:
-        return None
-    chosen = parted(np.arange(weights.size) == suspects[0], dys)
-    which = next(k for k, part in enumerate(chosen) if part.any())
-    return which, tuple(np.argwhere(chosen[which])[0].tolist()), found + 0.0, truth + 0.0
+        first, second = np.array_split(suspects, 2)
+        part = miss(first)
+        suspects, total = (first, part) if abs(part) > abs(total - part) else (second, total - part)
+    return int(suspects[0])
 
 
 def joined(arrays: list[Array]) -> Array:

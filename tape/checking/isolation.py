@@ -10,21 +10,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tape.checking import differences
-from tape.checking.differences import (
-    Claim,
-    Judgement,
-    ScalarFunction,
-    Tolerance,
-    Verdict,
-    claim_along,
-)
+from tape.checking.differences import Judgement, Tolerance, Verdict, WeightedSum
 from tape.checking.runs import Call, Closure, Float64Graph, Problem, RunLog, as_tuple, same
 from tape.core import Operand, Tensor, gradients
 from tape.kernels import Array
@@ -36,18 +27,8 @@ class _Finished(BaseException):
     """Ends a run early. No Exception, so that the function's own handlers let it through."""
 
 
-class Effect(NamedTuple):
-    """What a closure did."""
-
-    gradients: Values
-    overwritten: list[int]  # the inputs whose values it changed
-    changes_dy: bool
-    unlisted: list[str]  # the tensors that it gave a gradient, although they are no inputs
-    rebound: list[str]  # its variables that were inputs, and now are something else
-
-
 class Isolated:
-    """An op as it ran on inputs of our choosing."""
+    """An op as it ran on inputs of our choosing. `backward` notes what else its closure does."""
 
     def __init__(
         self, problem: Problem, call: Call, inputs: tuple[Tensor, ...],
@@ -62,16 +43,14 @@ class Isolated:
         """Whether all that the op read and made is finite."""
         return all(np.isfinite(values).all() for _, values in self._seen)
 
-    def rise(self, dys: list[Array], start: Isolated) -> float:
-        """How much the weighted sum of the results exceeds that of another run."""
-        triples = zip(dys, self.results, start.results, strict=True)
-        return sum(differences.inner(dy, y - before) for dy, y, before in triples)
-
-    def backward(self, dys: list[Array], start: Values | None = None) -> Effect:
+    def backward(self, dys: list[Array], start: Values | None = None) -> Values:
         """Run the closure, once, on gradients that are clear or that hold `start`."""
         pairs = zip(self._call.inputs, self._inputs, strict=True)
         live = {number: x for number, x in pairs if number in self._call.varying}
-        others = self._others()
+        others = {}  # that a user's closure might reach, and should leave alone
+        if self.closure.is_users:
+            named = (self._problem.named | self.closure.tensors()).items()
+            others = {x: name for x, name in named if x not in {*self._inputs, *self._outputs}}
         with gradients.lock:
             earlier = {x: x.grad.copy() for x in others if x.has_grad}  # the closure may read one
             for x, values in self._seen:
@@ -84,29 +63,16 @@ class Isolated:
                 y.grad = dy  # a closure may read this in place of its argument
             given = [y.grad for y in self._outputs]
             self._call.run(self.closure, *given)
-        effect = Effect(
-            {number: x.grad for number, x in live.items()}, [], not all(map(same, given, dys)),
-            [name for x, name in others.items() if _has_gained(x, earlier.get(x))],
-            [name for name in self.closure.rebound() if name in self._call.names],
-        )  # fmt: skip
+        found = {number: x.grad for number, x in live.items()}
+        self.changes_dy = not all(map(same, given, dys))
+        kept = {x for x, grad in earlier.items() if same(x.grad, grad)}
+        self.unlisted = [name for x, name in others.items() if x.has_grad and x not in kept]
+        self.overwritten = [i for i, x in live.items() if not same(x.data, before[i])]
         for number, x in live.items():
-            if not same(x.data, before[number]):
+            if number in self.overwritten:
                 x.data[...] = before[number]
-                effect.overwritten.append(number)
             gradients.forget(x)
-        return effect
-
-    def _others(self) -> dict[Tensor, str]:
-        """The tensors that a user's closure might reach, and should leave alone."""
-        if not self.closure.is_users:
-            return {}
-        checked = dict(zip(self._problem.tensors, self._problem.names, strict=True))
-        own = {*self._inputs, *self._outputs}
-        return {x: name for x, name in (checked | self.closure.tensors()).items() if x not in own}
-
-
-def _has_gained(x: Tensor, earlier: Array | None) -> bool:
-    return x.has_grad if earlier is None else not same(x.grad, earlier)
+        return found
 
 
 class Rerun(Float64Graph):
@@ -114,25 +80,25 @@ class Rerun(Float64Graph):
 
     It stops after the last of them, unless it is to be `complete`. It must be if closures are to
     run, as later code may spoil what they have saved, or bind their variables again.
+
+    If `early`, the inputs hold `values` from the moment they exist. That is a second opinion on one
+    suspect, which may have read them sooner than it seemed to, as by way of other ops.
     """
 
     def __init__(
-        self, problem: Problem, log: RunLog, calls: list[Call], values: Values,
-        complete: bool = False,
-    ) -> None:  # fmt: skip
-        super().__init__(problem)
+        self, log: RunLog, calls: list[Call], values: Values, complete: bool, early: bool = False
+    ) -> None:
+        super().__init__(log.problem)
         self.ops: dict[int, Isolated] = {}  # by call index; one that could not run is missing
-        self._problem, self._log, self._values = problem, log, values
+        self._log, self._values, self._early = log, values, early
         self._wanted = {call.index for call in calls}
         self._last = None if complete else max(self._wanted)
-        self._tensors = list(problem.tensors)
+        self._tensors = list(log.problem.tensors)
         self._index, self._asks = 0, 0  # the next call, and its `operands` calls so far
         self._swapped: list[tuple[Tensor, Array]] = []
+        point = log.values[: len(self._tensors)]
         with contextlib.suppress(_Finished, Exception):  # a nudge may leave an op's domain
-            problem.run(self, self._start(log.values[: len(self._tensors)]))
-
-    def _start(self, point: list[Array]) -> list[Array]:
-        return point
+            log.problem.run(self, [values.get(i, x) if early else x for i, x in enumerate(point)])
 
     def __enter__(self) -> Rerun:
         self._nudge()
@@ -150,25 +116,25 @@ class Rerun(Float64Graph):
         shapes = [self._log.values[number].shape for number in call.outputs]
         if name != call.name or shapes != [y.shape for y in outputs]:
             raise _Finished  # the function has taken another branch
-        if self._index in self._wanted and _unchanged(call, inputs):
-            self.ops[self._index] = Isolated(self._problem, call, tuple(inputs), outputs, backward)
+        # If its constants are not as logged, the op is not to answer for the rise.
+        is_steady = (same(inputs[slot].data, x) for slot, x in call.constants.items())
+        if self._index in self._wanted and all(is_steady):
+            self.ops[self._index] = Isolated(self.problem, call, tuple(inputs), outputs, backward)
         if self._index == self._last:
             raise _Finished
         while self._swapped:
             x, values = self._swapped.pop()
             x.data = values
         for number, y in zip(call.outputs, outputs, strict=True):
-            y.data = self._handed_on(number, y.data)
+            if not self._early or number in self._values:
+                y.data = np.array(self._values[number] if self._early else self._log.values[number])
         self._tensors += outputs
         self._index, self._asks = self._index + 1, 0
         self._nudge()
         return result
 
-    def _handed_on(self, number: int, computed: Array) -> Array:
-        return self._log.values[number].copy()
-
     def _nudge(self) -> None:
-        if self._index in self._wanted:
+        if self._index in self._wanted and not self._early:
             for number, cue in self._log.calls[self._index].varying.items():
                 if cue == self._asks:
                     x = self._tensors[number]
@@ -176,39 +142,12 @@ class Rerun(Float64Graph):
                     x.data = np.asarray(self._values[number])
 
 
-class EarlyRerun(Rerun):
-    """For one op, whose inputs hold `values` from the moment they exist.
-
-    This is the second opinion on a suspect: an op may have read its inputs sooner than it seemed
-    to, as when it computes its result with other ops and then records a closure of its own.
-    """
-
-    def _start(self, point: list[Array]) -> list[Array]:
-        return [self._values.get(number, x) for number, x in enumerate(point)]
-
-    def _handed_on(self, number: int, computed: Array) -> Array:
-        return np.array(self._values[number]) if number in self._values else computed
-
-    def _nudge(self) -> None:
-        """There is nothing left to do at the op itself."""
-
-
-def _unchanged(call: Call, inputs: tuple[Tensor, ...]) -> bool:
-    """Whether the op's constants are as logged. If not, the op is not to answer for the rise."""
-    return all(same(inputs[slot].data, values) for slot, values in call.constants.items())
-
-
-class Perturbation:
+class Nudge(NamedTuple):
     """The `point` that ops read, the `direction` in which it is nudged, and the dy of each op."""
 
-    def __init__(self, point: Values, direction: Values, dys: dict[int, list[Array]]) -> None:
-        self.point, self.direction, self.dys = point, direction, dys
-
-    def inputs(self, call: Call) -> Values:
-        return {number: self.point[number] for number in call.varying}
-
-    def claim(self, gradients: Values) -> Claim:
-        return claim_along(list(gradients.values()), [self.direction[i] for i in gradients])
+    point: Values
+    direction: Values
+    dys: dict[int, list[Array]]
 
     def noise(self, call: Call, op: Isolated, gradients: Values) -> float:
         """The rounding error of the op's weighted sum, from its results and from its inputs."""
@@ -216,66 +155,43 @@ class Perturbation:
         felt += [gradients[number] * self.point[number] for number in call.varying]
         return call.epsilon * differences.norm(felt)
 
-    def rises(
-        self, rerun: Callable[[Values], Rerun], start: Rerun, calls: list[Call]
-    ) -> Callable[[Call, float], float]:
-        """Each op's rise after a step along the line. All the ops share one run for each step."""
-
-        @functools.cache
-        def at(t: float) -> dict[int, float]:
-            ops = rerun({i: x + t * self.direction[i] for i, x in self.point.items()}).ops
-            shared = [call.index for call in calls if call.index in ops and call.index in start.ops]
-            return {i: ops[i].rise(self.dys[i], start.ops[i]) for i in shared}
-
-        return lambda call, t: at(t).get(call.index, math.nan)
-
 
 class Suspect:
-    """One op by itself, in runs of one `kind`. If it is judged wrong, `error` says where."""
+    """One op by itself, and the `verdict` on it. If that is WRONG, `error` says where."""
 
-    error: tuple[int, ScalarFunction, Judgement, int | None]  # which input, and which entry of it
+    error: tuple[int, WeightedSum, Judgement, int | None]  # which input, and which entry of it
 
     def __init__(
-        self, kind: type[Rerun], problem: Problem, log: RunLog, call: Call, nudge: Perturbation,
-        tolerance: Tolerance,
-    ) -> None:  # fmt: skip
-        self.rerun = functools.partial(kind, problem, log, [call])
-        self.call, self.inputs, self.dys = call, nudge.inputs(call), nudge.dys[call.index]
-        self.has_moved = False  # whether any nudge has reached its result
-        self._nudge, self._tolerance = nudge, tolerance
-
-    def judge(self) -> Verdict:
-        verdict = Verdict.RIGHT
+        self, log: RunLog, call: Call, nudge: Nudge, tolerance: Tolerance, early: bool
+    ) -> None:
+        self.rerun = functools.partial(Rerun, log, [call], early=early)
+        self.call, self.dys, self._nudge = call, nudge.dys[call.index], nudge
+        self._tolerance = tolerance.at(call.epsilon)
+        self.inputs = {i: nudge.point[i] for i in call.varying}
+        self.verdict, self.has_moved = Verdict.RIGHT, False
         for number in self.inputs:
             if (f := self.function(self.inputs, number, self.dys)) is None:
-                return Verdict.UNRESOLVED
-            found, flat = f.search_along(self._nudge.direction[number])
+                self.verdict = Verdict.UNRESOLVED
+                break
+            found, flat = f.search_along(nudge.direction[number])
+            self.has_moved |= f.has_moved
+            self.verdict = self.verdict if found.verdict is Verdict.RIGHT else found.verdict
             if found.verdict is Verdict.WRONG:
                 self.error = number, f, found, flat
-                return found.verdict
-            if found.verdict is not Verdict.RIGHT:
-                verdict = found.verdict
-        return verdict
+                break
 
     def op(self, changed: Values | None = None, complete: bool = True) -> Isolated:
         """A new run, with some inputs changed. It raises `KeyError` if the op cannot take them."""
         return self.rerun(self.inputs | (changed or {}), complete).ops[self.call.index]
 
-    def function(self, inputs: Values, number: int, dys: list[Array]) -> ScalarFunction | None:
+    def function(self, inputs: Values, number: int, dys: list[Array]) -> WeightedSum | None:
         """The op's weighted sum, as a function of one input."""
-        try:
-            start = self.op(inputs)
-        except KeyError:
+        if (start := self.rerun(inputs, True).ops.get(self.call.index)) is None:
             return None
-        gradients = start.backward(dys).gradients
-
-        def rise(values: Array) -> float:
-            try:
-                found = self.op({**inputs, number: values}, complete=False).rise(dys, start)
-            except KeyError:
-                return math.nan
-            self.has_moved |= abs(found) > 0
-            return found
-
-        noise = self._nudge.noise(self.call, start, gradients)
-        return ScalarFunction(rise, inputs[number], gradients[number], noise, self._tolerance)
+        gradients = start.backward(dys)
+        return WeightedSum(
+            lambda x: self.op({**inputs, number: x}, complete=False).results,
+            lambda dys: self.op(inputs).backward(dys)[number],
+            inputs[number], start.results, dys, gradients[number],
+            self._nudge.noise(self.call, start, gradients), self._tolerance,
+        )  # fmt: skip

@@ -1,10 +1,7 @@
 """What a gradient check found, as data and as text."""
 
-from __future__ import annotations
-
 import re
 import textwrap
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tape.viewing.columns import Table
@@ -17,6 +14,7 @@ _MISTAKES = frozenset({
     "assigns", "not added", "overwrites", "unlisted", "rebound", "shape", "raises",
 })  # fmt: skip
 _HEADINGS = {"cut": "The gradient is cut at", "not finite": "The gradient stops being finite in"}
+_COLUMNS = ["input", "shape", "worst", "analytic", "numeric", "abs error", "rel error", ""]
 _MOST_LISTED = 5
 
 
@@ -82,7 +80,7 @@ class Row:
         return error / max(abs(self.analytic), abs(self.numeric)) if error > 0 else error
 
     def _cells(self) -> list[str]:
-        worst = "many" if self.index is None else subscript(self.index)
+        worst = "many" if self.index is None else str(list(self.index))
         if self.output is not None:
             worst = escaped(f"∂{self.output}/∂{self.name}{worst * bool(self.index)}")
         return [
@@ -118,14 +116,11 @@ class Report:
         if len(self.findings) > _MOST_LISTED:
             parts.append(f"... and {len(self.findings) - _MOST_LISTED} more in `report.findings`.")
         if self.rows:
-            parts.append(self._table())
+            cells = [_COLUMNS, *[row._cells() for row in self.rows]]
+            parts.append(Table("", cells, "<<<>>>><").text())
         if self.notes:
             parts.append("\n".join(textwrap.fill(escaped(note), 96) for note in self.notes))
         return "\n\n".join(parts)
-
-    def _table(self) -> str:
-        heads = ["input", "shape", "worst", "analytic", "numeric", "abs error", "rel error", ""]
-        return Table("", [heads, *[row._cells() for row in self.rows]], "<<<>>>><").text()
 
 
 class GradientError(AssertionError):
@@ -134,10 +129,6 @@ class GradientError(AssertionError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
-
-
-def subscript(index: Iterable[int]) -> str:
-    return f"[{', '.join(map(str, index))}]"
 
 
 def _some(positions: tuple[int, ...]) -> str:

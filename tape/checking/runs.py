@@ -7,6 +7,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,6 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.viewing.frames import Place, callers, is_ours
 from tape.viewing.snapshot import attributes, set_attributes
-
-_NUMBERS = int, float, complex, np.number
-_MOST_CALLERS = 3
 
 
 class Problem:
@@ -34,14 +32,12 @@ class Problem:
             raise TypeError(f"gradcheck: fn must be a function of (g, *inputs), not {fn!r}")
         self.fn, self.seed, self.promotion = fn, seed, promotion
         self.arguments = [trees.mapped(_argument, x, _is_one_array) for x in inputs]
-        found = [
-            pair
-            for name, x in zip(_argument_names(fn, len(inputs)), self.arguments, strict=True)
-            for pair in _named_tensors(x, name)
-        ]
-        found += _parameters(params)
+        given = dict(zip(_argument_names(fn, len(inputs)), self.arguments, strict=True))
         names: dict[Tensor, str] = {}
-        for name, x in found:
+        for name, x in [*_named_tensors(given, ""), *_named_tensors(params, "", strict=True)]:
+            if not x.is_leaf:
+                cure = "Pass the tensors that it was computed from"
+                raise ValueError(f"gradcheck: params must be leaves, unlike {name}. {cure}")
             promotion.add(x)
             if x.requires_grad and np.isfinite(x.data).any():
                 # A path such as `head.weight` says more than the tensor's own `weight`.
@@ -51,7 +47,7 @@ class Problem:
                 "gradcheck: there is nothing to check. Pass float inputs, or a model as `params=`; "
                 "integers, frozen tensors and arrays without a finite entry have no gradient"
             )
-        self.tensors, self.names = list(names), list(names.values())
+        self.named, self.tensors, self.names = names, list(names), list(names.values())
         self.point = [x.data for x in self.tensors]
         self.output_names: list[str] = []
         self.padding: dict[tuple[object, ...], Array] = {}  # as each lookup first gave it
@@ -62,8 +58,7 @@ class Problem:
             x.data = np.array(values)
             gradients.forget(x)
         with g:
-            result = self.fn(g, *self.arguments)
-        return self.outputs_in(result)
+            return self.outputs_in(self.fn(g, *self.arguments))
 
     def outputs_in(self, result: Any) -> list[Tensor]:
         named = list(_named_tensors(result, "" if isinstance(result, dict) else "y"))
@@ -107,20 +102,19 @@ class Float64Graph(Graph):
 
     def __init__(self, problem: Problem, *, check_domains: bool = False) -> None:
         super().__init__(rng=np.random.default_rng(problem.seed))
-        self._promotion, self._check_domains = problem.promotion, check_domains
-        self._padding, self._padded = problem.padding, 0
+        self.problem, self._check_domains, self._padded = problem, check_domains, 0
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         for x in values:
-            self._promotion.add(x)
+            self.problem.promotion.add(x)
         return super().operands(*values)
 
     def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
         for x in validation.listed(name, inputs):
-            self._promotion.add(x)
+            self.problem.promotion.add(x)
         if name == "padding":  # an embedding's row that is not to learn, so no nudge may move it
             self._padded += 1
-            value = self._padding.setdefault((self._padded, value.shape), value).copy()
+            value = self.problem.padding.setdefault((self._padded, value.shape), value).copy()
         result = super().record(name, value, inputs, backward)
         for y in as_tuple(result):
             if y.requires_grad and y.data.dtype != np.float64:
@@ -141,6 +135,7 @@ class Closure:
         names = getattr(getattr(backward, "__code__", None), "co_freevars", ())
         self._cells = dict(zip(names, getattr(backward, "__closure__", None) or (), strict=False))
         self.variables = self._read()
+        self.is_users = backward is not None and not is_ours(getattr(backward, "__module__", ""))
 
     def _read(self) -> dict[str, Any]:
         found = {}
@@ -148,10 +143,6 @@ class Closure:
             with contextlib.suppress(ValueError):  # it has no value yet
                 found[name] = cell.cell_contents
         return found
-
-    @property
-    def is_users(self) -> bool:
-        return self.function is not None and not is_ours(getattr(self.function, "__module__", ""))
 
     def tensors(self) -> dict[Tensor, str]:
         """Those that it refers to by name. An adapter says what its user calls the inputs."""
@@ -169,10 +160,7 @@ class Closure:
 
 
 class BackwardError(Exception):
-    """The closure of `call` has raised the error that is this one's cause."""
-
-    def __init__(self, call: Call, rebound: list[str]) -> None:
-        self.call, self.rebound = call, rebound
+    """A closure has raised this one's cause. The `args` are its call and its rebound variables."""
 
 
 @dataclass(eq=False)
@@ -187,10 +175,15 @@ class Call:
     constants: dict[int, Array]  # by slot, the inputs that the tape does not trace to a checked one
     varying: dict[int, int]  # for each other input, the `operands` calls made until it is read
     outputs: list[int]
-    epsilon: float  # of the dtype in which the op gave its result
+    epsilon: float  # of the dtype in which the op seems to work
     shapes: list[tuple[int, ...]]  # of the inputs
     names: list[str | None]  # what the closure calls them
     unlisted: dict[int, str] | None  # other values that a user's op holds; None for a built-in
+
+    @property
+    def site(self) -> tuple[object, ...]:
+        """The same for each pass of a loop."""
+        return self.name, self.places
 
     def run(self, closure: Closure, *dys: Array) -> None:
         """Call a closure of this op, so that an error in it names the op."""
@@ -223,15 +216,12 @@ class RunLog(Float64Graph):
         self.tensors, self.values = list(problem.tensors), list(point)
         self.live = set(range(len(point)))  # what the tape traces to a checked tensor
         self.overwritten: Finding | None = None
-        self._checked = dict(zip(problem.tensors, problem.names, strict=True))
         self._numbers = {x: number for number, x in enumerate(self.tensors)}
+        self.number = self._numbers.get
         self._asked: list[tuple[Tensor, ...]] = []  # the `operands` calls since the last `record`
         self.outputs = problem.run(self, point)
         self.results = [y.data.astype(np.float64) for y in self.outputs]
         self._notice_write(tuple(self.tensors), None)
-
-    def number(self, x: Tensor) -> int | None:
-        return self._numbers.get(x)
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         tensors = super().operands(*values)
@@ -252,13 +242,19 @@ class RunLog(Float64Graph):
             else:
                 constants[slot] = x.data
         coarse = any(getattr(y, "dtype", None) == np.float32 for y in as_tuple(value))
+        if closure.is_users or hasattr(backward, "source"):  # it may round to float32 on the way
+            kept = [x for x in trees.flatten(closure.variables)[0] if type(x) is np.ndarray]
+            kept = [x for x in kept if x.dtype == np.float32]
+            is_fine = not all(_fits(self.values[i], np.float32) for i in varying)
+            kept += [y.data for y in outputs if is_fine and _fits(y.data, np.float32)]
+            coarse = coarse or not all(_fits(x, np.float16) for x in kept)  # as a mask does
         held, unlisted = closure.tensors(), None
         if closure.is_users:
-            asked = {x: self._checked.get(x, "a tensor") for ask in self._asked for x in ask}
+            asked = {x: self.problem.named.get(x, "a tensor") for ask in self._asked for x in ask}
             others = {self.number(x): label for x, label in (asked | held).items()}
             unlisted = {i: others[i] for i in self.live.intersection(others) if i not in numbers}
             for x in held:  # the closure may add to its gradient
-                self._promotion.add(x)
+                self.problem.promotion.add(x)
         call: Call = Call(
             name, len(self.calls), position if len(self) > position else None,
             _user_lines(backward),
@@ -295,11 +291,15 @@ def same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and bool((a == b).all() or np.array_equal(a, b, equal_nan=True))
 
 
+def _fits(x: Array, dtype: type) -> bool:
+    return same(x, x.astype(dtype))
+
+
 def _user_lines(backward: Any = None) -> tuple[Place, ...]:
     """The innermost lines of the function under test, or else the one that called `gradcheck`."""
     own = getattr(getattr(backward, "source", None), "__code__", None)  # as an adapter notes it
     places = [Place(own.co_filename, own.co_firstlineno)] if own else []
-    most = _MOST_CALLERS
+    most = 3
     for code, place in callers():
         most = 1 + bool(own) if code is Problem.run.__code__ else most
         if len(places) >= most:
@@ -318,6 +318,8 @@ def _argument(x: Any) -> Any:
     """Floats become a new leaf. All else stays as it is."""
     if isinstance(x, Tensor):
         return x if x.is_leaf else Tensor(x.data, dtype=float, name=x.name)
+    if hasattr(x, "__dlpack__") and "float" in str(x.dtype):  # as from PyTorch or JAX
+        x = np.asarray(x.detach() if hasattr(x, "detach") else x)
     is_data = isinstance(x, float | complex | list | tuple | np.ndarray | np.generic)
     is_inexact = is_data and np.size(x) and np.asarray(x).dtype.kind in "fc"
     return Tensor(x, dtype=float) if is_inexact else x
@@ -327,7 +329,7 @@ def _is_one_array(x: Any) -> bool:
     """Whether a container spells one array, as `[1.0, 2.0]` does and a state (h, c) does not."""
     leaves, _ = trees.flatten(x, lambda part: isinstance(part, dict))
     try:
-        return all(isinstance(one, _NUMBERS) for one in leaves) and np.ndim(x) > 0
+        return all(isinstance(one, Number) for one in leaves) and np.ndim(x) > 0
     except ValueError:  # it is ragged
         return False
 
@@ -350,7 +352,7 @@ def _named_tensors(tree: Any, root: str, strict: bool = False) -> Iterator[tuple
             dot = "." if name else ""
             name = f"{name}{dot}{key}" if kind is dict else f"{name or 'params'}[{key}]"
         if isinstance(x, Tensor):
-            yield name, x
+            yield name or "params", x
         elif hasattr(x, "named_parameters"):
             yield from _named_tensors(dict(x.named_parameters()), name, strict)
         elif hasattr(x, "parameters"):
@@ -359,20 +361,8 @@ def _named_tensors(tree: Any, root: str, strict: bool = False) -> Iterator[tuple
             yield from _named_tensors(dict(x), name, strict)
         elif strict and isinstance(x, Iterable) and not isinstance(x, str | bytes | np.ndarray):
             yield from _named_tensors(list(x), name, strict)
-        elif strict:
+        elif strict and tree is not None:
             raise TypeError(
                 "gradcheck: params takes a module, or a list or mapping of tensors and modules, "
                 f"not {type(x).__name__}. Pass plain arrays as inputs"
             )
-
-
-def _parameters(params: Any) -> list[tuple[str, Tensor]]:
-    given = () if params is None else params
-    found = [(name or "params", x) for name, x in _named_tensors(given, "", strict=True)]
-    for name, x in found:
-        if not x.is_leaf:
-            raise ValueError(
-                f"gradcheck: {name} is an op's result, and params must be leaves. "
-                "Pass the tensors that it was computed from"
-            )
-    return found

@@ -161,9 +161,14 @@ class InnerGraph(Graph):
             return self.outer.draw(function, *settings)
         return self.outer.draw(lambda _, *given: function(rng, *given), *settings)
 
-    def argument(self, x: Tensor) -> Tensor:
-        """A stand-in for an operand of the outer graph, to differentiate by."""
+    def argument(self, x: Tensor, everywhere: bool = False) -> Tensor:
+        """A stand-in for an operand of the outer graph, to differentiate by.
+
+        With `everywhere`, it also serves each op that is given `x` itself, as a module's ops are.
+        """
         y = self._standing_for(x, True)
+        if everywhere:
+            self._stand_ins[x] = y
         selection.set_padding_row(y, selection.padding_row(x))
         self._varying.add(y)
         return y

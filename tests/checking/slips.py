@@ -1,4 +1,4 @@
-"""Thirty wrong ops, written one by one to be like a beginner's, each with its true cause.
+"""Sixty wrong ops, written one by one, in the way beginners slip, each with its true cause.
 
 `python -m tests.checking.slips` prints the verdicts.
 """
@@ -8,6 +8,7 @@ import re
 import numpy as np
 
 import tape
+from tape.checking import numpy_op
 
 rng = np.random.default_rng(0)
 V, U = np.array([0.3, -1.2, 0.8, 2.0]), np.array([1.5, 0.4, -0.7, 0.9])
@@ -152,7 +153,7 @@ def swish_one_term(g, x):
     return unary(g, "swish_one_term", x, x.data * s, lambda dy: s * dy)
 
 
-@slip("truth times its input", V)
+@slip("factor too many, its input", V)
 def cube_power_kept(g, x):
     return unary(g, "cube_power_kept", x, x.data**3, lambda dy: 3 * x.data**3 * dy)
 
@@ -240,6 +241,85 @@ def scales_in_a_loop(g, x):
         y = g.record("scales_in_a_loop", k * x.data, (x,), lambda dy: x.accumulate(k * dy))  # noqa: B023
         ys.append(y)
     return ys
+
+
+# Pairs of NumPy functions, in which backward is given dy and the inputs
+
+
+def pair(name, cause, forward, backward, *inputs):
+    op = numpy_op(lambda *xs: (forward(*xs), xs), lambda dy, xs: backward(dy, *xs), name=name)
+    SLIPS[name] = op, inputs, cause
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def surprise(x):
+    return -np.log(softmax(x)[HOT == 1])
+
+
+def mse(x):
+    return np.mean((x - U) ** 2)
+
+
+def centred(x):
+    return x - x.mean(-1, keepdims=True)
+
+
+HOT, POSITIVE = np.eye(4)[[3, 1]], np.abs(V)
+# fmt: off
+pair("batch_not_divided", "divide by 2",
+     lambda x: surprise(x).mean(), lambda dy, x: dy * (softmax(x) - HOT), WIDE)
+pair("label_not_subtracted", "one-hot label",
+     lambda x: surprise(x).sum(), lambda dy, x: dy * softmax(x), WIDE)
+pair("target_minus_guess", "wrong sign", mse, lambda dy, x: dy * (U - x) / 2, V)
+pair("mse_without_two", "0.5 times", mse, lambda dy, x: dy * (x - U) / 4, V)
+pair("sqrt_without_half", ": 2 times", np.sqrt, lambda dy, x: dy / np.sqrt(x), POSITIVE)
+pair("log_times_x", "divides by the slope", np.log, lambda dy, x: dy * x, POSITIVE)
+pair("bell_outer_only", "inner derivative",
+     lambda x: np.exp(-x * x), lambda dy, x: dy * np.exp(-x * x), V)
+pair("chirp_outer_only", "inner derivative",
+     lambda x: np.sin(x * x), lambda dy, x: dy * np.cos(x * x), V)
+pair("cos_without_minus", "wrong sign", np.cos, lambda dy, x: dy * np.sin(x), V)
+pair("tanh_not_squared", "square is missing", np.tanh, lambda dy, x: dy * (1 - np.tanh(x)), V)
+pair("abs_without_sign", "wrong sign for some", np.abs, lambda dy, x: dy, V)
+pair("leak_forgotten", "gives 0 for derivatives",
+     lambda x: np.maximum(x, 0.1 * x), lambda dy, x: dy * (x > 0), V)
+pair("values_as_mask", "factor too many, its input",
+     lambda x: np.maximum(x, 0), lambda dy, x: dy * np.maximum(x, 0), V)
+pair("slope_added", "not linear in dy", np.sin, lambda dy, x: dy + np.cos(x), V)
+pair("max_to_all", "mask is missing",
+     lambda x: x.max(1), lambda dy, x: dy[:, None] * np.ones(4), WIDE)
+pair("maximum_to_the_loser", "belongs to its input",
+     np.maximum, lambda dy, a, b: (dy * (a < b), dy * (a > b)), V, U)
+pair("pool_not_divided", "divide by 2",
+     lambda x: x.reshape(2, 2).mean(1), lambda dy, x: np.repeat(dy, 2), V)
+pair("tile_for_repeat", "wrong places",
+     lambda x: x.reshape(2, 2).sum(1), lambda dy, x: np.tile(dy, 2), V)
+pair("halves_exchanged", "belongs to its input",
+     lambda a, b: np.r_[a, b], lambda dy, a, b: (dy[4:], dy[:4]), V, U)
+pair("slice_off_by_one", "wrong places", lambda x: x[1:], lambda dy, x: np.r_[dy, 0], V)
+pair("filter_not_flipped", "wrong places",
+     lambda x: np.convolve(x, [1, 2], "valid"), lambda dy, x: np.convolve(dy, [1, 2]), V)
+pair("softmax_over_the_batch", "sum on the wrong axes",
+     softmax, lambda dy, x: softmax(x) * (dy - (dy * softmax(x)).sum()), WIDE)
+pair("variance_held_constant", "path through a statistic",
+     lambda x: centred(x) / x.std(-1, keepdims=True),
+     lambda dy, x: centred(dy) / x.std(-1, keepdims=True), WIDE)
+pair("skip_forgotten", "skip connection",
+     lambda x: x + np.tanh(x), lambda dy, x: dy * (1 - np.tanh(x) ** 2), V)
+pair("one_side_of_a_form", "product rule",
+     lambda x: x @ SQUARE @ x, lambda dy, x: dy * (SQUARE @ x), V)
+pair("star_for_at", "`@` for", np.matmul, lambda dy, a, b: (dy * b, a.T @ dy), OTHER, SQUARE)
+pair("norm_not_divided", "factor too many, its result", np.linalg.norm, lambda dy, x: dy * x, V)
+pair("gain_summed_whole", "sum on the wrong axes",
+     np.multiply, lambda dy, x, w: (dy * w, np.full(4, (dy * x).sum())), WIDE, V)
+pair("dropout_not_scaled", "0.5 times",
+     lambda x: x * [2, 0, 2, 2], lambda dy, x: dy * [1, 0, 1, 1], V)
+pair("returned_in_reverse", "gradients in the wrong order",
+     np.matmul, lambda dy, x, w: (x.T @ dy, dy @ w.T), WIDE, SQUARE[:, :3])
+# fmt: on
 
 
 def verdict(name):

@@ -142,6 +142,39 @@ def test_torch_takes_ids_constants_modules_and_several_results(torch):
         assert tape.gradcheck(torch_op(torch.nn.Linear(4, 2).double()), WIDE).passed
 
 
+@pytest.mark.parametrize("order", [1, 2])
+def test_torch_code_may_take_float32_alone(torch, order):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.Tanh())
+    assert tape.gradcheck(torch_op(net), WIDE, order=order).passed
+    half = torch_cube(torch, lambda z, _, dy: 1.5 * z * z * dy)
+    assert failure(torch_op(lambda x: half.apply(net(x))), WIDE).guilty[0].kind == "factor"
+
+
+def test_inputs_may_be_the_librarys_own_arrays(torch, jax):
+    x = torch.tensor(V, requires_grad=True)
+    assert tape.gradcheck(torch_op(lambda x, ids: x[ids]), x, torch.tensor([1, 1])).passed
+    assert x.grad is None
+    assert tape.gradcheck(jax_op(jax.numpy.sin), jax.numpy.array(V)).passed
+
+
+def test_nested_results_are_flattened(torch):
+    assert tape.gradcheck(torch_op(torch.nn.LSTM(4, 2).double()), WIDE).passed
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_numpy_code_in_float32_passes_or_gets_its_cause(seed):
+    def single(*arrays):
+        return affine(*[x.astype(np.float32) for x in arrays])
+
+    def untransposed(dy, cache):
+        return dy @ cache[1], *affine_backward(dy, cache)[1:]
+
+    assert tape.gradcheck(numpy_op(single, affine_backward), WIDE, SQUARE, V, seed=seed).passed
+    report = failure(numpy_op(single, untransposed), WIDE, SQUARE, V, seed=seed)
+    assert "transpose is missing" in report.guilty[0].message
+
+
 def test_a_right_jax_rule_passes_and_leaves_its_precision_alone(jax):
     op = jax_op(jax_cube(jax, lambda z, dy: 3 * z * z * dy))
     assert {row.status for row in tape.gradcheck(op, V, order=2).rows} == {"ok"}

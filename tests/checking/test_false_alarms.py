@@ -5,7 +5,7 @@ import pytest
 
 import tape
 from tape import Tensor, losses, nn
-from tests.checking.custom import entrywise
+from tests.checking.custom import entrywise, failure
 
 X = np.array([0.3, -1.2, 0.8, 2.0])
 P = np.abs(X)
@@ -133,6 +133,36 @@ def test_dropout_and_noise_are_on_and_repeat():
     assert tape.gradcheck(noisy, X.astype(np.float32)).passed
     (mask,) = masks
     assert set(np.frombuffer(mask)) == {0, 2}
+
+
+def _softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "dtypes", ["ff", "df", "fd"], ids=["throughout", "in backward", "rounded and widened"]
+)
+def test_an_op_in_float32_passes_with_a_note_and_hides_no_bug(dtypes, seed):
+    def forward(x):
+        y = _softmax(x.astype(dtypes[0]))
+        return y if dtypes[1] == "f" else y.astype(float), y.astype(dtypes[1])
+
+    def op(factor):
+        return tape.checking.numpy_op(
+            forward, lambda dy, y: factor * y * (dy - (dy * y).sum(-1, keepdims=True))
+        )
+
+    x = np.random.default_rng(seed).normal(size=(3, 4))
+    options = {"seed": seed, "max_entries": 2000 * (seed % 2)}
+    assert "works in float32" in str(tape.gradcheck(op(1), x, **options))
+    assert failure(op(1.05), x, **options).guilty
+
+
+def test_a_float32_mask_does_not_loosen_the_check():
+    mask = np.float32([2, 0, 2, 2])
+    op = tape.checking.numpy_op(lambda x: (x * mask, mask), lambda dy, mask: 1.0001 * dy * mask)
+    assert failure(op, X).guilty
 
 
 def test_a_float32_model_passes():
