@@ -145,8 +145,8 @@ def _added_memory(name: str, w: Workload, threads: int) -> float:
 
 
 def _recording_time(name: str, w: Workload) -> float:
-    # A model of other sizes runs first. It loads the kernels, and leaves no plan that would fit.
-    with _ready(name, replace(w, T=10, H=w.H // 2), 1) as process:
+    # A wider model loads the kernels and touches the memory first, and leaves no plan that fits.
+    with _ready(name, replace(w, H=w.H + 16), 1) as process:
         process.ask("run", 2)
         process.build(w, ways(name, w)[0])
         first, *later = process.ask("check")["seconds"]
