@@ -1,7 +1,7 @@
 """The steps of a matrix product that stay in registers: a tile of sums, and a transposition."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -42,11 +42,33 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.none(array, types.intp), emit
 
 
+def _transposing(n: int) -> Iterator[tuple[int, list[list[int]]]]:
+    """The rounds that transpose n vectors. Each makes two rows of two that are a gap apart.
+
+    Shuffles across quarters of a vector are slow unless they move whole quarters. So the first
+    rounds interleave within quarters, which transposes each small square, and the rest swap those.
+    """
+    q = n // 4
+    for gap in (2, 1) if q == 4 else (1,):
+        yield (
+            gap,
+            [
+                [i // q * q + start + i % q // 2 + i % 2 * n for i in range(n)]
+                for start in (0, q // 2)
+            ],
+        )
+    for gap in q, 2 * q:
+        yield (
+            gap,
+            [[(i & ~gap) + start + (n if i & gap else 0) for i in range(n)] for start in (0, gap)],
+        )
+
+
 @intrinsic
 def transpose_square(_: Any, source: Any, at: Any, down: Any, target: Any, to: Any) -> Any:
     """Transpose a square that is one vector wide, from rows `down` apart into consecutive ones."""
     vector = Vector(source.dtype)
-    n, half = vector.count, vector.count // 2
+    n = vector.count
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def place(kind: Any, array: Any, first: Any, step: Any, row: int) -> Any:
@@ -59,16 +81,11 @@ def transpose_square(_: Any, source: Any, at: Any, down: Any, target: Any, to: A
         rows = [
             builder.load(place(source, args[0], args[1], args[2], row), align=1) for row in range(n)
         ]
-        zips = [
-            ir.VectorType(_I32, n)([start + i // 2 + i % 2 * n for i in range(n)])
-            for start in (0, half)
-        ]
-        for _ in range(half.bit_length()):  # each round interleaves the two halves of the rows
-            rows = [
-                builder.shuffle_vector(rows[i], rows[i + half], order)
-                for i in range(half)
-                for order in zips
-            ]
+        for gap, picks in _transposing(n):
+            low, high = (ir.VectorType(_I32, n)(pick) for pick in picks)
+            for i in (i for i in range(n) if not i & gap):
+                pair = rows[i], rows[i + gap]
+                rows[i], rows[i + gap] = (builder.shuffle_vector(*pair, x) for x in (low, high))
         for number, row in enumerate(rows):
             builder.store(row, place(target, args[3], args[4], _WORD(n), number), align=1)
         return context.get_dummy_value()
