@@ -160,7 +160,7 @@ def starting_point(tape: Tape, output: Tensor, grad: ArrayLike | None) -> tuple[
             f"backward: the output has shape {output.shape} and is not a scalar; "
             "reduce it with g.sum or g.mean, or pass its gradient as `grad`"
         )
-    return output, np.ones(output.shape, output.dtype)
+    return output, np.array(1, output.dtype, ndmin=output.ndim)
 
 
 def require_unchanged(tape: Tape) -> None:

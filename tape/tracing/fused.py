@@ -30,13 +30,14 @@ def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]
 
     def function(x: Any, other: Any = None, *rest: Any) -> Array:
         if type(x) is ndarray and x.size < LARGE:
-            y = _empty(x.shape, x.dtype)
+            y = _empty(shape := x.shape, dtype := x.dtype)
+            flat = y if len(shape) == 1 else y.ravel()
             if other is None:
-                (loops.get(1) or loop(1))(y.ravel(), x.ravel())
+                (loops.get(1) or loop(1))(flat, x.ravel())
                 return y
-            is_alike = type(other) is ndarray and other.shape == y.shape
-            if is_alike and other.dtype is y.dtype and not rest:
-                (loops.get(2) or loop(2))(y.ravel(), x.ravel(), other.ravel())
+            is_alike = type(other) is ndarray and other.shape == shape
+            if is_alike and other.dtype is dtype and not rest:
+                (loops.get(2) or loop(2))(flat, x.ravel(), other.ravel())
                 return y
         return in_general(x, *(() if other is None else (other,)), *rest)
 
@@ -181,12 +182,12 @@ def matvec(matrix: Any, x: Any) -> Array:
 
 def add_vecmat(x: Any, matrix: Any, out: Any) -> None:
     """out += x @ matrix, likewise."""
-    if type(out) is not ndarray or matrix.shape != (x.size, out.size):
+    if type(out) is not ndarray or matrix.shape != x.shape + out.shape:
         out += x @ matrix
     elif len(x) > blas.LONG:
         out += product(x[None], matrix)[0]
     else:
-        products.add_vecmat(x.ravel(), _contiguous(matrix), out)
+        products.add_vecmat(_contiguous(x), _contiguous(matrix), out)
 
 
 plus_product = primitives.updating("plus_product", lambda y, a, b: blas.add_product(a, b, y))
