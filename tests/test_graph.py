@@ -259,10 +259,11 @@ def no_cycle_collector():
 
 
 def test_a_result_keeps_neither_its_graph_nor_earlier_values_alive(no_cycle_collector):
-    with Graph() as g:
-        h = g.tanh(Tensor([1, 2]))
-        y = g.sum(h)
-    g.backward(y)
+    for _ in range(2):  # the first pass may compile, which leaves its frames to the collector
+        with Graph() as g:
+            h = g.tanh(Tensor([1, 2]))
+            y = g.sum(h)
+        g.backward(y)
     alive = weakref.ref(g), weakref.ref(h)
     del g, h
     assert [one() is None for one in alive] == [True, True]

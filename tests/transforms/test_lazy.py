@@ -435,8 +435,9 @@ def test_a_result_keeps_no_history_alive():
     (w,), kept = tensors((3,)), []
     gc.disable()
     try:
-        g = Graph(lazy=True)
-        g.backward(loss := g.sum(g.tanh(w)))
+        for _ in range(2):  # the first pass may compile, which leaves its frames to the collector
+            g = Graph(lazy=True)
+            g.backward(loss := g.sum(g.tanh(w)))
         kept = [weakref.ref(g), weakref.ref(g._entries[0][3]._batch)]
         del g
         assert [one() for one in kept] == [None, None] and loss.data.base is None

@@ -495,8 +495,9 @@ def test_indexing_a_table_at_each_step_costs_the_rows_used(kind, w):
 
 
 def test_a_dropped_plan_is_freed_at_once(w):
-    step = tape.compile(lambda g, x: g.sum(g.dropout(x, 0.5)) * g.sum(w))
-    step(np.ones(100, np.float32))
+    for _ in range(2):  # the first pass may compile, which leaves its frames to the collector
+        step = tape.compile(lambda g, x: g.sum(g.dropout(x, 0.5)) * g.sum(w))
+        step(np.ones(100, np.float32))
     (plan,) = step._plans.values()
     arena = weakref.ref(plan.runner._arena)
     del plan
