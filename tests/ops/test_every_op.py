@@ -195,8 +195,9 @@ def test_without_recording_the_values_are_the_same_and_nothing_is_kept(case):
     xs, g = tensors(case), graph(record=False, training=True)
     # Compiling a kernel leaves the caller's frames to the collector, so other tensors go first.
     case.run(graph(record=False, training=True), *tensors(case))
+    case.run(graph(), *tensors(case))
     ys = case.run(g, *xs)
-    for y, recorded in zip(ys, case.run(graph(), *tensors(case)), strict=True):
+    for y, recorded in zip(ys, case.run(graph(), *xs), strict=True):
         assert_array_equal(y.data, recorded.data)
         assert not y.requires_grad
     assert len(g) == 0
