@@ -1,11 +1,9 @@
 """Checks that several ops share. Every error starts with the op's name."""
 
 import functools
-import inspect
 import math
 import numbers
 import operator
-import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -33,14 +31,6 @@ def check_values(g: Tape, rule: Any, *values: Any) -> None:
     ValueError: my_loss: the target must be positive
     """
     tracing.check(rule, *[tracing.as_array(g.data_of(x)) for x in values])
-
-
-def warn(message: str) -> None:
-    """A `UserWarning` on the user's line, however many layers and ops lie between."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("tape."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
 
 
 def shape_of(x: Any) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Picking rows by id, and entries by size."""
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +12,6 @@ from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.arithmetic import where
 from tape.tracing.fused import SMALL
-
-# An embedding's `padding_idx` by the id of its weight, which is all that `table=` is handed.
-_padding_rows: dict[int, int | None] = {}
 
 
 @op
@@ -60,14 +56,7 @@ def _padding(g: Tape, rows: Tensor) -> Tensor:
 
 def padding_row(table: Any) -> int | None:
     """The `padding_idx` of the embedding whose weight this is, if there is one."""
-    return _padding_rows.get(id(table))
-
-
-def set_padding_row(table: Tensor, row: int | None) -> None:
-    if row != padding_row(table):
-        if id(table) not in _padding_rows:
-            weakref.finalize(table, _padding_rows.pop, id(table))
-        _padding_rows[id(table)] = row
+    return getattr(table, "padding_idx", None)
 
 
 @op

@@ -13,7 +13,7 @@ _MODULES = "charrnn", "checking", "gortex", "losses", "nn", "onnx", "optim", "pa
 _HOMES = {
     "checking": ("GradientError", "gradcheck"),
     "compiler.compiled": ("CompileError", "compile"),
-    "transforms.derivatives": ("grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad"),
+    "derivatives.functions": ("grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad"),
     "files": ("load", "load_metadata", "save"),
     "memory": ("memory_report",),
     "profiling": ("profile",),
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from tape import charrnn, checking, gortex, losses, nn, onnx, optim, parallel, viewing
     from tape.checking import GradientError, gradcheck
     from tape.compiler.compiled import CompileError, compile
+    from tape.derivatives.functions import grad, hessian, hvp, jacobian, jvp, value_and_grad
     from tape.files import load, load_metadata, save
     from tape.memory import memory_report
     from tape.profiling import profile
-    from tape.transforms.derivatives import grad, hessian, hvp, jacobian, jvp, value_and_grad
 else:
 
     def __getattr__(name: str) -> Any:

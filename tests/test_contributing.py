@@ -44,7 +44,7 @@ def test_a_new_op_takes_one_function_one_line_and_two_rows(tmp_path):
 
     page = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
     edits = EDIT.findall(page.partition("## Add an op")[2].partition("\n## ")[0])
-    files = ["ops/activations.py", "tape/graph.py", "tests/ops/table.py", "docs/ops.md"]
+    files = ["ops/activations.py", "tape/plain_graph.py", "tests/ops/table.py", "docs/ops.md"]
     assert [name for name, _, _ in edits] == files
     for name, language, block in edits:
         file = tmp_path / name

@@ -6,7 +6,6 @@ old path still leads to them.
 
 import inspect
 import json
-import pickle
 import pkgutil
 import re
 import shutil
@@ -124,15 +123,6 @@ def test_each_optimizer_and_schedule_goes_on_from_its_saved_state():
         for role, part in parts.items():
             part.load_state_dict(under(f"{name}/{role}/", saved))
         assert_close(record.advance(**parts), saved[name], name)
-
-
-def test_a_pickled_module_optimizer_and_schedule_go_on():
-    with open(HERE / "run.pickle", "rb") as file:
-        (model, adam, schedule), (outputs, weights) = pickle.load(file), pickle.load(file)
-    for layer, expected in zip(model.layers, outputs, strict=True):
-        assert_close(record.output(layer), expected, repr(layer))
-    assert_close(record.advance(model, adam, schedule), weights)
-    assert model.scale.name == "scale"
 
 
 def test_a_stopped_run_ends_as_it_would_have(tmp_path):

@@ -14,7 +14,7 @@ adapters     Ops made of NumPy, PyTorch or JAX functions
 from tape.checking.adapters import jax_op, numpy_op, torch_op
 from tape.checking.check import gradcheck
 from tape.checking.report import Finding, GradientError, Report, Row
-from tape.transforms.derivatives import grad, jacobian, value_and_grad
+from tape.derivatives.functions import grad, jacobian, value_and_grad
 
 __all__ = [
     "Finding",

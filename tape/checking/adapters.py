@@ -17,10 +17,10 @@ import numpy as np
 
 from tape import trees
 from tape.core import Tensor
+from tape.derivatives.nested import InnerGraph
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.tracing import Untraceable
-from tape.transforms.nested import InnerGraph
 
 Function = Callable[..., Any]
 

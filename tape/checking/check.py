@@ -14,9 +14,9 @@ from tape.checking.report import Finding, GradientError, Report
 from tape.checking.runs import BackwardError, Float64Graph, Problem, Promotion, RunLog, as_tuple
 from tape.checking.whole import Backward, Comparison
 from tape.core import Tensor
+from tape.derivatives.nested import InnerGraph, reporting
 from tape.graph import Graph
 from tape.ops import checks, selection
-from tape.transforms.nested import InnerGraph, reporting
 from tape.viewing.labels import counted
 
 _REPEATS = 8  # more runs at the same point, since two flips of a coin often agree

@@ -4,8 +4,8 @@ import re
 import textwrap
 from dataclasses import dataclass
 
+from tape.callers import Place, as_traceback
 from tape.viewing.columns import Table
-from tape.viewing.frames import Place, as_traceback
 from tape.viewing.labels import escaped
 
 # The kinds of finding in which the op itself is at fault.

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from tape import trees
+from tape.callers import Place, is_built_in, stack
 from tape.checking.report import Finding
 from tape.core import Operand, Tensor, gradients, lending, validation
 from tape.core.operators import attributes
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.viewing.frames import Place, callers, is_ours
 
 
 class Problem:
@@ -147,7 +147,7 @@ class Closure:
         names = getattr(getattr(backward, "__code__", None), "co_freevars", ())
         self._cells = dict(zip(names, getattr(backward, "__closure__", None) or (), strict=False))
         self.variables = self._read()
-        self.is_users = backward is not None and not is_ours(getattr(backward, "__module__", ""))
+        self.is_users = backward is not None and not is_built_in(backward)
 
     def _read(self) -> dict[str, Any]:
         found = {}
@@ -312,8 +312,8 @@ def _user_lines(backward: Any = None) -> tuple[Place, ...]:
     own = getattr(getattr(backward, "source", None), "__code__", None)  # as an adapter notes it
     places = [Place(own.co_filename, own.co_firstlineno)] if own else []
     most = 3
-    for code, place in callers():
-        most = 1 + bool(own) if code is Problem.run.__code__ else most
+    for frame, place in stack():
+        most = 1 + bool(own) if frame.f_code is Problem.run.__code__ else most
         if len(places) >= most:
             break
         if place:

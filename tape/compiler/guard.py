@@ -12,7 +12,6 @@ import gc
 import os
 import signal
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -21,14 +20,15 @@ from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NoReturn
 
 from tape import trees
+from tape.callers import is_users, stack, users_line
 from tape.compiler import purity
 from tape.compiler.lines import Line, Mention, lines_of
 from tape.compiler.reach import MOVE, Reach, attributes_of
-from tape.compiler.refusal import Refusal, users_line
+from tape.compiler.refusal import Refusal
 from tape.core import Tape, Tensor
+from tape.core.stand_ins import StandIn
 from tape.state.snapshot import MISSING, Snapshot
 from tape.tracing import Traced, Untraceable
-from tape.transforms.stand_ins import StandIn, is_users
 
 _PLUMBING = "llvmlite", "threadpoolctl", "namedtuple_"  # that we call, and that are no user's code
 _pausing: dict[Any, bool] = {}  # the walks under way, and whether each found the collector on
@@ -193,7 +193,7 @@ class Walk:
         return self._on_our_line
 
     def _enter(self, frame: FrameType) -> None:
-        self._frame, self.reach.place = frame, users_line(traceback.walk_stack(frame))
+        self._frame, self.reach.place = frame, users_line(frame)
         self.first_line = self.first_line or self.reach.place
 
     def _read(self, frame: FrameType, line: Line | None, variables: Any) -> None:
@@ -255,18 +255,18 @@ class Walk:
                 self._cells(outer, name, escapes)
 
     def _stop_later(self, did: str, frame: FrameType) -> None:
-        self._stop = self._stop or Refusal(did, MOVE, users_line(traceback.walk_stack(frame)))
+        self._stop = self._stop or Refusal(did, MOVE, users_line(frame))
 
     def _refuse(self, did: str, cure: str) -> NoReturn:
         if (frame := self._frame) is None:
             raise Refusal(did, cure)
-        frames = [one for one, _ in traceback.walk_stack(frame)]
+        frames = [one for one, _ in stack(frame)]
         inner = next((frames[:at] for at, one in enumerate(frames) if is_users(one)), [])
         if inner and not purity.is_pure_module(frame.f_globals.get("__name__")):
             # A library's own words would mean nothing to the user.
             name = getattr(inner[-1].f_code, "co_qualname", inner[-1].f_code.co_name)
             did = f"calls {name}, which has an effect or depends on more than its arguments"
-        refusal = Refusal(did, cure, users_line(traceback.walk_stack(frame)))
+        refusal = Refusal(did, cure, users_line(frame))
         self._stop = self._stop or refusal
         # Python now drops the frame's hook and ours, and a `finally` would run unseen.
         frame.f_trace = lambda *_: None

@@ -24,7 +24,7 @@ from numba.np.ufunc.dufunc import DUFunc
 _LIBRARIES = {"builtins", "math", "cmath", "operator", "_operator", "itertools", "_functools"}
 _LIBRARIES |= {"abc", "contextlib", "copy", "dataclasses", "numbers", "types", "typing", "numpy"}
 _OURS = {"compiler", "core", "graph", "kernels", "losses", "nn", "ops", "sparse", "state"}
-_OURS |= {"tracing", "transforms", "trees"}
+_OURS |= {"callers", "derivatives", "plain_graph", "tracing", "trees"}
 _IMPURE_MODULES = (
     "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.threads", "tape.nn.init",
     "tape.nn.metering",
@@ -48,7 +48,7 @@ _REFLECTING += [operator.attrgetter, operator.methodcaller]
 _REFLECTING += [dataclasses.asdict, dataclasses.astuple, dataclasses.replace]
 
 # Ours that read the attributes of users' objects, which are followed for that.
-READING_ATTRIBUTES = "tape.graph", "tape.nn.", "tape.transforms.derivatives", "tape.state.re"
+READING_ATTRIBUTES = "tape.plain_graph", "tape.nn.", "tape.derivatives.functions", "tape.state.re"
 
 _CONSTANTS = {bool, int, float, complex, str, bytes, range, object, type(None), type(...)}
 _CONSTANTS |= {type(NotImplemented), re.Pattern, np.finfo, np.iinfo, types.CodeType}

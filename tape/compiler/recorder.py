@@ -10,17 +10,18 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tape import tracing
+from tape.callers import is_built_in
 from tape.compiler.refusal import Refusal
 from tape.core import Entry, Operand, Tape, Tensor, Watcher, lending, long_sums, replay, validation
+from tape.core.stand_ins import StandIn
+from tape.derivatives.nested import InnerGraph
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.ops.selection import padding_row, set_padding_row
+from tape.ops.selection import padding_row
 from tape.sparse import SparseTensor
 from tape.tracing import Traced, Untraceable
 from tape.tracing.program import Node, Program
 from tape.tracing.trace import Shape
-from tape.transforms.nested import InnerGraph
-from tape.transforms.stand_ins import StandIn
 
 WITH_OPS = (
     "Compute with the graph's ops (g.where chooses, and g.stop_gradient makes a constant), "
@@ -112,10 +113,6 @@ def unmarked(name: str) -> Refusal:
     return Refusal(f"the op {name!r} is not marked with @tape.op", cure)
 
 
-def is_built_in(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("tape.")
-
-
 def reached(ys: Sequence[Tensor]) -> int:
     """A bit for each of these results that has a gradient."""
     mask = 0
@@ -170,7 +167,7 @@ class Recorder(Graph):
         y: Any = self.wrap(self.program.input(form.shape, form.dtype), form.wanted)  # type: ignore[arg-type]
         self.result_type, y.is_leaf = Result, form.is_leaf
         y.rows = [] if form.is_sparse and in_place else None
-        set_padding_row(y, form.padding)
+        y.padding_idx = form.padding
         return y
 
     def data(self, example: Any) -> Traced:

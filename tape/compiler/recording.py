@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import copy
 import enum
-import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tape import trees
+from tape.callers import stack, users_line
 from tape.compiler.guard import Guard, Walk
 from tape.compiler.recorder import WITH_OPS, InPlace, Recorder, unmarked
-from tape.compiler.refusal import CompileError, Refusal, users_line
+from tape.compiler.refusal import CompileError, Refusal
 from tape.core import Tensor, lending
 from tape.kernels import Array
 from tape.tracing import Traced, Untraceable, primitives
 from tape.tracing.program import Node
-from tape.transforms.stand_ins import is_users
 
 Source = Any  # an argument's position, or a tensor that the function closes over
 
@@ -274,10 +273,9 @@ def _piled(factors: Any, shape: tuple[int, ...]) -> Any:
 
 def _explained(stop: BaseException, first_line: str) -> Refusal:
     """With the user's line. It holds no frame, as it is kept."""
-    frames = list(traceback.walk_tb(stop.__traceback__))[::-1]
-    place = users_line(frames) or first_line
+    place = users_line(stop) or first_line
     if isinstance(stop, Refusal):
-        code = next((frame.f_code for frame, _ in frames if is_users(frame)), None)
+        code = next((frame.f_code for frame, line in stack(stop) if line), None)
         if code and stop.cure == WITH_OPS and "record" in code.co_names:  # it has yet to record
             stop = unmarked(code.co_name)
         return Refusal(stop.did, stop.cure, stop.place or place)

@@ -33,7 +33,7 @@ class Tensor(Operators):
 
     __slots__ = (
         "_changed", "_data", "_grad", "_lent", "_origin", "_reached", "array", "logits", "name",
-        "requires_grad",
+        "padding_idx", "requires_grad",
     )  # fmt: skip
 
     array: Array  # the values as ops read them; nobody writes to them under this name
@@ -59,6 +59,7 @@ class Tensor(Operators):
         lending.hold(self, arrays.to_keep(data, dtype))
         self.requires_grad = requires_grad
         self.name = name
+        self.padding_idx: int | None = None  # of an embedding: the row that lookups do not train
         self._grad: Array | None = None  # made when first needed
         self._reached = False  # whether a gradient has flowed in since it was last cleared
         self._origin: validation.Pass | None = None  # the forward pass that made it, if any did

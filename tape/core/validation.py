@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape.callers import is_built_in
 from tape.core import arrays, gradients, lending
 from tape.core.arrays import FLOAT32, FLOAT64
 from tape.core.operators import Operators
@@ -81,7 +82,7 @@ _LINEAR = {"add", "sub", "neg", "sum", "mean", "lookup", "index", "concat", "sta
 
 def reads(op: str, backward: Any, x: Tensor) -> bool:
     """Whether a closure may need the values of `x`. Ours may list the ids of the `unread`."""
-    is_linear = op in _LINEAR and str(getattr(backward, "__module__", "")).startswith("tape.ops.")
+    is_linear = op in _LINEAR and is_built_in(backward)
     return not is_linear and id(x) not in getattr(backward, "unread", ())
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tape import trees
-from tape.compiler.recorder import Form, is_built_in
+from tape.callers import is_built_in
+from tape.compiler.recorder import Form
 from tape.compiler.variants import Variants
 from tape.lazy.plans import History
 from tape.lazy.recipes import NUMBERS, Recipe, Unsupported, is_numbers

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape import trees
-from tape.compiler.recorder import Form, Recorder, is_built_in
+from tape.callers import is_built_in
+from tape.compiler.recorder import Form, Recorder
 from tape.compiler.recording import Input, Recording, Use, add_product, add_rows
 from tape.compiler.refusal import Refusal
 from tape.core import Tensor, locks

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tape.compiler.recorder import drained, is_built_in
+from tape.callers import is_built_in
+from tape.compiler.recorder import drained
 from tape.compiler.recording import Failure
 from tape.compiler.refusal import Refusal
 from tape.core import Entry, Watcher

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tape import callers
 from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
@@ -42,7 +43,7 @@ class _Stack(Module):
         self.bias = build.flag("bias", bias)
         self.dropout = checks.setting(build.layer, "dropout", dropout, 0, 1)
         if self.dropout and self.num_layers == 1:
-            checks.warn(
+            callers.warn(
                 f"{build.layer}: dropout acts between layers, so with num_layers=1 it does "
                 "nothing. Leave it out, and apply g.dropout to the output"
             )

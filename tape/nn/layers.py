@@ -91,17 +91,13 @@ class Embedding(Module):
     def weight(self) -> Tensor:
         """The table. It is marked as it is handed out, since it may have been tied or copied."""
         table: Tensor = vars(self)["weight"]
-        selection.set_padding_row(table, self.padding_idx)
+        table.padding_idx = self.padding_idx
         return table
 
     @weight.setter
     def weight(self, table: Tensor) -> None:
         vars(self)["weight"] = table
-        selection.set_padding_row(table, self.padding_idx)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.weight = state["weight"]
+        table.padding_idx = self.padding_idx
 
     def forward(self, g: Graph, ids: ArrayLike) -> Tensor:
         return selection.padded_lookup(g, vars(self)["weight"], ids, self.padding_idx)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tape import files, trees
+from tape.callers import users_line
 from tape.compiler.recorder import Form
 from tape.compiler.recording import Failure, Recording, Use
-from tape.compiler.refusal import Refusal, users_line
+from tape.compiler.refusal import Refusal
 from tape.core import Tensor
 from tape.onnx import nodes
 from tape.onnx.recording import Exporter
@@ -108,7 +108,7 @@ def _record(g: Exporter, fn: Any, examples: Any) -> tuple[nodes.Named, nodes.Nam
     except Failure as failure:
         raise failure.__cause__ from None  # type: ignore[misc]
     except Refusal as refusal:
-        place = refusal.place or users_line(traceback.walk_stack(None))
+        place = refusal.place or users_line()
         raise ValueError(
             f"{_NAME}: {place}, {refusal.did}, which the model cannot repeat. {refusal.cure}"
         ) from None

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tape import tracing
+from tape.callers import users_line
 from tape.compiler.recorder import Form, Ops, Recorder
-from tape.compiler.refusal import users_line
 from tape.core import Tensor, validation
 from tape.kernels import recurrent
 from tape.onnx import nodes
@@ -120,7 +119,7 @@ class _Program(Program):
         for node in self.nodes[count:]:
             if node.primitive is primitive and not nodes.has_node(name):
                 self.refusals[node] = (
-                    f"{users_line(traceback.walk_stack(None)) or 'in the model'}, "
+                    f"{users_line() or 'in the model'}, "
                     f"{_subject(self._ops)} uses {_spelled(node)}, for which ONNX has no node"
                 )
         return result

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tape.callers import Place, as_traceback, stack
 from tape.core import Entry, Tape, Tensor, Watcher, gradients
 from tape.core.lending import fingerprint
 from tape.kernels import Array
-from tape.viewing.frames import Place, as_traceback, callers
 from tape.viewing.labels import printable
 
 _SAFE_PRODUCT = 1e19  # no tape is long enough for a sum of these to overflow in float32
@@ -157,12 +157,12 @@ def bare_closure(entry: Entry) -> Callable[..., None]:
 def _calling_lines() -> tuple[Place, ...]:
     """The user's line that called the op. A user's own op gives its `record` line too."""
     lines, from_record = [], False
-    for code, place in callers():
+    for frame, place in stack():
         if place:
             lines.append(place)
             if not from_record:
                 break
-        from_record = not place and code.co_name == "record"
+        from_record = not place and frame.f_code.co_name == "record"
     return tuple(lines)
 
 

@@ -258,7 +258,7 @@ def test_long_sums_and_huge_values_keep_the_plain_tapes_numbers():
 
 
 def test_the_compiler_holds_no_ops_name():
-    folders = Path(tape.__file__).parent / "machine", Path(tape.__file__).parent / "transforms"
+    folders = Path(tape.__file__).parent / "machine", Path(tape.__file__).parent / "derivatives"
     text = "".join(path.read_text("utf-8") for one in folders for path in one.glob("*.py"))
     assert [op for op in ("lstm", "softmax", "sigmoid", "relu", "conv1d") if op in text] == []
 

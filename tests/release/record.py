@@ -10,7 +10,6 @@ import inspect
 import io
 import json
 import operator
-import pickle
 import pkgutil
 import re
 import signal
@@ -20,7 +19,7 @@ from unittest import mock
 import numpy as np
 
 import tape
-from tape import Graph, Tensor, charrnn, nn, optim
+from tape import Graph, charrnn, nn, optim
 from tape.charrnn import cli
 
 HERE = Path(__file__).parent
@@ -30,7 +29,7 @@ METADATA = {"trained on": "años.txt", "empty": ""}
 MODULES = """tape tape.charrnn tape.checking tape.files tape.gortex tape.losses tape.memory tape.nn
     tape.nn.init tape.ops tape.optim tape.parallel tape.profiling tape.sparse tape.viewing"""
 IN_THE_DOCS = """tape.core.Operand tape.core.Tape tape.core.Tensor tape.kernels.Array
-    tape.kernels.activations.apply tape.kernels.jit.kernel tape.kernels.vector.lanes
+    tape.kernels.jit.kernel tape.kernels.vector.lanes
     tape.kernels.vector.load tape.kernels.vector.store tape.losses.batch.prepare
     tape.losses.batch.Batch.reduce tape.losses.batch.Batch.require"""
 PROTOCOLS = re.compile(r"__(call|enter|exit|iter|len|bool|float|int|array)__")
@@ -146,15 +145,6 @@ def advance(model, optimizer, schedule):
     return np.concatenate([w.data.ravel() for w in model.parameters()])
 
 
-class KernelsByName(pickle.Pickler):
-    """Numba pickles an optimizer's kernel as bytecode, which only one version of Python can run."""
-
-    def reducer_override(self, thing):
-        if hasattr(thing, "py_func"):
-            return pkgutil.resolve_name, (f"{thing.__module__}.{thing.__name__}",)
-        return NotImplemented
-
-
 def record_names():
     table = {name: parameters(name) if has_own_signature(name) else None for name in public_names()}
     for command in ("tape", "tape train", "tape sample", "tape score", "tape info"):
@@ -182,17 +172,6 @@ def record_files():
             saved |= {f"{name}/{role}/{key}": array for key, array in part.state_dict().items()}
         saved[name] = advance(**parts)
     tape.save(HERE / "runs.safetensors", saved)
-
-    model = nn.Module()
-    model.layers, model.scale = list(layers().values()), Tensor(0.5, name="scale")
-    model.table = nn.Embedding(3, 2, sparse=True, rng=0)
-    adam = optim.Adam(model, lr=0.1)
-    parts = model, adam, optim.CosineSchedule(adam, 5)
-    advance(*parts)
-    with open(HERE / "run.pickle", "wb") as file:
-        KernelsByName(file, protocol=4).dump(parts)
-        results = [output(layer) for layer in model.layers], advance(*parts)
-        pickle.dump(results, file, protocol=4)
 
 
 def record_stopped_run():

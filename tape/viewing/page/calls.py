@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tape import callers
 from tape.core import Entry, Tensor, validation
 from tape.graph import Graph
 from tape.viewing.debugging import bare_closure
-from tape.viewing.frames import is_ours
 from tape.viewing.labels import number, printable
 
 # What closures call an argument once it has been checked.
@@ -29,7 +29,7 @@ def _closure(entry: Entry) -> Any:
 
 def is_built_in(entry: Entry) -> bool:
     """Whether the op is ours, and not a user's, which may have one of our names."""
-    return is_ours(getattr(_closure(entry), "__module__", None))
+    return callers.is_built_in(_closure(entry))
 
 
 def _method(entry: Entry) -> Callable[..., Any] | None:

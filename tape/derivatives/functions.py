@@ -15,9 +15,9 @@ import numpy as np
 from tape import tracing, trees
 from tape.core import Operand, Tensor, arrays
 from tape.core.operators import entered
+from tape.derivatives.nested import InnerGraph, reporting
 from tape.graph import Graph
 from tape.ops import checks
-from tape.transforms.nested import InnerGraph, reporting
 
 Positions = int | tuple[int, ...]
 Generator = np.random.Generator

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
-from types import FrameType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tape.core import Tape, Tensor, arrays, gradients
+from tape.core import arrays, gradients
+from tape.core.engine import Tensor
 from tape.kernels import Array
-
-_LIBRARIES = {"tape", "numpy", "numba", *sys.stdlib_module_names} - {"__main__"}
 
 
 class StandIn(Tensor):
@@ -91,19 +87,3 @@ class StandIn(Tensor):
     def piled_rows(self) -> tuple[Array, Array]:
         ids, values = map(np.concatenate, zip(*self.rows or (), strict=True))
         return ids, values
-
-
-def is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
-
-
-def users_line(error: BaseException) -> tuple[str, str]:
-    """Where the user's code was when this was raised, and the innermost function of a graph."""
-    place = name = ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        code = frame.f_code
-        if is_users(frame):
-            place = f"{code.co_filename}, line {line}"
-            if any(isinstance(frame.f_locals.get(x), Tape) for x in code.co_varnames[:2]):
-                name = code.co_name
-    return place, name

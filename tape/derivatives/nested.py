@@ -18,8 +18,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tape import trees
-from tape.core import Entry, Operand, Tensor, Watcher, arrays, long_sums, validation
+from tape import callers, trees
+from tape.core import Entry, Operand, Tape, Tensor, Watcher, arrays, long_sums, validation
+from tape.core.stand_ins import StandIn
 from tape.core.watching import is_inspected
 from tape.graph import Graph
 from tape.kernels import Array
@@ -27,7 +28,6 @@ from tape.ops import matching, selection
 from tape.state.snapshot import Snapshot
 from tape.tracing import Traced, Untraceable
 from tape.tracing.trace import Primitive, Trace, is_left_over
-from tape.transforms.stand_ins import StandIn, users_line
 
 
 class _OnGraph(Trace):
@@ -169,7 +169,7 @@ class InnerGraph(Graph):
         y = self._standing_for(x, True)
         if everywhere:
             self._stand_ins[x] = y
-        selection.set_padding_row(y, selection.padding_row(x))
+        y.padding_idx = selection.padding_row(x)
         self._varying.add(y)
         return y
 
@@ -281,7 +281,6 @@ def _repeatable(backward: Any) -> Callable[..., None]:
     The plain tape runs it once, so it may spoil them. Here it runs at each level.
     """
     first: Snapshot | None = None
-    is_ours = str(getattr(backward, "__module__", "")).startswith("tape.")  # and spoils nothing
 
     def closure(*dys: Array) -> None:
         nonlocal first
@@ -291,7 +290,7 @@ def _repeatable(backward: Any) -> Callable[..., None]:
             first.restore()
         backward(*dys)
 
-    return backward if is_ours else closure
+    return backward if callers.is_built_in(backward) else closure  # ours spoil nothing
 
 
 def _is_saved(x: Any) -> bool:
@@ -339,9 +338,18 @@ def reporting(caller: str, op: str | None = None) -> Iterator[None]:
     try:
         yield
     except Untraceable as refusal:
-        place, function = users_line(refusal)
-        what, name = (*refusal.args, op or function)[:2]
+        place = callers.users_line(refusal)
+        what, name = (*refusal.args, op or _function_of_a_graph(refusal))[:2]
         raise TypeError(
             f"{caller}: {name!r} has no higher derivative, because it uses {what}, which cannot be "
             f"traced. See {place or 'the traceback'}"
         ).with_traceback(refusal.__traceback__) from None
+
+
+def _function_of_a_graph(error: BaseException) -> str:
+    """The name of the user's innermost function that takes a graph, where this was raised."""
+    for frame, place in callers.stack(error):
+        arguments = map(frame.f_locals.get, frame.f_code.co_varnames[:2])
+        if place and any(isinstance(x, Tape) for x in arguments):
+            return frame.f_code.co_name
+    return ""

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 
 import tape
 from tape import Graph, Tensor, nn
-from tape.kernels.activations import apply
 from tape.kernels.jit import kernel
 from tape.sparse import SparseTensor
 
@@ -243,6 +242,11 @@ def doubling(x, y):
         y[i] = 2 * x[i]
 
 
+def doubled(x):
+    doubling(x.ravel(), y := np.empty(x.size))
+    return y.reshape(x.shape)
+
+
 def into_plain_array(x, y, dy):
     dx = np.zeros(x.shape)
     dx[:] = 2 * x * dy
@@ -264,7 +268,7 @@ def through_a_view(x, y, dy):
         (np.square, lambda x, y, dy: 2 * float(x[0]) * dy, "float"),
         (np.square, lambda x, y, dy: np.i0(x) * dy, "np.i0"),
         (np.square, lambda x, y, dy: np.nextafter(x, 0) * dy, "np.nextafter"),
-        (np.square, lambda x, y, dy: apply(doubling, x) * dy, "Numba"),
+        (np.square, lambda x, y, dy: doubled(x) * dy, "Numba"),
         (lambda x: np.array(x) ** 2, lambda x, y, dy: 2 * x * dy, "np.array"),
     ],
 )
