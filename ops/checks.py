@@ -4,20 +4,21 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, arrays
+from tape.core import Operand, Tape, Tensor, arrays, binary_op
+from tape.core.watching import F
 from tape.kernels import Array
 
 _ONE_ID = (int, np.int64, np.int32)
 _NUMBERS = {float, *_ONE_ID}
 
 
-def check_values(g: Tape, rule: Any, *values: Any) -> None:
+def check_values(g: Tape, rule: Callable[..., object], *values: Operand) -> None:
     """Call `rule` on the arrays behind `values`; it raises if they are outside their domain.
 
     Layers and losses look at values only through here, so that `tape.compile` can run the same
@@ -57,6 +58,11 @@ def common_shape(op: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
             f"{op}: cannot broadcast shapes {' and '.join(map(str, shapes))}: "
             "counting from the last axis, sizes must be equal or 1"
         ) from None
+
+
+def broadcasting_op(function: F) -> F:
+    """`op` for a function of `(g, a, b)`, with a clear error if the two do not broadcast."""
+    return binary_op(function, lambda op, a, b: common_shape(op, shape_of(a), shape_of(b)))
 
 
 def whole_number(op: str, name: str, value: Any, least: int | None = None) -> int:
@@ -132,12 +138,12 @@ def equal_shapes(op: str, xs: tuple[Tensor, ...]) -> None:
             raise ValueError(f"{op}: the shapes {xs[0].shape} and {x.shape} must be equal")
 
 
-def booleans(g: Tape, condition: Any) -> Array:
+def booleans(g: Tape, condition: Operand) -> Array:
     """A copy of a condition or mask, true wherever it is not zero."""
     return arrays.real(g.data_of(condition)).astype(bool)
 
 
-def integers(op: str, what: str, values: Any) -> Array:
+def integers(op: str, what: str, values: Operand) -> Array:
     """A copy of ids, labels or lengths, which must be of an integer type."""
     try:
         array = None if isinstance(values, Tensor) else tracing.as_array(values)

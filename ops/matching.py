@@ -12,7 +12,17 @@ import numpy as np
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
-from tape.ops import activations, arithmetic, products, reductions, scans, shape
+from tape.ops import (
+    activations,
+    arithmetic,
+    elementary,
+    indexing,
+    products,
+    reductions,
+    scans,
+    selection,
+    shape,
+)
 from tape.tracing import primitives
 from tape.tracing.primitives import Key, joined_key
 
@@ -79,17 +89,18 @@ OPS: dict[str, Callable[..., Tensor]] = {
     "absolute": arithmetic.abs,
     "fabs": arithmetic.abs,
     "power": arithmetic.power,
-    "sqrt": arithmetic.sqrt,
-    "exp": arithmetic.exp,
-    "expm1": arithmetic.expm1,
-    "log": arithmetic.log,
-    "log1p": arithmetic.log1p,
-    "sin": arithmetic.sin,
-    "cos": arithmetic.cos,
-    "erf": arithmetic.erf,
-    "maximum": arithmetic.maximum,
-    "minimum": arithmetic.minimum,
-    "where": arithmetic.where,
+    "sqrt": elementary.sqrt,
+    "exp": elementary.exp,
+    "expm1": elementary.expm1,
+    "log": elementary.log,
+    "log1p": elementary.log1p,
+    "logaddexp": elementary.logaddexp,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    "erf": elementary.erf,
+    "maximum": selection.maximum,
+    "minimum": selection.minimum,
+    "where": selection.where,
     "tanh": activations.tanh,
     "sigmoid": activations.sigmoid,
     "softplus": activations.softplus,
@@ -102,8 +113,8 @@ OPS: dict[str, Callable[..., Tensor]] = {
     "transpose": shape.transpose,
     "broadcast": shape.broadcast_to,
     "concatenate": lambda g, *xs, axis: shape.concat(g, xs, axis),
-    "index": lambda g, x, *ids, key: shape.index(g, x, _index(key, ids)),
-    "put": lambda g, x, values, *ids, key: shape.put(g, x, _index(key, ids), values),
+    "index": lambda g, x, *ids, key: indexing.index(g, x, _index(key, ids)),
+    "put": lambda g, x, values, *ids, key: indexing.put(g, x, _index(key, ids), values),
     "add_at": lambda g, x, values, *ids, key: add_at(g, x, _index(key, ids), values),
 }
 
@@ -147,7 +158,6 @@ SLOPES: dict[str, Callable[..., Any]] = {
     "arctanh": lambda y, x: 1 / ((1 - x) * (1 + x)),
     "hypot": lambda y, a, b: (a / y, b / y),
     "arctan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
-    "logaddexp": lambda y, a, b: [np.exp(x - np.where(y == -np.inf, 0, y)) for x in (a, b)],
     "logaddexp2": lambda y, a, b: [np.exp2(x - np.where(y == -np.inf, 0, y)) for x in (a, b)],
     **dict.fromkeys(["remainder", "fmod"], lambda y, a, b: (1, np.rint((y - a) / b))),
     **dict.fromkeys(["fmax", "fmin"], lambda y, a, b: (y == a, y != a)),

@@ -1,54 +1,14 @@
 """Softmax and its kin, along an axis (or a tuple of axes, or None for the whole array)."""
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from tape import tracing
 from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.kernels import Array
-from tape.kernels import normalization as kernels
 from tape.ops import checks
 from tape.ops.checks import Axes
-from tape.tracing import along, formula
-
-total = along.divided_total  # a sum that keeps its axes and its dtype, added up in float64
-
-
-class Exponentials(NamedTuple):
-    """The steps of a softmax. The last three have size 1 along its axes."""
-
-    softmax: Array
-    shifted: Array  # x − shift
-    shift: Array  # the largest entry, so that nothing overflows
-    mass: Array  # Σ exp(shifted)
-    banned: Array  # the rows of only −inf, where shift is taken as 0 and mass as 1
-
-
-@formula
-def lowered(x: Array, top: Array) -> Array:
-    """x − top, for a `top` that is no smaller. ∞ − ∞ is 0, so that infinite scores share all."""
-    return np.where(x == np.inf, 0, x - top)
-
-
-def exponentials(x: Array, axes: tuple[int, ...]) -> Exponentials:
-    top = tracing.largest(x, axes)
-    banned = top == -np.inf
-    shift = np.where(banned, 0, top).astype(x.dtype, copy=False)
-    with np.errstate(invalid="ignore", over="ignore"):
-        shifted = lowered(x, shift)
-    powers = tracing.exp(shifted)
-    mass = total(powers, axes) + banned
-    return Exponentials(powers / mass, shifted, shift, mass, banned)
-
-
-def shares(x: Array, axes: tuple[int, ...], log: bool = False) -> list[Array]:
-    """softmax(x) or its logarithm, the largest entry, and the mass."""
-    if along.has_kernels(x):
-        return along.normalized(kernels.softmax, x, axes, log, 2)
-    y, shifted, shift, mass, banned = exponentials(x, axes)
-    return [shifted - np.log(mass) if log else y, np.where(banned, -np.inf, shift), mass]
+from tape.tracing import formula, normalizing
 
 
 @formula
@@ -67,10 +27,10 @@ def softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("softmax", axis, x)
-    y, _, mass = shares(x.array, axes)
+    y, _, mass = normalizing.softmax(x.array, axes)
 
     def backward(dy: Array) -> None:
-        dx = along.normalized_slope(_softmax_slope, y, dy, axes, mass, uses="weighted")
+        dx = normalizing.slope(_softmax_slope, y, dy, axes, mass, uses="weighted")
         x.accumulate(dx, fresh=True)
 
     result = g.record("softmax", y, (x,), backward)
@@ -93,28 +53,13 @@ def log_softmax(g: Tape, x: Operand, axis: Axes = -1) -> Tensor:
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("log_softmax", axis, x)
-    y, top, _ = shares(x.array, axes, log=True)
+    y, top, _ = normalizing.softmax(x.array, axes, log=True)
 
     def backward(dy: Array) -> None:
-        dx = along.normalized_slope(_log_softmax_slope, y, dy, axes, top, uses="plain")
+        dx = normalizing.slope(_log_softmax_slope, y, dy, axes, top, uses="plain")
         x.accumulate(dx, fresh=True)
 
     return g.record("log_softmax", y, (x,), backward)
-
-
-def _standardized(x: Array, axes: tuple[int, ...], eps: float) -> list[Array]:
-    """(x − mean) / spread, and the spread."""
-    if along.has_kernels(x):
-        return along.normalized(kernels.standardize, x, axes, eps, 1)
-    centred = x - x.mean(axes, np.float64, keepdims=True)
-    scale: Any = 1.0
-    if x.dtype == np.float64:  # no wider dtype holds its squares; a power of 2 scales exactly
-        size = np.abs(centred).max(axes, keepdims=True) + math.sqrt(eps)
-        scale = np.where(size > 1e100, 2.0**-600, np.where(size < 1e-100, 2.0**600, 1.0))
-        centred = centred * scale
-    variance = total(centred * centred, axes, math.prod(x.shape[one] for one in axes))
-    spread = np.sqrt(variance + eps * scale * scale)
-    return [(centred / spread).astype(x.dtype, copy=False), (spread / scale).astype(x.dtype)]
 
 
 _scaled = formula(lambda x, gain, shift: x * gain + shift)
@@ -146,7 +91,7 @@ def instance_norm(
         raise ValueError(f"instance_norm: the weight and the bias must not outgrow x, {x.shape}")
     eps = checks.setting("instance_norm", "eps", eps, low=0)
     count = math.prod(x.shape[one] for one in axes)
-    y, spread = _standardized(x.array, axes, eps)
+    y, spread = normalizing.standardized(x.array, axes, eps)
 
     def backward(dy: Array) -> None:
         if affine:
@@ -155,7 +100,7 @@ def instance_norm(
                 gain.accumulate(arrays.summed_to(y, gain.shape, dy), fresh=True)
             shift.accumulate(dy, broadcast=True)
             dy = _scaled(dy, gain.array, 0.0)
-        x.accumulate(along.normalized_slope(_norm_slope, y, dy, axes, spread, count), fresh=True)
+        x.accumulate(normalizing.slope(_norm_slope, y, dy, axes, spread, count), fresh=True)
 
     result = _scaled(y, *[one.array for one in affine]) if affine else y
     return g.record("instance_norm", result, inputs, backward)

@@ -2,15 +2,13 @@
 
 import math
 
-import numpy as np
-
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, op
+from tape.core import Operand, Tape, Tensor, binary_op, op
 from tape.kernels import Array
 from tape.ops import checks
 
 
-@op
+@binary_op
 def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     """a @ b, as in NumPy: vectors, matrices or stacks of them. da = dy @ bᵀ and db = aᵀ @ dy.
 
@@ -20,7 +18,7 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     a, b = g.operands(a, b)
     left, right = a.array, b.array
     if left.ndim == 2 and right.ndim == 1 and left.shape[1] == len(right):
-        return _matvec(g, "matmul", (a, b), a, b)
+        return _linear(g, "matmul", (a, b), b, a)  # W @ x is linear(x, W)
     _check_matmul(a.shape, b.shape)
     left = left[None] if a.ndim == 1 else left  # a vector on the left is a row,
     right = right[:, None] if b.ndim == 1 else right  # and on the right a column
@@ -42,30 +40,6 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     if right.ndim == 2:
         return g.record("matmul", y.reshape(a.shape[:-1] + b.shape[1:]), (a, b), backward)
     return g.record("matmul", y[..., 0, :] if a.ndim == 1 else y, (a, b), backward)
-
-
-def _matvec(
-    g: Tape,
-    name: str,
-    inputs: tuple[Tensor, ...],
-    matrix: Tensor,
-    x: Tensor,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """The fast path for one vector, which a cell written op by op takes many times a step."""
-    weights, vector = matrix.array, x.array
-    y: Array = tracing.matvec(weights, vector)
-    if bias is not None:
-        y += bias.array
-
-    def backward(dy: Array) -> None:
-        matrix.accumulate_product(dy, vector)
-        if x.requires_grad:
-            tracing.add_vecmat(dy, weights, x.grad_buffer())
-        if bias is not None:
-            bias.accumulate(dy)
-
-    return g.record(name, y, inputs, backward)
 
 
 def _check_matmul(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -100,23 +74,39 @@ def linear(g: Tape, x: Operand, weight: Operand, bias: Operand | None = None) ->
         )
     if biases and biases[0].array.shape != weights.shape[:1]:
         raise ValueError(f"linear: the bias has shape {biases[0].shape}, not ({len(weights)},)")
-    if len(shape) == 1:
-        return _matvec(g, "linear", inputs, weight, x, *biases)
-    rows = _rows(x.array)
-    y = tracing.product(rows, weights.T, bias=biases[0].array if biases else None)
+    return _linear(g, "linear", inputs, x, weight, *biases)
+
+
+def _linear(
+    g: Tape, name: str, inputs: tuple[Tensor, ...], x: Tensor, weight: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    is_stack = x.array.ndim > 2
+    rows = _rows(x.array) if is_stack else x.array
+    y = tracing.linear(rows, weight.array, None if bias is None else bias.array)
 
     def backward(dy: Array) -> None:
-        drows = dy.reshape(y.shape)
+        dy = _rows(dy) if is_stack else dy
+        weight.accumulate_product(dy, rows)
         if x.requires_grad:
-            x.accumulate(tracing.product(drows, weights).reshape(shape), fresh=True)
-        weight.accumulate_product(drows, rows)
-        if biases:
-            biases[0].accumulate(dy, broadcast=True)
+            _accumulate_times(x, dy, weight.array)
+        if bias is not None:
+            bias.accumulate(dy, broadcast=True)
 
-    return g.record("linear", y.reshape(*shape[:-1], len(weights)), inputs, backward)
+    return g.record(
+        name, y.reshape(*x.shape[:-1], len(weight)) if is_stack else y, inputs, backward
+    )
 
 
-@op
+def _accumulate_times(x: Tensor, dy: Array, matrix: Array) -> None:
+    """Add dy @ matrix to the gradient. For a vector, a new array would cost as much as the work."""
+    if dy.ndim == 1:
+        tracing.add_vecmat(dy, matrix, x.grad_buffer())
+    else:
+        x.accumulate(tracing.product(dy, matrix).reshape(x.shape), fresh=True)
+
+
+@binary_op
 def vdot(g: Tape, a: Operand, b: Operand) -> Tensor:
     """Σ a ⊙ b, a scalar, for two equal shapes. da = b·dy and db = a·dy.
 
@@ -132,8 +122,4 @@ def vdot(g: Tape, a: Operand, b: Operand) -> Tensor:
         if b.requires_grad:
             b.accumulate(a.array * dy, fresh=True)
 
-    left = (
-        a.array.astype(np.float64) if tracing.is_traced(a.array) else a.array
-    )  # as kernels multiply
-    y = tracing.total(left, tuple(range(a.ndim)), b.array).astype(a.dtype)
-    return g.record("vdot", y.reshape(()), (a, b), backward)
+    return g.record("vdot", tracing.dot(a.array, b.array), (a, b), backward)

@@ -9,8 +9,7 @@ from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.checks import Axes
-from tape.ops.normalization import shares, total
-from tape.tracing import formula
+from tape.tracing import formula, normalizing
 
 
 def _shaped(y: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
@@ -26,7 +25,7 @@ def sum(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tenso
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("sum", axis, x, may_be_empty=True)
-    y = total(x.array, axes)
+    y = tracing.divided_total(x.array, axes)
 
     def backward(dy: Array) -> None:
         x.accumulate(np.full_like(x.array, dy.reshape(y.shape)), fresh=True)
@@ -44,7 +43,7 @@ def mean(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tens
     (x,) = g.operands(x)
     axes = checks.some_axes("mean", axis, x)
     count = math.prod(x.shape[one] for one in axes)
-    y = total(x.array, axes, count)
+    y = tracing.divided_total(x.array, axes, count)
 
     def backward(dy: Array) -> None:
         x.accumulate(np.full_like(x.array, dy.reshape(y.shape) / count), fresh=True)
@@ -99,7 +98,7 @@ def logsumexp(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) ->
     """
     (x,) = g.operands(x)
     axes = checks.some_axes("logsumexp", axis, x)
-    softmax, top, mass = shares(x.array, axes)
+    softmax, top, mass = normalizing.softmax(x.array, axes)
     y = np.where(top == np.inf, np.inf, top + np.log(mass)).astype(x.dtype)
 
     def backward(dy: Array) -> None:

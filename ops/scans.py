@@ -1,17 +1,12 @@
 """Ops in which each step along an axis builds on the one before."""
 
-import math
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
-from tape.kernels import Array, threads
-from tape.kernels import scans as kernels
+from tape.kernels import Array
 from tape.ops import checks
-from tape.ops.normalization import lowered
+from tape.tracing.normalizing import lowered
 
 
 @op
@@ -48,14 +43,24 @@ def linear_scan(g: Tape, a: Operand, b: Operand, h: Operand | None = None) -> Te
             f"linear_scan: a and b make the shape {shape}, which must be (time, ...), "
             "and h must fit one step of that"
         )
-    gates, start = np.broadcast_to(a.array, shape), first[0].array if first else 0.0
-    y, pullback = _scan(gates, np.broadcast_to(b.array, shape), start)
+    gates = np.broadcast_to(a.array, shape)
+    start = np.full_like(b.array, first[0].array if first else 0.0, shape=shape[1:])
+    states = tracing.scan(gates, np.broadcast_to(b.array, shape), start)
 
     def backward(dy: Array) -> None:
-        for x, dx in zip(inputs, pullback(dy), strict=False):
-            x.accumulate(dx, fresh=True, broadcast=True)
+        db = _from_the_end(gates, dy)
+        if a.requires_grad:
+            a.accumulate(tracing.times(db, states[:-1]), fresh=True, broadcast=True)
+        if first and len(dy):
+            first[0].accumulate(gates[0] * db[0], broadcast=True)
+        b.accumulate(db, fresh=True, broadcast=True)
 
-    return g.record("linear_scan", y, inputs, backward)
+    return g.record("linear_scan", states[1:], inputs, backward)
+
+
+def _from_the_end(a: Array, dy: Array) -> Array:
+    """db[t] = dy[t] + a[t+1] ⊙ db[t+1], which is the same scan the other way."""
+    return tracing.scan(a[1:], dy[:-1], dy[-1, ...], reverse=True) if len(dy) else dy.copy()
 
 
 @op
@@ -76,59 +81,12 @@ def logcumsumexp(g: Tape, x: Operand, axis: int) -> Tensor:
     with np.errstate(all="ignore"):
         shares = tracing.exp(lowered(steps, top))
         fading = tracing.exp(lowered(np.concatenate([top[:1], top[:-1]]), top))
-        mass, pullback = _scan(fading, shares, 0.0)
+        mass = tracing.scan(fading, shares, np.zeros_like(shares, shape=shares.shape[1:]))[1:]
         y = top + np.log(mass)
 
     def backward(dy: Array) -> None:
-        _, dshares, _ = pullback(dy.swapaxes(0, axis) / np.maximum(mass, 0.5))  # it is 0, or ≥ 1
+        dmass = dy.swapaxes(0, axis) / np.maximum(mass, 0.5)  # the mass is 0, or at least 1
+        dshares = _from_the_end(fading, dmass)
         x.accumulate(tracing.copied((dshares * shares).swapaxes(0, axis)), fresh=True)
 
     return g.record("logcumsumexp", tracing.copied(y.swapaxes(0, axis)), (x,), backward)
-
-
-def _scan(a: Array, b: Array, h: Any) -> tuple[Array, Callable[[Array], list[Array]]]:
-    """`linear_scan` on arrays of one shape, and the function from dy to da, db and dh."""
-    shape, start = a.shape, np.full_like(b, h, shape=(1, *b.shape[1:]))
-    if not tracing.runs_kernels(a):
-        return _composed_scan(a, b, start)
-    T, width = len(a), math.prod(shape[1:])
-
-    def rows(x: Array, count: int = T) -> Array:
-        x = x.ravel() if tracing.is_traced(x) else np.require(x, requirements=["C", "W"])
-        return x.reshape(count, width)
-
-    def launch(kernel: Any, *arrays: Array, writes: tuple[Array, ...]) -> None:
-        threads.split(
-            lambda i, j: tracing.launch(kernel, *arrays, *writes, i, j, writes=writes),
-            width,
-            0 if tracing.is_traced(a) else T * width * threads.PER_ENTRY,
-            least=256,
-        )
-
-    gates, y = rows(a), tracing.empty((T, width), a)
-    launch(kernels.forward, gates, rows(b), writes=(start.astype(float).ravel(), y))
-
-    def pullback(dy: Array) -> list[Array]:
-        dh, da, db = tracing.zeros((width,), y), *(tracing.empty(y.shape, y) for _ in "ab")
-        launch(kernels.backward, gates, rows(start, 1), y, rows(dy), writes=(dh, da, db))
-        return [da.reshape(shape), db.reshape(shape), dh.astype(y.dtype).reshape(shape[1:])]
-
-    return y.reshape(shape), pullback
-
-
-def _composed_scan(a: Any, b: Any, start: Any) -> tuple[Array, Callable[[Array], list[Array]]]:
-    """The twin of the kernels, which can be differentiated again."""
-    states = [start]
-    for t in range(len(a)):
-        states.append(a[t : t + 1] * states[-1] + b[t : t + 1])
-    history = np.concatenate(states)
-
-    def pullback(dy: Array) -> list[Array]:
-        dh, dbs = np.zeros_like(start), [start[:0]]
-        for t in reversed(range(len(a))):
-            dbs.append(dh + dy[t : t + 1])
-            dh = dbs[-1] * a[t : t + 1]
-        db = np.concatenate(dbs[::-1])
-        return [db * history[:-1], db, dh[0]]
-
-    return history[1:], pullback

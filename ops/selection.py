@@ -1,84 +1,94 @@
-"""Picking rows by id, and entries by size."""
+"""Choosing among values, entry by entry. The gradient goes to the one that was chosen."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, arrays, op
+from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
-from tape.ops.arithmetic import where
-from tape.tracing.fused import SMALL
+from tape.ops.checks import broadcasting_op
 
 
-@op
-def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
-    """A copy of the rows of a (V, size) table, for one id or an array: (*ids.shape, size).
-
-    Backward adds dy into those rows, at their cost alone.
-
-    >>> Graph().lookup([[0, 1], [2, 3]], [1, 1, 0]).data.tolist()
-    [[2.0, 3.0], [2.0, 3.0], [0.0, 1.0]]
-    """
-    source = None if isinstance(table, np.ndarray) else g.operands(table)[0]  # which would copy it
-    data: Any = table if source is None else source.array
-    if data.ndim != 2:
-        raise ValueError(f"lookup: the table must be (vocabulary, size), not {data.shape}")
-    rows = checks.ids_below("lookup", "id", ids, len(data))
-    y = tracing.take_rows(data, rows)
-    if source is None:
-        return g.record("lookup", arrays.floats(y), (), None)
+def _choose(g: Tape, op: str, first: Array, a: Tensor, b: Tensor) -> Tensor:
+    """a where `first` holds and b elsewhere. dy goes to whichever was chosen."""
 
     def backward(dy: Array) -> None:
-        source.accumulate(dy, rows[()])
+        if a.requires_grad:
+            a.accumulate(tracing.where(first, dy, 0.0), fresh=True, broadcast=True)
+        if b.requires_grad:
+            b.accumulate(tracing.where(first, 0.0, dy), fresh=True, broadcast=True)
 
-    return g.record("lookup", y, (source,), backward)
-
-
-def padded_lookup(g: Tape, table: Tensor, ids: ArrayLike, padding_idx: int | None) -> Tensor:
-    """As `lookup`, but one row gets no gradient this way."""
-    rows = lookup(g, table, ids)
-    if padding_idx is None or not g.recording:
-        return rows
-    learns = np.expand_dims(tracing.as_array(ids) != padding_idx, -1)
-    return where(g, learns, rows, _padding(g, rows))
+    return g.record(op, tracing.where(first, a.array, b.array), (a, b), backward)
 
 
 @op
-def _padding(g: Tape, rows: Tensor) -> Tensor:
-    """`stop_gradient`, under a name that tells `gradcheck` to hold these values constant."""
-    values: Array = g.data_of(rows)
-    return g.record("padding", values.copy(), (), None)
+def where(g: Tape, condition: Operand, a: Operand, b: Operand) -> Tensor:
+    """a where the condition is true (not zero), and b elsewhere. dy goes to the side chosen.
 
+    The other side gets a gradient of 0, which its own op may still turn into NaN. Make the
+    *input* safe: write `sqrt(where(x > 0, x, 1))`, and not only `where(x > 0, sqrt(x), 0)`.
 
-def padding_row(table: Any) -> int | None:
-    """The `padding_idx` of the embedding whose weight this is, if there is one."""
-    return getattr(table, "padding_idx", None)
-
-
-@op
-def one_hot(
-    g: Tape, labels: ArrayLike, classes: int, mask: Any = None, dtype: DTypeLike = np.float32
-) -> Tensor:
-    """A constant (*labels.shape, classes), with a 1 at each label and 0 elsewhere.
-
-    Where `mask` (of the labels' shape) is false, the row is all 0 and the label may be anything.
-
-    >>> Graph().one_hot([2, -1], 3, mask=[True, False]).data.tolist()
-    [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
+    >>> Graph().where([True, False], [1, np.nan], 0).data.tolist()
+    [1.0, 0.0]
     """
-    classes = checks.whole_number("one_hot", "classes", classes, least=1)
-    keep = None if mask is None else checks.booleans(g, mask)
-    ids = checks.ids_below("one_hot", "label", labels, classes, keep)
-    if ids.size * classes <= SMALL or tracing.is_traced(ids):
-        y: Array = (ids[..., None] == np.arange(classes)).astype(arrays.float_dtype(dtype))
-    else:
-        y = np.zeros((*ids.shape, classes), arrays.float_dtype(dtype))
-        y.reshape(-1, classes)[np.arange(ids.size), ids.ravel()] = ids.ravel() >= 0
-    return g.record("one_hot", y, (), None)
+    a, b = g.operands(a, b)
+    first = checks.booleans(g, condition)
+    checks.common_shape("where", first.shape, a.shape, b.shape)
+    return _choose(g, "where", first, a, b)
+
+
+@broadcasting_op
+def maximum(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """The larger of a and b, which gets all of dy. A tie goes to a.
+
+    >>> Graph().maximum([1, 5], 2).data.tolist()
+    [2.0, 5.0]
+    """
+    a, b = g.operands(a, b)
+    first = (a.array >= b.array) | np.isnan(a.array)
+    return _choose(g, "maximum", first, a, b)
+
+
+@broadcasting_op
+def minimum(g: Tape, a: Operand, b: Operand) -> Tensor:
+    """The smaller of a and b, which gets all of dy. A tie goes to a.
+
+    >>> Graph().minimum([1, 5], 2).data.tolist()
+    [1.0, 2.0]
+    """
+    a, b = g.operands(a, b)
+    first = (a.array <= b.array) | np.isnan(a.array)
+    return _choose(g, "minimum", first, a, b)
+
+
+@op
+def clip(g: Tape, x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """x held within [low, high]; None is no bound. dy goes to x, even on a bound, or to the bound.
+
+    >>> Graph().clip([-2, 0.5, 2], -1, 1).data.tolist()
+    [-1.0, 0.5, 1.0]
+    """
+    x, floor, ceiling = g.operands(
+        x, -np.inf if low is None else low, np.inf if high is None else high
+    )
+    checks.common_shape("clip", x.shape, floor.shape, ceiling.shape)
+    tracing.check(_require_ordered, floor.array, ceiling.array)
+    below, above = x.array < floor.array, x.array > ceiling.array
+
+    def backward(dy: Array) -> None:
+        for source, chosen in ((x, ~(below | above)), (floor, below), (ceiling, above)):
+            if source.requires_grad:
+                source.accumulate(tracing.where(chosen, dy, 0.0), fresh=True, broadcast=True)
+
+    y = np.clip(x.array, floor.array, ceiling.array)
+    return g.record("clip", y, (x, floor, ceiling), backward)
+
+
+def _require_ordered(low: Array, high: Array) -> None:
+    if (low > high).any():
+        raise ValueError(f"clip: low ({low}) must not be above high ({high})")
 
 
 @op

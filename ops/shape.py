@@ -1,7 +1,5 @@
 """Ops that only move entries. Backward moves dy the other way. Results are copies, never views."""
 
-import copy
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,12 +7,10 @@ import numpy as np
 
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
-from tape.kernels import Array, rows
+from tape.kernels import Array
 from tape.ops import checks
-from tape.tracing import primitives
 
 Shape = int | Sequence[int]
-_WHOLE = int, np.int64, np.int32
 
 
 @op
@@ -126,14 +122,8 @@ def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0) -> Tensor:
     [[9.0, 1.0, 2.0, 9.0, 9.0]]
     """
     x, value = g.operands(x, value)
-    if value.shape or checks.shape_of(widths) not in [
-        (),
-        (1,),
-        (2,),
-        (1, 2),
-        (x.ndim, 1),
-        (x.ndim, 2),
-    ]:
+    forms = (), (1,), (2,), (1, 2), (x.ndim, 1), (x.ndim, 2)
+    if value.shape or checks.shape_of(widths) not in forms:
         raise ValueError(
             f"pad: shape {x.shape} needs widths (before, after) for each axis, and one value; "
             f"not {widths} and a value of shape {value.shape}"
@@ -256,97 +246,3 @@ def _split_sizes(length: int, parts: Any, sizes: Any) -> list[int]:
     if sum(lengths) != length or not lengths:
         raise ValueError(f"split: the sizes {lengths} must add up to the axis's length, {length}")
     return lengths
-
-
-@op
-def index(g: Tape, x: Operand, key: Any) -> Tensor:
-    """x[key], for any index that NumPy takes. An entry picked twice gets both shares of dy.
-
-    >>> Graph().index([[1, 2], [3, 4]], np.s_[:, 0]).data.tolist()
-    [1.0, 3.0]
-    """
-    (x,) = g.operands(x)
-    try:
-        y = tracing.picked(x.array, key)
-    except (IndexError, TypeError) as error:
-        raise type(error)(f"index: for shape {x.shape}, {error}") from None
-    key = _kept(key)
-
-    def backward(dy: Array) -> None:
-        x.accumulate(dy, at=key)
-
-    return g.record("index", y, (x,), backward)
-
-
-@op
-def take_along_axis(g: Tape, x: Operand, ids: Any, axis: int = -1) -> Tensor:
-    """The entries that `ids` picks along one axis. `ids` has as many axes as x, and broadcasts.
-
-    >>> Graph().take_along_axis([[1, 2], [3, 4]], [[1], [0]], 1).data.tolist()
-    [[2.0], [3.0]]
-    """
-    (x,) = g.operands(x)
-    name = "take_along_axis"
-    axis, picks = checks.one_axis(name, axis, x.ndim), checks.integers(name, "id", ids)
-    if picks.ndim != x.ndim:
-        raise ValueError(f"{name}: ids of shape {picks.shape} need the axes of x, {x.shape}")
-    others = [(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
-    checks.common_shape(name, *others)
-    size, strides = x.shape[axis], [math.prod(x.shape[i + 1 :]) for i in range(x.ndim)]
-    picks += size * ((picks < 0) & (picks >= -size))
-    rest = np.tensordot(strides, np.indices(others[0]), 1)  # where each row of picks starts
-    flat = checks.ids_below(name, "id", picks, size) * strides[axis] + rest
-
-    def backward(dy: Array) -> None:
-        dx = np.zeros_like(dy, shape=x.size)
-        (np.add.at if tracing.is_traced(dx) else rows.add_at)(dx, flat, dy)
-        x.accumulate(dx.reshape(x.shape), fresh=True)
-
-    return g.record(name, tracing.take_rows(x.array.ravel(), flat), (x,), backward)
-
-
-def _kept(key: Any) -> Any:
-    """An index that stays as it is, though the caller may reuse the arrays in it."""
-    return key if type(key) in _WHOLE else (None,) if key is None else copy.deepcopy(key)
-
-
-@op
-def put(g: Tape, x: Operand, key: Any, values: Operand) -> Tensor:
-    """A copy of x with x[key] = values. Where `key` picks an entry twice, the last value wins.
-
-    dy goes to whichever supplied each entry.
-
-    >>> Graph().put([1, 2, 3], np.s_[1:], 0).data.tolist()
-    [1.0, 0.0, 0.0]
-    """
-    x, values = g.operands(x, values)
-    y, key = x.array.copy(), _kept(key)
-    try:
-        picked = y[key].shape
-        padded = (1,) * (values.ndim - len(picked)) + picked  # as NumPy allows
-        y[key] = np.broadcast_to(values.array, padded).reshape(picked)
-    except (IndexError, TypeError, ValueError) as error:
-        raise type(error)(f"put: for shapes {x.shape} and {values.shape}, {error}") from None
-
-    def backward(dy: Array) -> None:
-        if x.requires_grad:
-            dx = dy.copy()
-            dx[key] = 0
-            x.accumulate(dx, fresh=True)
-        if values.requires_grad:
-            values.accumulate(_last_picks(dy, key).reshape(padded), broadcast=True)
-
-    return g.record("put", y, (x, values), backward)
-
-
-def _last_picks(dy: Array, key: Any) -> Array:
-    """dy[key], with 0 for each pick of an entry that is picked again later."""
-    parts = key if type(key) is tuple else (key,)
-    _, ids = primitives.split_key(key)
-    if all(x.dtype == bool for x in ids):
-        return dy[key]  # type: ignore[no-any-return]
-    reach = dy.ndim if any(map(tracing.is_traced, ids)) else rows.axes_reached(parts, dy.ndim)
-    last = np.zeros_like(dy, np.intp, shape=dy.shape[:reach] + (1,) * (dy.ndim - reach))
-    picks = np.arange(last[key].size).reshape(last[key].shape)
-    last[key] = picks
-    return tracing.where(last[key] == picks, dy[key], 0.0)

@@ -162,7 +162,7 @@ class Group:
                         if i in theirs:
                             tensor.add_rows(theirs[i][0], part * theirs[i][1])
                 elif any(flags[i] for flags in all_reached):
-                    dense.append(gradients.receiving(tensor).reshape(-1))
+                    dense.append(tensor.grad_buffer().reshape(-1))
             if dense:
                 self._add_up(dense, parts[self.rank])
 

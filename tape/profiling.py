@@ -146,9 +146,9 @@ class _TimedGraph(Graph):
                 replay(entry.outputs, entry.backward)
                 costs[entry.name].backward += perf_counter() - start
                 for x in entry.inputs:
-                    if x in gradients.pending:
+                    if x in gradients.waiting:
                         pending.setdefault(x, entry.name)
             for weight, name in pending.items():
                 start = perf_counter()
-                gradients.current(weight)
+                _ = weight.grad
                 costs[name].backward += perf_counter() - start

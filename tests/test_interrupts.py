@@ -218,7 +218,7 @@ def test_no_deferred_gradient_comes_back_after_zero_grad(interrupted):
 
     for _ in interrupted(backward):
         sgd.zero_grad()
-        assert not gradients.pending and not any(w.has_grad or w.grad.any() for w in weights)
+        assert not gradients.waiting and not any(w.has_grad or w.grad.any() for w in weights)
 
 
 def in_groups(model, **settings):

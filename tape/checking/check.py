@@ -16,7 +16,7 @@ from tape.checking.whole import Backward, Comparison
 from tape.core import Tensor
 from tape.derivatives.nested import InnerGraph, reporting
 from tape.graph import Graph
-from tape.ops import checks, selection
+from tape.ops import checks, indexing
 from tape.viewing.labels import counted
 
 _REPEATS = 8  # more runs at the same point, since two flips of a coin often agree
@@ -136,7 +136,7 @@ def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> lis
     if run.epsilon > differences.EPSILON:
         notes.append("An op works in float32, whose rounding may hide an error of 1% or so.")
     for x, name in run.problem.named.items():
-        if run.problem.padding and (padding := selection.padding_row(x)) is not None:
+        if run.problem.padding and (padding := indexing.padding_row(x)) is not None:
             notes.append(f"Row {padding} of {name} is padding: a lookup reads it as a constant.")
     if infinite := sum(int(np.isinf(y).sum()) for y in run.log.results):
         notes.append(f"Left out {counted(infinite, 'infinite output', 'infinite outputs')}.")

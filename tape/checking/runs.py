@@ -16,7 +16,7 @@ from tape import trees
 from tape.callers import Place, is_built_in, stack
 from tape.checking.report import Finding
 from tape.core import Operand, Tensor, gradients, lending, validation
-from tape.core.operators import attributes
+from tape.core.fields import attributes
 from tape.graph import Graph
 from tape.kernels import Array
 

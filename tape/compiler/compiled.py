@@ -23,9 +23,10 @@ from tape.compiler.refusal import CompileError, Refusal
 from tape.compiler.runner import FINISHED, Runner
 from tape.compiler.variants import Variants
 from tape.core import Tensor, lending, locks, validation
+from tape.core.fields import Pass
 from tape.core.watching import is_inspected
 from tape.graph import Graph
-from tape.ops.selection import padding_row
+from tape.ops.indexing import padding_row
 from tape.state.rebinding import rebound
 
 __all__ = ["CompileError", "Compiled", "compile"]
@@ -33,8 +34,8 @@ __all__ = ["CompileError", "Compiled", "compile"]
 MOST_PLANS = 32
 _WORD = 1 << 63
 _STEPS = (
-    validation.Pass(False),
-    validation.Pass(True),
+    Pass(False),
+    Pass(True),
 )  # a step takes arguments as a new graph would
 _CHEAP, _PER_NODE = 1000, 0.2  # microseconds: of any guard, and of Python for a node of a program
 
@@ -288,7 +289,7 @@ class Compiled:
         return "\n".join(lines)
 
 
-def _kinds(leaves: list[Any], structure: Any, user: validation.Pass) -> tuple[Any, ...]:
+def _kinds(leaves: list[Any], structure: Any, user: Pass) -> tuple[Any, ...]:
     """What a plan depends on in each argument.
 
     That is a tuple for what each run reads anew, or the position at which the same came before. It

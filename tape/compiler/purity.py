@@ -24,7 +24,7 @@ from numba.np.ufunc.dufunc import DUFunc
 _LIBRARIES = {"builtins", "math", "cmath", "operator", "_operator", "itertools", "_functools"}
 _LIBRARIES |= {"abc", "contextlib", "copy", "dataclasses", "numbers", "types", "typing", "numpy"}
 _OURS = {"compiler", "core", "graph", "kernels", "losses", "nn", "ops", "sparse", "state"}
-_OURS |= {"callers", "derivatives", "plain_graph", "tracing", "trees"}
+_OURS |= {"callers", "derivatives", "habits", "plain_graph", "tracing", "trees"}
 _IMPURE_MODULES = (
     "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.threads", "tape.nn.init",
     "tape.nn.metering",

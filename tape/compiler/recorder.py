@@ -13,11 +13,12 @@ from tape import tracing
 from tape.callers import is_built_in
 from tape.compiler.refusal import Refusal
 from tape.core import Entry, Operand, Tape, Tensor, Watcher, lending, long_sums, replay, validation
+from tape.core.deferred import Deferred
 from tape.core.stand_ins import StandIn
 from tape.derivatives.nested import InnerGraph
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.ops.selection import padding_row
+from tape.ops.indexing import padding_row
 from tape.sparse import SparseTensor
 from tape.tracing import Traced, Untraceable
 from tape.tracing.program import Node, Program
@@ -54,9 +55,9 @@ class Result(StandIn):
         _require_inside()
         return super().has_grad
 
-    def start(self) -> Array:
+    def grad_buffer(self, known: Array | None = None) -> Array:
         _require_inside()
-        return super().start()
+        return super().grad_buffer()
 
 
 def _require_inside() -> None:
@@ -70,11 +71,11 @@ class InPlace(Result):
     earlier_gradient: Traced | None = None
     defers = True  # whether its products may wait for those of other recordings
 
-    def start(self) -> Array:
+    def grad_buffer(self, known: Array | None = None) -> Array:
         if self.total is None:
             self.earlier_gradient = self.array.trace.input(self.shape, self.dtype)  # type: ignore[attr-defined]
             self.total = self.earlier_gradient.copy()
-        return super().start()
+        return super().grad_buffer()
 
 
 class Ops(Watcher):
@@ -166,7 +167,7 @@ class Recorder(Graph):
         self.result_type = InPlace if in_place else Result
         y: Any = self.wrap(self.program.input(form.shape, form.dtype), form.wanted)  # type: ignore[arg-type]
         self.result_type, y.is_leaf = Result, form.is_leaf
-        y.rows = [] if form.is_sparse and in_place else None
+        y.defers_rows = form.is_sparse and in_place
         y.padding_idx = form.padding
         return y
 
@@ -205,7 +206,7 @@ class Recorder(Graph):
         if not isinstance(other, InnerGraph):
             self.refuse("makes a graph of its own", "Pass `g` first to whatever it calls")
 
-    def wrap(self, array: Array, requires_grad: bool = False) -> Tensor:
+    def wrap(self, array: Array | np.generic, requires_grad: bool = False) -> Tensor:
         data = self.program.traced(self.program.node(array))
         data.writable = False
         return super().wrap(data, requires_grad)  # type: ignore[arg-type]
@@ -272,7 +273,7 @@ class Recorder(Graph):
             masks.append(mask := functools.reduce(int.__or__, [reach.get(y, 0) for y in outputs]))
             makers |= dict.fromkeys(outputs, mask)
             reach |= {x: reach.get(x, 0) | mask for x in inputs if x.requires_grad}
-        entries = long_sums.backwards(self._entries, StandIn.set_aside, StandIn.make_whole)
+        entries = long_sums.last_to_first(self._entries)
         for entry, mask in zip(map(Entry._make, entries), masks, strict=True):
             wanted = dict.fromkeys(x for x in entry.inputs if x.requires_grad and mask)
             with contextlib.ExitStack() as stack:
@@ -286,18 +287,21 @@ class Recorder(Graph):
     @contextlib.contextmanager
     def _only_if(self, mask: int, x: Any) -> Iterator[None]:
         """Catch the shares that x gets inside this block, and pass them on under a flag."""
-        kept, zeros = (x.total, x.products, x.rows), np.zeros_like(x.array)
-        x.total, x.products, x.rows = zeros.copy(), (), []
+        kept, zeros, shares = (
+            (x.total, x.deferred, x.defers_rows),
+            np.zeros_like(x.array),
+            Deferred(),
+        )
+        x.total, x.deferred, x.defers_rows = zeros.copy(), shares, True
         yield
-        total, products, rows = x.total, x.products, x.rows
-        x.total, x.products, x.rows = kept
+        total, (x.total, x.deferred, x.defers_rows) = x.total, kept
         if mask not in self.flags:
             self.flags[mask] = self.program.input((), np.dtype(bool))
         if total.value is not zeros.value:
             x.accumulate(np.where(self.flags[mask], total, 0))
-        for factors in products:
+        for factors in shares.products:
             x.accumulate_product(*[np.where(self.flags[mask], one, 0) for one in factors])
-        for ids, values in rows:
+        for ids, values in shares.rows:
             x.accumulate(np.where(self.flags[mask], values, 0), at=ids)
 
     def finish(self) -> None:

@@ -15,6 +15,7 @@ from tape.compiler.guard import Guard, Walk
 from tape.compiler.recorder import WITH_OPS, InPlace, Recorder, unmarked
 from tape.compiler.refusal import CompileError, Refusal
 from tape.core import Tensor, lending
+from tape.core.deferred import joined_products, joined_rows
 from tape.kernels import Array
 from tape.tracing import Traced, Untraceable, primitives
 from tape.tracing.program import Node
@@ -214,10 +215,13 @@ class Recording:
             if x.has_grad or (self.use is Use.CELL and x.requires_grad):
                 shares.append(Share(add_whole, [node(x.grad)]))
             return Input(node(x.array), False, None, shares, reach if x.has_grad else 0)
-        rows, x.rows = x.rows and x.piled_rows(), []
-        if x.products and (self.use is Use.STEP or not x.defers):
+        rows, x.deferred.rows = x.deferred.rows and joined_rows(x.deferred.rows), []
+        if x.deferred.products and (self.use is Use.STEP or not x.defers):
             _ = x.grad
-        for factors in x.products if self.use is Use.CELL else _piled(x.products, x.shape):
+        products = x.deferred.products
+        if len(products) > 1 and self.use is not Use.CELL:
+            products = [joined_products(products, x.shape)]
+        for factors in products:
             shares.append((add_product, [side.astype(x.dtype) for side in factors]))
         if rows:
             shares.append((add_rows, [rows[0].astype(np.intp), rows[1].astype(x.dtype)]))
@@ -261,14 +265,6 @@ def _is_among(x: Any, others: list[Any]) -> bool:
 
 def _may_raise(node: Node) -> bool:
     return node.primitive.effect or (node.primitive is primitives.index and len(node.inputs) > 1)
-
-
-def _piled(factors: Any, shape: tuple[int, ...]) -> Any:
-    """The factors of some products, as those of at most one."""
-    if len(factors) < 2:
-        return factors
-    sides = zip(zip(*factors, strict=True), shape, strict=True)
-    return [[np.concatenate(side, None).reshape(-1, width) for side, width in sides]]
 
 
 def _explained(stop: BaseException, first_line: str) -> Refusal:

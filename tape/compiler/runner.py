@@ -147,7 +147,7 @@ class Runner:
         for source, region, shape, dtype, reach in self._receivers:
             x, known = args[source] if type(source) is int else source, regions.arrays[region]
             is_due = reach & mask and x.requires_grad  # it may have been frozen since
-            grad = gradients.receiving(x, known) if is_due else np.zeros(shape, dtype)
+            grad = x.grad_buffer(known) if is_due else np.zeros(shape, dtype)
             if grad is not known:
                 if grad.shape != shape or grad.dtype != dtype:
                     raise RuntimeError(

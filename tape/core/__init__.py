@@ -1,19 +1,23 @@
 """The engine. Read `engine.py`, which holds `Tensor` and `Tape`; the rest stands beside it.
 
-validation   what a tape refuses, because the gradient would be wrong
-lending      why a write to `.data` is safe
-gradients    how gradients are stored and added to
-long_sums    the gradient of a tensor that very many ops use
-locks        locks that outlive a fork
+fields       all that a tensor holds
+gradients    how gradients are stored and added to; some shares are `deferred`, as `long_sums` are
 operators    a tensor as a Python value
+lending      why a write to `.data` is safe, with `writes`, which notices one
+validation   what a tape refuses, because the gradient would be wrong
 arrays       turning what users pass into float arrays
 watching     the `@op` mark, and how tools see ops
-interrupts   changes that Ctrl-C must not leave half made
+stand_ins    tensors of traced arrays, for the transforms
 randomness   a tape's generator
 collector    keeping Python's cycle collector off a tape
+locks        locks that outlive a fork
+interrupts   changes that Ctrl-C must not leave half made
 """
 
-from tape.core.engine import Entry, Operand, Tape, Tensor, replay
-from tape.core.watching import Watcher, op
+from tape.core.engine import Entry, Operand, Tape, Tensor
+from tape.core.gradients import replay
+from tape.core.watching import Watcher, binary_op, op, unary_op
 
-__all__ = ["Entry", "Operand", "Tape", "Tensor", "Watcher", "op", "replay"]
+__all__ = [
+    "Entry", "Operand", "Tape", "Tensor", "Watcher", "binary_op", "op", "replay", "unary_op",
+]  # fmt: skip

@@ -3,15 +3,21 @@
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from tape import tracing
-from tape.kernels import Array, rows, workspace
+from tape.kernels import Array, workspace
+
+DType = np.dtype[Any]
+Value = Array | np.generic  # NumPy returns scalars in place of 0-d arrays
+Arrays = tuple[Array, ...]
+Index = Any  # whatever NumPy takes between square brackets
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+def float_dtype(dtype: DTypeLike) -> DType:
     """`dtype`, which must be float32 or float64."""
     found = np.dtype(dtype)
     if found not in (FLOAT32, FLOAT64):
@@ -31,7 +37,7 @@ def real(data: ArrayLike) -> Array:
     return array
 
 
-def own_dtype(data: Any) -> np.dtype[Any] | None:
+def own_dtype(data: object) -> DType | None:
     """The dtype of an array or a tensor. Python's numbers and lists have none."""
     return None if getattr(data, "weak", False) else getattr(data, "dtype", None)
 
@@ -54,19 +60,29 @@ def to_keep(data: ArrayLike, dtype: DTypeLike | None) -> Array:
     return workspace.aligned(np.asarray(floats(data, dtype)))
 
 
-def result(value: Any) -> Array:
-    """An op's result that is no plain array: NumPy returns scalars in place of 0-d arrays."""
+def result(value: Value) -> Array:
+    """An op's result that is no plain array."""
     return np.asarray(value) if isinstance(value, np.floating) else floats(value)
 
 
-def summed_to(dx: Any, shape: tuple[int, ...], weights: Any = None) -> Any:
+def summed_to(dx: Array, shape: tuple[int, ...], weights: Array | None = None) -> Array:
     """`dx` or dx ⊙ weights, summed over the axes along which this shape was broadcast."""
     new = dx.ndim - len(shape)
     if dx.shape == shape or new < 0:
-        return dx if weights is None else dx * weights
+        return dx if weights is None else tracing.times(weights, dx)
+    if weights is not None and weights.shape != dx.shape:
+        dx, weights = tracing.times(weights, dx), None
     stretched = [new + axis for axis, size in enumerate(shape) if size == 1 != dx.shape[new + axis]]
     sums = tracing.total(dx, (*range(new), *stretched), weights)
     return sums.reshape(sums.shape[new:]).astype(dx.dtype)
+
+
+def gradient_like(like: Array, dx: ArrayLike, broadcast: bool) -> Array:
+    """`dx` as a plain array of the shape and dtype of `like`. Mostly it is one already."""
+    if type(dx) is ndarray and dx.dtype is like.dtype and dx.shape == like.shape:
+        return dx
+    dx = summed_to(real(dx), like.shape) if broadcast else dx
+    return gradient_for(dx, like.shape, "accumulate").astype(like.dtype)
 
 
 def gradient_for(dx: ArrayLike, shape: tuple[int, ...], caller: str) -> Array:
@@ -83,10 +99,3 @@ def fitting(dx: ArrayLike, shape: tuple[int, ...], caller: str) -> Array:
             f"{shape}; sum over any axes that were broadcast"
         )
     return array
-
-
-def is_rows(key: Any, count: int) -> bool:
-    """Whether an index is an array of one or more ids, all in range(count)."""
-    if not (isinstance(key, np.ndarray) and key.dtype.kind in "iu" and key.size):
-        return False
-    return rows.all_below(key.astype(np.intp).ravel(), count)

@@ -10,33 +10,40 @@ import weakref
 from collections.abc import Collection
 from contextvars import ContextVar
 from sys import getrefcount
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from tape.core.fields import Fields
+from tape.kernels import Array
 from tape.kernels.checksum import checksum
 
-Tensor = Any  # which stands above this file
+Fingerprint = tuple[object, ...]
+
+
+class Reader(Protocol):
+    def before_write(self, x: Any, /) -> None: ...
+
 
 # The graph that is writing a function down in this thread, for which nobody may look at values.
 recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
-_readers: set[weakref.ref[Any]] = set()
-_deaf: dict[int, set[Any]] = {}  # by the id of a tensor that is set aside: who need not hear of it
+_readers: set[weakref.ref[Reader]] = set()
+_deaf: dict[int, set[object]] = {}  # by the id of a tensor that is set aside: who need not hear
 _OWNERS = {np.ndarray: "base", memoryview: "obj"}
 _SMALL = 4096  # bytes, up to which a copy is quicker than a checksum
 
 
-def add_reader(reader: Any) -> None:
+def add_reader(reader: Reader) -> None:
     """From now on, and for as long as it lives, call `reader.before_write(x)` before each loan."""
     _readers.add(weakref.ref(reader, _readers.discard))
 
 
-def remove_reader(reader: Any) -> None:
+def remove_reader(reader: Reader) -> None:
     _readers.discard(weakref.ref(reader))
 
 
-def _announce(tensors: Collection[Tensor]) -> None:
+def _announce(tensors: Collection[Fields]) -> None:
     for reference in tuple(_readers):
         if (reader := reference()) is not None:
             for x in tensors:
@@ -44,7 +51,7 @@ def _announce(tensors: Collection[Tensor]) -> None:
                     reader.before_write(x)
 
 
-def set_aside(x: Tensor) -> None:
+def set_aside(x: Fields) -> None:
     """Say that `x` will have other arrays for a while, and then its own again, untouched."""
     lend(x)
     _deaf[id(x)] = set(_readers)
@@ -55,7 +62,7 @@ def take_back(key: int) -> None:
     _deaf.pop(key, None)
 
 
-def lend(x: Tensor) -> Any:
+def lend(x: Fields) -> Any:
     """`x.data`."""
     if (g := recorder.get()) is not None:
         return g.lend(x)
@@ -66,7 +73,7 @@ def lend(x: Tensor) -> Any:
     return x._data if x._origin is None else x.array
 
 
-def replace(x: Tensor, data: Any) -> None:
+def replace(x: Fields, data: Any) -> None:
     """`x.data = data`. The caller may keep the array, so it counts as lent."""
     if (g := recorder.get()) is not None:
         g.refuse("assigns to a tensor's .data", "Do that outside the function")
@@ -78,7 +85,7 @@ def replace(x: Tensor, data: Any) -> None:
         hold(x, data)
 
 
-def hold(x: Tensor, data: Any) -> None:
+def hold(x: Fields, data: Any) -> None:
     """Give a leaf its values. Ops get a twin of the array, so that they are not among its holders.
 
     Users may bind anything to `.data`. What is no array of numbers is refused when it is used.
@@ -87,7 +94,7 @@ def hold(x: Tensor, data: Any) -> None:
     x._data, x.array = data, np.asarray(memoryview(data)) if is_array else data
 
 
-def is_lent(x: Tensor) -> bool:
+def is_lent(x: Fields) -> bool:
     """Whether its values can change without warning. This ends a loan that is over."""
     if x._lent and x._origin is None and x.array is not x._data:
         if x.array.shape != x._data.shape or x.array.dtype != x._data.dtype:
@@ -98,10 +105,10 @@ def is_lent(x: Tensor) -> bool:
         if x.array.flags.writeable != x._data.flags.writeable:
             hold(x, x._data)
         x._lent = _is_held(x)
-    return x._lent  # type: ignore[no-any-return]
+    return x._lent
 
 
-def _is_held(x: Tensor) -> bool:
+def _is_held(x: Fields) -> bool:
     """Whether anything but the leaf refers to its memory. Each count includes `getrefcount`'s."""
     if getrefcount(x._data) > 3:  # the leaf, and the twin
         return True
@@ -115,14 +122,14 @@ def _is_held(x: Tensor) -> bool:
     return type(link) not in (bytes, bytearray)  # a mapped file, say
 
 
-def mark_changed(tensors: Collection[Tensor]) -> None:
+def mark_changed(tensors: Collection[Fields]) -> None:
     """Say that these are about to get new values, which spoils any graph that has recorded them."""
     for x in tensors:
         x._changed += 1
     _announce(tensors)
 
 
-def fingerprint(values: Any) -> tuple[Any, ...]:
+def fingerprint(values: Array) -> Fingerprint:
     """What changes if any one of an array's entries does."""
     array = np.asarray(values)
     if array.nbytes <= _SMALL or array.dtype.kind not in "fiub":

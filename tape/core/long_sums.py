@@ -5,39 +5,41 @@ in a thousand. So on a long tape such a gradient is now and then moved into a fl
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
-from tape.core import gradients
 from tape.core.arrays import FLOAT32
+from tape.core.gradients import Gradient
+
+E = TypeVar("E", bound=tuple[str, Sequence[Gradient], Sequence[Gradient], object])  # an entry
 
 LONG = 1024  # uses of one tensor
 BETWEEN = 64  # uses between two moves, or more if a move takes longer than they do
 
 
-def backwards(
-    entries: list[Any],
-    set_aside: Callable[[Any], Any] = gradients.set_aside,
-    make_whole: Callable[[Any], Any] = gradients.current,
-) -> Iterator[Any]:
-    """The entries from last to first, for a backward pass to run."""
-    is_long = len(entries) > LONG
-    return _with_moves(entries, set_aside, make_whole) if is_long else reversed(entries)
+def last_to_first(entries: Sequence[E]) -> Iterator[E]:
+    """`reversed`, for a backward pass."""
+    return _with_moves(entries) if len(entries) > LONG else reversed(entries)
 
 
-def _with_moves(entries: list[Any], set_aside: Any, make_whole: Any) -> Iterator[Any]:
+def _with_moves(entries: Sequence[E]) -> Iterator[E]:
     uses = Counter([x for entry in entries for x in entry[1]])
     heavy = {x: 0 for x, count in uses.items() if count > LONG and x.dtype == FLOAT32}
     for entry in reversed(entries):
         for y in entry[2] if heavy else ():
             if y in heavy:
-                make_whole(y)  # for its own closure
+                _move_back(y)  # for its own closure
         yield entry
         for x in entry[1] if heavy else ():
             if x in heavy:
                 heavy[x] += 1
-                if heavy[x] > max(BETWEEN, x.size // 256):
+                if heavy[x] > max(BETWEEN, x.size // 256) and x._grad is not None:
                     heavy[x] = 0
-                    set_aside(x)
+                    x._deferred().widen(x._grad)
     for x in heavy:
-        make_whole(x)
+        _move_back(x)
+
+
+def _move_back(x: Gradient) -> None:
+    if x._grad is not None:
+        x._deferred().add_wide(x._grad)

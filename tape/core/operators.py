@@ -4,20 +4,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tape.core import lending
+from tape.core.arrays import Index
+from tape.core.fields import attributes
+from tape.core.gradients import Gradient
+from tape.habits import TensorHabits
 from tape.kernels import Array
 
-Self = TypeVar("Self")
-
-# The graphs whose `with` blocks we are inside, innermost last.
-entered: ContextVar[tuple[Any, ...]] = ContextVar("entered", default=())
-
+Self = TypeVar("Self", bound="Operators")
+Axes = int | tuple[int, ...] | None
 
 _SPELLINGS = {"add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "neg": "-a"}
 _SPELLINGS |= {"matmul": "a @ b", "power": "a ** b", "abs": "abs(a)", "index": "a[b]"}
@@ -36,19 +38,20 @@ class _NoGraph:
         )
 
 
-_OUTSIDE: tuple[Any, ...] = (_NoGraph(),)
+# The graphs whose `with` blocks we are inside, innermost last.
+entered: ContextVar[tuple[Any, ...]] = ContextVar("entered", default=(_NoGraph(),))
 _graphs = entered.get
 
 
-def _reduce(op: str, x: Self, axis: Any, keepdims: bool, others: dict[str, Any]) -> Self:
+def _reduce(op: str, x: Self, axis: Axes, keepdims: bool, others: dict[str, object]) -> Self:
     if "out" in others:  # the call is np.sum(x)
         np.asarray(x)
     if others:
         raise TypeError(f"Tensor.{op} takes axis= and keepdims=, not {min(others)}=")
-    return getattr((_graphs() or _OUTSIDE)[-1], op)(x, axis, keepdims)
+    return getattr(_graphs()[-1], op)(x, axis, keepdims)
 
 
-def _not_an_update(x: Any, sign: str, other: Any) -> Any:
+def _not_an_update(x: Self, sign: str, other: object) -> Self:
     """`x -= other` makes a new tensor, which suits a running total, and would leave a weight be."""
     if not (x.is_leaf and x.requires_grad):
         return x
@@ -60,55 +63,33 @@ def _not_an_update(x: Any, sign: str, other: Any) -> Any:
     return x
 
 
-def _values(x: Any) -> Any:
-    if graphs := entered.get():
+def _values(x: object) -> Any:
+    if len(graphs := _graphs()) > 1:
         return graphs[-1].data_of(x)
     return x._values() if isinstance(x, Operators) else x
 
 
-def attributes(x: Any) -> dict[str, Any]:
-    """All that a tensor holds, whatever its class."""
-    slots = [name for kind in type(x).__mro__ for name in vars(kind).get("__slots__", ())]
-    found = {name: getattr(x, name) for name in slots if name[:2] != "__" and hasattr(x, name)}
-    return found | getattr(x, "__dict__", {})
-
-
-class Habit:
-    """An attribute that PyTorch has and we lack. Reading it gives our spelling, in an error.
-
-    Unlike `__getattr__`, it costs other attributes nothing.
-    """
-
-    def __init__(self, advice: str) -> None:
-        self._advice = advice
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: object, owner: type) -> NoReturn:
-        raise AttributeError(f"{owner.__name__} has no `.{self._name}`: {self._advice}")
-
-
-class Operators:
+class Operators(Gradient, TensorHabits):
     """The base of `Tensor`. Arithmetic records on the graph of the enclosing `with` block."""
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ()
     __array_priority__ = 1000  # so that `array * tensor` comes here
     __hash__ = object.__hash__
 
-    if TYPE_CHECKING:
-        data: Any
-        array: Array
-        _like: Array
-        name: str | None
-        requires_grad: bool
+    def __init__(self, array: Array) -> None:
+        lending.hold(self, array)
+        self._changed, self._lent, self.padding_idx = 0, False, None
 
-    def __init_subclass__(cls) -> None:
-        """`_like` has the shape and dtype of `array`, even while a lazy graph owes the values."""
-        if "array" in vars(cls) and "_like" not in vars(cls):
-            cls._like = vars(cls)["array"]
+    @property
+    def data(self) -> Array:
+        """The values, to read or to write."""
+        return lending.lend(self)
 
-    def _values(self) -> Any:
+    @data.setter
+    def data(self, values: ArrayLike) -> None:
+        lending.replace(self, values)
+
+    def _values(self) -> Array:
         """The values, for a look that keeps no hold of them, and so needs no loan."""
         return self.array if lending.recorder.get() is None else self.data
 
@@ -120,25 +101,6 @@ class Operators:
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         for name, value in {"_lent": True, **state[1]}.items():  # a shallow copy shares its memory
             setattr(self, name, value)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._like.shape
-
-    @property
-    def ndim(self) -> int:
-        return self._like.ndim
-
-    @property
-    def size(self) -> int:
-        return self._like.size
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._like.dtype
-
-    def __len__(self) -> int:
-        return len(self._like)
 
     def item(self) -> float:
         """The one number in this tensor."""
@@ -162,22 +124,22 @@ class Operators:
         notes += [f"name={self.name!r}"] * (self.name is not None)
         return f"Tensor({values}, {', '.join(notes)})"
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "a Tensor cannot become an array, which would cut its gradient. Use the graph's ops "
             "(g.stack joins a list of tensors), or `t.data` for the values alone"
         )
 
-    def __lt__(self, other: Any) -> Any:
+    def __lt__(self, other: Operators | ArrayLike) -> Array:
         return _values(self) < _values(other)
 
-    def __le__(self, other: Any) -> Any:
+    def __le__(self, other: Operators | ArrayLike) -> Array:
         return _values(self) <= _values(other)
 
-    def __gt__(self, other: Any) -> Any:
+    def __gt__(self, other: Operators | ArrayLike) -> Array:
         return _values(self) > _values(other)
 
-    def __ge__(self, other: Any) -> Any:
+    def __ge__(self, other: Operators | ArrayLike) -> Array:
         return _values(self) >= _values(other)
 
     def __eq__(self, other: object) -> Any:
@@ -186,127 +148,94 @@ class Operators:
     def __ne__(self, other: object) -> Any:
         return _values(self) != _values(other)
 
-    def __add__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].add(self, other)
+    def __add__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].add(self, other)
 
-    def __radd__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].add(other, self)
+    def __radd__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].add(other, self)
 
-    def __sub__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].sub(self, other)
+    def __sub__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].sub(self, other)
 
-    def __rsub__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].sub(other, self)
+    def __rsub__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].sub(other, self)
 
-    def __mul__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].mul(self, other)
+    def __mul__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].mul(self, other)
 
-    def __rmul__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].mul(other, self)
+    def __rmul__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].mul(other, self)
 
-    def __truediv__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].div(self, other)
+    def __truediv__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].div(self, other)
 
-    def __rtruediv__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].div(other, self)
+    def __rtruediv__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].div(other, self)
 
-    def __matmul__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].matmul(self, other)
+    def __matmul__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].matmul(self, other)
 
-    def __rmatmul__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].matmul(other, self)
+    def __rmatmul__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].matmul(other, self)
 
-    def __pow__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].power(self, other)
+    def __pow__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].power(self, other)
 
-    def __rpow__(self: Self, other: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].power(other, self)
+    def __rpow__(self: Self, other: Self | ArrayLike) -> Self:
+        return _graphs()[-1].power(other, self)
 
-    def __iadd__(self: Any, other: Any) -> Any:
+    def __iadd__(self: Self, other: Self | ArrayLike) -> Self:
         return _not_an_update(self, "+", other) + other
 
-    def __isub__(self: Any, other: Any) -> Any:
+    def __isub__(self: Self, other: Self | ArrayLike) -> Self:
         return _not_an_update(self, "-", other) - other
 
-    def __imul__(self: Any, other: Any) -> Any:
+    def __imul__(self: Self, other: Self | ArrayLike) -> Self:
         return _not_an_update(self, "*", other) * other
 
-    def __itruediv__(self: Any, other: Any) -> Any:
+    def __itruediv__(self: Self, other: Self | ArrayLike) -> Self:
         return _not_an_update(self, "/", other) / other
 
     def __neg__(self: Self) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].neg(self)
+        return _graphs()[-1].neg(self)
 
     def __abs__(self: Self) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].abs(self)
+        return _graphs()[-1].abs(self)
 
     @property
     def T(self: Self) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].transpose(self)
+        return _graphs()[-1].transpose(self)
 
-    def sum(self: Self, axis: Any = None, keepdims: bool = False, **numpy: Any) -> Self:
+    def sum(self: Self, axis: Axes = None, keepdims: bool = False, **numpy: object) -> Self:
         """`g.sum` on the entered graph. So with the other methods, which follow NumPy's."""
         return _reduce("sum", self, axis, keepdims, numpy)
 
-    def mean(self: Self, axis: Any = None, keepdims: bool = False, **numpy: Any) -> Self:
+    def mean(self: Self, axis: Axes = None, keepdims: bool = False, **numpy: object) -> Self:
         return _reduce("mean", self, axis, keepdims, numpy)
 
-    def max(self: Self, axis: Any = None, keepdims: bool = False, **numpy: Any) -> Self:
+    def max(self: Self, axis: Axes = None, keepdims: bool = False, **numpy: object) -> Self:
         return _reduce("max", self, axis, keepdims, numpy)
 
-    def reshape(self: Self, *shape: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self: Self, *shape: int | Sequence[int]) -> Self:
+        return _graphs()[-1].reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self: Self, *axes: Any) -> Self:
+    def transpose(self: Self, *axes: int | Sequence[int]) -> Self:
         if axes in ((0, 1), (-2, -1), (0, -1), (-2, 1)):
             raise ValueError(
                 f"a.transpose{axes} lists the axes in their new order, as in NumPy, and so would "
                 f"move none. To exchange two, write g.swapaxes(a, {axes[0]}, {axes[1]})"
             )
         order = axes[0] if len(axes) == 1 else axes or None
-        return (_graphs() or _OUTSIDE)[-1].transpose(self, order)
+        return _graphs()[-1].transpose(self, order)
 
-    def __getitem__(self: Self, key: Any) -> Self:
-        return (_graphs() or _OUTSIDE)[-1].index(self, key)
+    def __getitem__(self: Self, key: Index) -> Self:
+        return _graphs()[-1].index(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: Index, value: object) -> NoReturn:
         raise TypeError(
             "there are no in-place ops on tensors: build a new one with g.where or g.concat, "
             "or write to `t.data[...]` between steps"
         )
 
-    def __iter__(self: Any) -> Iterator[Any]:
+    def __iter__(self: Self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
-
-    if not TYPE_CHECKING:
-        backward = Habit("the graph runs backward, so write `g.backward(loss)`")
-        detach = Habit("write `g.stop_gradient(t)`, or `t.data` for the array")
-        numpy = Habit("`t.data` is the NumPy array")
-        tolist = Habit("write `t.data.tolist()`")
-        argmax = Habit("write `t.data.argmax(axis)`")
-        clone = Habit("`Tensor(t.data)` is a new leaf; an op's result is always a copy")
-        requires_grad_ = Habit("write `t.requires_grad = True`, as a new Tensor already has it")
-        retain_grad = Habit("every tensor keeps its `.grad`")
-        grad_fn = Habit("the graph holds the ops, so `print(g)` lists them")
-        view = Habit("write `t.reshape(shape)` or `g.reshape(t, shape)`")
-        flatten = Habit("write `t.reshape(-1)`")
-        permute = Habit("write `t.transpose(axes)` or `g.transpose(t, axes)`")
-        unsqueeze = Habit("write `g.expand_dims(t, axis)`")
-        squeeze = Habit("write `g.squeeze(t, axis)`")
-        exp = Habit("ops are methods of the graph, so write `g.exp(t)`")
-        log = Habit("ops are methods of the graph, so write `g.log(t)`")
-        sqrt = Habit("ops are methods of the graph, so write `g.sqrt(t)`")
-        tanh = Habit("ops are methods of the graph, so write `g.tanh(t)`")
-        sigmoid = Habit("ops are methods of the graph, so write `g.sigmoid(t)`")
-        relu = Habit("ops are methods of the graph, so write `g.relu(t)`")
-        softmax = Habit("ops are methods of the graph, so write `g.softmax(t, axis)`")
-        pow = Habit("write `t ** p` or `g.power(t, p)`")
-        clamp = Habit("write `g.clip(t, low, high)`")
-        contiguous = Habit("leave it out, as no result is a view")
-        dim = Habit("write `t.ndim`")
-        numel = Habit("write `t.size`")
-        to = Habit("all runs on the CPU; for another dtype, write `Tensor(t.data, dtype=...)`")
-        cpu = Habit("all runs on the CPU, and `t.data` is the NumPy array")
-        cuda = Habit("all runs on the CPU")
-        float = Habit("write `Tensor(t.data, dtype=np.float32)`")
-        double = Habit("write `Tensor(t.data, dtype=np.float64)`")

@@ -1,92 +1,122 @@
-"""What the tape refuses, and why. Each rule stops a gradient from being silently wrong."""
+"""What a tape refuses, and why. Each rule stops a gradient from being silently wrong."""
 
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from tape.callers import is_built_in
-from tape.core import arrays, gradients, lending
-from tape.core.arrays import FLOAT32, FLOAT64
-from tape.core.operators import Operators
+from tape.core import arrays, lending
+from tape.core.arrays import FLOAT32, FLOAT64, DType, Value
+from tape.core.fields import Pass, Shaped, described
+from tape.core.gradients import Gradient
+from tape.core.watching import Watcher
+from tape.core.writes import Backward, Leaves, Writes, reads
 from tape.kernels import Array
 
-Tape = Any  # these stand above this file
-Tensor = Any
+T = TypeVar("T", bound=Gradient)  # `Tensor`, which stands above this file
+Other = TypeVar("Other")
 
 
-class Pass:
-    """A graph's forward pass, as its results know it. They must not keep the graph alive."""
+class CheckedTape(Generic[T]):
+    """The base of `Tape`, which looks at what goes into each op and into the backward pass."""
 
-    __slots__ = ("finished", "recording")
+    _entries: list[tuple[str, tuple[T, ...], tuple[T, ...], Any]]
 
-    def __init__(self, recording: bool) -> None:
-        self.recording, self.finished = recording, not recording
+    def __init__(self, record: bool) -> None:
+        if (recorder := lending.recorder.get()) is not None:
+            recorder.meet(self)
+        self.recording = record
+        self.watcher: Watcher | None = None
+        self._pass = Pass(record)  # results point here, and not at the tape
+        self._leaves: Leaves[T] = {}
+        self._writes = Writes(self._pass, self._leaves)
+
+    def wrap(self, array: Value, requires_grad: bool = False) -> T:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[tuple[str, tuple[T, ...], tuple[T, ...], object]]:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def finished(self) -> bool:
+        """Whether its results are constants to other tapes: it has run backward, or never will."""
+        return self._pass.finished
+
+    def operands(self, *values: T | ArrayLike) -> tuple[T, ...]:
+        """The values as tensors of one dtype. Arrays, lists and numbers become constants."""
+        dtype, are_tensors = None, True
+        for x in values:  # mostly the tensors are leaves and our own results, all alike
+            if not isinstance(x, Shaped):
+                are_tensors = False
+            elif x._origin is not self._pass and x._origin is not None:
+                break
+            elif dtype is None:
+                dtype = x._like.dtype
+            elif dtype is not x._like.dtype:
+                break
+        else:
+            if dtype is FLOAT32 or dtype is FLOAT64:
+                return values if are_tensors else self._converted(values, dtype)  # type: ignore[return-value]
+        return self._converted(values, _common_dtype(values, self._pass))
+
+    def _converted(self, values: Sequence[Any], dtype: DType) -> tuple[T, ...]:
+        tensors = []
+        for x in values:
+            if not isinstance(x, Shaped):  # copied, so that the caller may reuse the buffer
+                x = self.wrap(arrays.floats(x, dtype))
+            elif is_foreign(x, self._pass) or x._like.dtype != dtype:
+                x = self.constant(x, dtype)  # type: ignore[arg-type]
+            tensors.append(x)
+        return tuple(tensors)
+
+    def constant(self, x: T, dtype: DTypeLike) -> T:
+        """The values of `x`, which are copied only into another dtype, without its gradient."""
+        return self._writes.twin(x, self.wrap(x.array.astype(dtype, copy=False)))
+
+    @overload
+    def data_of(self, x: T) -> Array: ...
+    @overload
+    def data_of(self, x: Other) -> Other: ...
+    def data_of(self, x: object) -> object:
+        """The array in a tensor, for a mask or a check, which get no gradient. All else stays."""
+        return x.array if isinstance(x, Shaped) else x
+
+    def _admit(self, op: str, inputs: Sequence[T], backward: Backward) -> bool:
+        """Note the state of an op's inputs, and say whether any wants a gradient."""
+        mine, wanted = self._pass, False
+        for x in inputs if type(inputs) is tuple else listed(op, inputs):
+            if x._origin is mine:
+                wanted = wanted or x.requires_grad
+            elif (x.requires_grad and x in self._leaves) or admit(self, x):
+                wanted = self.recording
+            if x._lent:
+                self._writes.note_use(x, op, backward)
+        return wanted
+
+    def start_backward(self, output: T | None, grad: ArrayLike | None) -> None:
+        """Start the backward pass by giving `output` its gradient, unless it would go wrong."""
+        start, dy = starting_point(self, output, grad)
+        if self.watcher is not None:
+            self.watcher.before_backward(self, start, dy)
+        require_unchanged(self)
+        self._pass.finished = True
+        start.accumulate(dy)
+
+    def _finish_backward(self) -> None:
+        """A closure too may have written to what a later one needed."""
+        lending.remove_reader(self._writes)
+        if self._writes.has_heard:
+            require_unchanged(self)
 
 
-class Writes:
-    """Notices a write to any tensor that a tape has used. `lending` says how it hears of them."""
-
-    __slots__ = ("__weakref__", "_leaves", "_pass", "_seen", "_twins", "_written", "has_heard")
-
-    def __init__(self, mine: Pass, leaves: dict[Tensor, Any]) -> None:
-        self._pass, self._leaves = mine, leaves
-        self._seen: dict[Tensor, tuple[Any, dict[int, Array]]] = {}  # a fingerprint; its arrays
-        self._twins: dict[Tensor, Tensor] = {}  # the tape's constants that share others' memory
-        self._written: dict[Tensor, bool] = {}  # whether it has kept its shape and dtype
-        self.has_heard = False  # of any loan
-        if mine.recording:
-            lending.add_reader(self)
-
-    def before_write(self, x: Tensor) -> None:
-        if (twin := self._twins.pop(x, None)) is not None:
-            twin._lent = True
-            self._compare(twin)
-        if x._origin is self._pass or (x in self._leaves and x._changed == self._leaves[x][1]):
-            self._compare(x)
-
-    def note_use(self, x: Tensor, op: str, backward: Any) -> None:
-        """An op has read `x`, which is lent."""
-        if lending.is_lent(x) and self._pass.recording and reads(op, backward, x):
-            self._compare(x)
-
-    def twin(self, x: Tensor, constant: Tensor) -> Tensor:
-        """A constant that was made of `x`, or the like one that is being watched already."""
-        if constant.array is not x.array or not self._pass.recording:
-            return constant
-        constant._lent = lending.is_lent(x)
-        return constant if constant._lent else self._twins.setdefault(x, constant)
-
-    def _compare(self, x: Tensor) -> None:
-        if x not in self._written:
-            self.has_heard = True
-            now = lending.fingerprint(x.array)
-            first, used = self._seen.setdefault(x, (now, {}))
-            used[id(x.array)] = x.array  # a closure may keep one that is then replaced
-            if now != first:
-                self._written[x] = now[:2] == first[:2]
-
-    def found(self) -> dict[Tensor, bool]:
-        """The tensors that have not had the same values at each use, and now."""
-        found = dict(self._written)
-        for x, (first, used) in self._seen.items():
-            for array in ({id(x.array): x.array} | used).values():
-                if x not in found and (now := lending.fingerprint(array)) != first:
-                    found[x] = now[:2] == first[:2]
-        return found
-
-
-# The ops that are linear in their tensors, so that backward needs no values.
-_LINEAR = {"add", "sub", "neg", "sum", "mean", "lookup", "index", "concat", "stack", "split"}
-
-
-def reads(op: str, backward: Any, x: Tensor) -> bool:
-    """Whether a closure may need the values of `x`. Ours may list the ids of the `unread`."""
-    is_linear = op in _LINEAR and is_built_in(backward)
-    return not is_linear and id(x) not in getattr(backward, "unread", ())
-
-
-def is_foreign(x: Tensor, mine: Pass) -> bool:
+def is_foreign(x: Shaped, mine: Pass) -> bool:
     """Whether `x` is another graph's result, and so a constant to the pass `mine`."""
     origin = x._origin
     if origin is None or origin is mine:
@@ -100,21 +130,21 @@ def is_foreign(x: Tensor, mine: Pass) -> bool:
     return True
 
 
-def pass_of(tape: Tape) -> Pass:
-    return tape._pass  # type: ignore[no-any-return]
+def pass_of(tape: CheckedTape[T]) -> Pass:
+    return tape._pass
 
 
-def is_result_of(tape: Tape, x: Tensor) -> bool:
+def is_result_of(tape: CheckedTape[T], x: T) -> bool:
     """Whether an op on this tape made `x`."""
     return x._origin is tape._pass
 
 
-def wants_gradient(tape: Tape, x: Tensor) -> bool:
+def wants_gradient(tape: CheckedTape[T], x: T) -> bool:
     """Whether an op on this tape would pass a gradient to `x`."""
     return x.requires_grad and (x._origin is tape._pass or not is_foreign(x, tape._pass))
 
 
-def admit(tape: Tape, x: Tensor) -> bool:
+def admit(tape: CheckedTape[T], x: T) -> bool:
     """`wants_gradient` for an input that the tape did not make. It notes the state of a leaf."""
     if x._origin is not None:
         return not is_foreign(x, tape._pass)
@@ -123,10 +153,10 @@ def admit(tape: Tape, x: Tensor) -> bool:
             _require_array(x)
         data, count, _ = tape._leaves.get(x) or (x.array, x._changed, None)
         tape._leaves[x] = data, count, x.requires_grad
-    return x.requires_grad  # type: ignore[no-any-return]
+    return x.requires_grad
 
 
-def listed(op: str, inputs: Any) -> list[Tensor]:
+def listed(op: str, inputs: Sequence[T]) -> list[T]:
     """An op's inputs, if they are no tuple."""
     if not isinstance(inputs, list | tuple):
         raise TypeError(
@@ -136,9 +166,9 @@ def listed(op: str, inputs: Any) -> list[Tensor]:
     return list(inputs)
 
 
-def common_dtype(values: tuple[Any, ...], mine: Pass) -> np.dtype[Any]:
+def _common_dtype(values: Sequence[object], mine: Pass) -> DType:
     """The dtype of the tensors that want gradients; or else of other tensors; or of arrays."""
-    tensors: list[Any] = [x for x in values if isinstance(x, Operators)]
+    tensors = [x for x in values if isinstance(x, Shaped)]
     wanted = {}
     for x in tensors:
         if type(x._like) is not np.ndarray:
@@ -157,17 +187,21 @@ def common_dtype(values: tuple[Any, ...], mine: Pass) -> np.dtype[Any]:
                 f"{described(x)} has dtype {dtype}; an array assigned to `.data`, or recorded by "
                 "an op, must hold floats: float32 or float64"
             )
-    found = wanted or {x.dtype for x in tensors} or set(map(arrays.own_dtype, values))
+    found: Container[object] = (
+        wanted or {x.dtype for x in tensors} or [*map(arrays.own_dtype, values)]
+    )
     return FLOAT64 if FLOAT64 in found else FLOAT32
 
 
-def _require_array(x: Tensor) -> None:
+def _require_array(x: Shaped) -> None:
     """Users may bind anything to `.data`. A matrix or a masked array has arithmetic of its own."""
     if isinstance(x._like, np.matrix | np.ma.MaskedArray) or not hasattr(x._like, "astype"):
         raise TypeError(f"a tensor's .data must be a plain array, not {type(x._like).__name__}")
 
 
-def starting_point(tape: Tape, output: Tensor, grad: ArrayLike | None) -> tuple[Tensor, Array]:
+def starting_point(
+    tape: CheckedTape[T], output: T | None, grad: ArrayLike | None
+) -> tuple[T, Array]:
     """The tensor that a backward pass starts from, and its gradient."""
     if not tape.recording:
         raise RuntimeError("backward: this graph was made with record=False; use Graph() to train")
@@ -178,7 +212,7 @@ def starting_point(tape: Tape, output: Tensor, grad: ArrayLike | None) -> tuple[
         )
     if output is None:
         output = unused_scalar(tape)
-    if not issubclass(type(output), Operators):
+    if not isinstance(output, Shaped):
         raise TypeError(f"backward: the output must be a Tensor, not {type(output).__name__}")
     if output._origin is not tape._pass:
         what = "a leaf" if output._origin is None else "from another graph"
@@ -196,11 +230,7 @@ def starting_point(tape: Tape, output: Tensor, grad: ArrayLike | None) -> tuple[
             "an array assigned to `.data`, or recorded by an op, must hold floats"
         )
     for x, (_, _, was_wanted) in tape._leaves.items():
-        if x._grad is not None and not x._grad.flags.carray:
-            gradients.current(x)
-        if (
-            x.requires_grad and not was_wanted
-        ):  # it would get some of its gradient, and not the rest
+        if x.requires_grad and not was_wanted:  # it would get only some of its gradient
             raise RuntimeError(
                 f"backward: {described(x)} had requires_grad=False in the forward pass and has "
                 "requires_grad=True now. Unfreeze it after backward, or before the forward pass"
@@ -215,7 +245,7 @@ def starting_point(tape: Tape, output: Tensor, grad: ArrayLike | None) -> tuple[
     return output, np.array(1, output.dtype, ndmin=output.ndim)
 
 
-def require_unchanged(tape: Tape) -> None:
+def require_unchanged(tape: CheckedTape[T]) -> None:
     """The closures read their inputs' values, so these must be as the forward pass saw them."""
     cure = "or run the forward pass again"
     for x, (array, count, _) in tape._leaves.items():
@@ -240,29 +270,22 @@ def require_unchanged(tape: Tape) -> None:
             )
 
 
-def ignore_writes(tape: Tape) -> None:
+def ignore_writes(tape: CheckedTape[T]) -> None:
     """For a tool that looks for writes by itself."""
     tape._writes = Writes(Pass(False), {})
 
 
-def finish(tape: Tape) -> None:
-    """After the last closure, since a closure too may have written to what a later one needed."""
-    lending.remove_reader(tape._writes)
-    if tape._writes.has_heard:
-        require_unchanged(tape)
-
-
-def _user(tape: Tape, x: Tensor, reading: bool = False) -> str | None:
+def _user(tape: CheckedTape[T], x: T, reading: bool = False) -> str | None:
     """The name of the first entry that has `x` among its tensors."""
     for name, inputs, outputs, backward in tape._entries:
         if any(x is one for one in (*inputs, *outputs)) and (
             not reading or reads(name, backward, x)
         ):
-            return name  # type: ignore[no-any-return]
+            return name
     return None
 
 
-def changed_leaves(tape: Tape) -> list[Tensor]:
+def changed_leaves(tape: CheckedTape[T]) -> list[T]:
     """The leaves that are known to hold other values than the forward pass saw."""
     written = tape._writes.found()
     return [
@@ -274,19 +297,15 @@ def changed_leaves(tape: Tape) -> list[Tensor]:
     ]
 
 
-def described(x: Tensor) -> str:
-    return f"{x.name or 'a tensor'} of shape {np.shape(x._like)}"
-
-
-def unused_scalar(tape: Tape) -> Tensor:
+def unused_scalar(tape: CheckedTape[T]) -> T:
     """The result that backward starts from if it is given none."""
-    used = {x for entry in tape for x in entry.inputs}
+    used = {x for _, inputs, _, _ in tape for x in inputs}
     scalars = [
         y
-        for entry in tape
-        for y in entry.outputs
+        for _, _, outputs, _ in tape
+        for y in outputs
         # A loss may have shape (1,). A spare state or piece of that shape is no loss.
-        if y not in used and (y.ndim == 0 or y.size == len(entry.outputs) == 1)
+        if y not in used and (y.ndim == 0 or y.size == len(outputs) == 1)
     ]
     if len(scalars) > 1:
         raise ValueError(

@@ -1,11 +1,16 @@
 """The mark of an op, and the one way in which tools see what happens on a tape."""
 
 import functools
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
-F = TypeVar("F", bound=Callable[..., Any])
+from tape import habits
+from tape.kernels import Array
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 
 class Watcher:
@@ -13,17 +18,17 @@ class Watcher:
 
     inspects = True  # whether it must also see the ops inside a compiled function
 
-    def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, function: Function, g: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run a function that is marked as an op."""
         return function(g, *args, **kwargs)
 
-    def call_unary(self, function: Callable[..., Any], g: Any, x: Any) -> Any:
+    def call_unary(self, function: Function, g: Any, x: Any) -> Any:
         return self.call(function, g, (x,), {})
 
-    def call_binary(self, function: Callable[..., Any], g: Any, a: Any, b: Any) -> Any:
+    def call_binary(self, function: Function, g: Any, a: Any, b: Any) -> Any:
         return self.call(function, g, (a, b), {})
 
-    def call_composite(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+    def call_composite(self, function: Function, g: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run a function that is marked as a composite. Most tools want to see its ops."""
         return function(g, *args, **kwargs)
 
@@ -31,11 +36,15 @@ class Watcher:
         """See the entry of any op, marked or not, and return the one to keep."""
         return entry
 
-    def before_backward(self, tape: Any, output: Any, dy: Any) -> None:
+    def before_backward(self, tape: Any, output: Any, dy: Array) -> None:
         """Raise if the backward pass should not start."""
 
 
-def is_inspected(tape: Any) -> bool:
+class Watched(Protocol):
+    watcher: Watcher | None
+
+
+def is_inspected(tape: Watched) -> bool:
     return tape.watcher is not None and tape.watcher.inspects
 
 
@@ -43,8 +52,8 @@ def composite(function: F) -> F:
     """Mark one of our pure functions of ops, such as a loss: a lazy graph logs it as one call."""
 
     @functools.wraps(function)
-    def marked(g: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(g, "watcher", None) is None:
+    def marked(g: Any, *args: object, **kwargs: object) -> object:
+        if getattr(g, "watcher", None) is None:  # a loss says so itself if `g` is no graph
             return function(g, *args, **kwargs)
         return g.watcher.call_composite(function, g, args, kwargs)
 
@@ -67,30 +76,43 @@ def op(function: F) -> F:
     if not callable(function):
         raise TypeError(f"tape.op: takes a function of (g, ...), not {type(function).__name__}")
 
-    def general(g: Any, *args: Any, **kwargs: Any) -> Any:
+    def marked(g: Watched, *args: object, **kwargs: object) -> object:
         try:
             if g.watcher is None:
                 return function(g, *args, **kwargs)
             return g.watcher.call(function, g, args, kwargs)
-        except TypeError as error:
-            known = inspect.signature(function).parameters
-            for theirs, ours in (("dim", "axis"), ("keepdim", "keepdims")):  # PyTorch's, and ours
-                if theirs in kwargs.keys() - known and ours in known:
-                    raise TypeError(f"{function.__name__}: write {ours}= for {theirs}=") from error
+        except TypeError:
+            habits.explain_keywords(function, kwargs)
             raise
 
-    def unary(g: Any, x: Any) -> Any:
+    return _as_op(marked, function)
+
+
+def unary_op(function: F) -> F:
+    """`op` for a function of just `(g, x)`. Python takes a third of the time without `*args`."""
+
+    def marked(g: Watched, x: object) -> object:
         return function(g, x) if g.watcher is None else g.watcher.call_unary(function, g, x)
 
-    def binary(g: Any, a: Any, b: Any) -> Any:
-        return function(g, a, b) if g.watcher is None else g.watcher.call_binary(function, g, a, b)
+    return _as_op(marked, function)
 
-    # Python calls a function more quickly if it has no *args, and if its code is its own.
-    parameters = inspect.signature(function).parameters.values()
-    names = [
-        p.name if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD else ""
-        for p in parameters
-    ]
-    marked: Any = unary if names == ["g", "x"] else binary if names == ["g", "a", "b"] else general
-    marked.__code__, marked.is_op = marked.__code__.replace(), True
+
+def binary_op(function: F, explain: Callable[[str, Any, Any], object] | None = None) -> F:
+    """Likewise for `(g, a, b)`. After a `ValueError`, `explain(name, a, b)` may raise a better."""
+
+    def marked(g: Watched, a: object, b: object) -> object:
+        try:
+            if g.watcher is None:
+                return function(g, a, b)
+            return g.watcher.call_binary(function, g, a, b)
+        except ValueError:
+            if explain:
+                explain(function.__name__, a, b)
+            raise
+
+    return _as_op(marked, function)
+
+
+def _as_op(marked: Callable[..., object], function: F) -> F:
+    vars(marked)["is_op"] = True
     return cast(F, functools.wraps(function)(marked))

@@ -298,9 +298,8 @@ class _Function:
     ) -> tuple[_Selective, Tensor]:
         leaves = self.leaves(args)
         wanted = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
-        if any(map(tracing.is_traced, leaves)) or any(
-            entered.get() or not x.is_leaf for x in wanted
-        ):
+        is_inside = len(entered.get()) > 1
+        if any(map(tracing.is_traced, leaves)) or any(is_inside or not x.is_leaf for x in wanted):
             raise TypeError(
                 f"{self._caller}: got a value from a graph, and arrays as a result would cut its "
                 f"gradient. Pass the graph first, as in `tape.{self._caller}(f)(g, x)`, or `x.data`"

@@ -20,11 +20,14 @@ from numpy.typing import ArrayLike
 
 from tape import callers, trees
 from tape.core import Entry, Operand, Tape, Tensor, Watcher, arrays, long_sums, validation
+from tape.core.arrays import Index
+from tape.core.deferred import Deferred
+from tape.core.fields import Fields
 from tape.core.stand_ins import StandIn
 from tape.core.watching import is_inspected
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.ops import matching, selection
+from tape.ops import indexing, matching
 from tape.state.snapshot import Snapshot
 from tape.tracing import Traced, Untraceable
 from tape.tracing.trace import Primitive, Trace, is_left_over
@@ -93,15 +96,16 @@ class _Inner(StandIn):
 
     outer: Tensor
     trace: _OnGraph
-    data: Any = vars(Tensor)["array"]  # it cannot be written to, so it needs no loan
+    data = vars(Fields)["array"]  # it cannot be written to, so it needs no loan
+    defers_rows = True
     was_read = False  # as a Python number, since an op last took it
 
-    def start(self) -> Array:
+    def grad_buffer(self, known: Array | None = None) -> Array:
         self._require_listed()
-        return super().start()
+        return super().grad_buffer()
 
     def accumulate(
-        self, dx: ArrayLike, at: Any = None, fresh: bool = False, broadcast: bool = False
+        self, dx: ArrayLike, at: Index = None, fresh: bool = False, broadcast: bool = False
     ) -> None:
         if self.requires_grad:
             self._require_listed()
@@ -169,7 +173,7 @@ class InnerGraph(Graph):
         y = self._standing_for(x, True)
         if everywhere:
             self._stand_ins[x] = y
-        y.padding_idx = selection.padding_row(x)
+        y.padding_idx = indexing.padding_row(x)
         self._varying.add(y)
         return y
 
@@ -185,7 +189,7 @@ class InnerGraph(Graph):
 
     def _standing_for(self, x: Tensor, requires_grad: bool) -> _Inner:
         y: Any = self.wrap(self.trace.traced(x), requires_grad)  # type: ignore[arg-type]
-        y.outer, y.trace, y.name, y.rows, y.array.writable = x, self.trace, x.name, [], False
+        y.outer, y.trace, y.name, y.array.writable = x, self.trace, x.name, False
         return y  # type: ignore[no-any-return]
 
     def data_of(self, x: Any) -> Any:
@@ -237,7 +241,7 @@ class InnerGraph(Graph):
         for y, dy in seeds:
             if y in self._varying:
                 y.accumulate(self.trace.traced(dy))
-        for entry in long_sums.backwards(self._entries, StandIn.set_aside, StandIn.make_whole):
+        for entry in long_sums.last_to_first(list(self)):
             if any(y.has_grad for y in entry.outputs):
                 with reporting("grad", entry.name):
                     _run(self.trace, entry, [y.grad for y in entry.outputs], self.is_varying)
@@ -272,7 +276,7 @@ def _wanted_outside(x: Any) -> bool:
 
 
 def _clear(x: Any) -> None:
-    x.total, x.products, x.rows = None, (), []
+    x.total, x.deferred = None, Deferred()
 
 
 def _repeatable(backward: Any) -> Callable[..., None]:

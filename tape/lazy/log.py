@@ -19,7 +19,7 @@ from tape.lazy.recipes import NUMBERS, Unsupported, is_numbers
 from tape.lazy.runs import Run
 from tape.lazy.stock import Stock
 from tape.machine.routine import LARGEST
-from tape.ops.selection import padding_row
+from tape.ops.indexing import padding_row
 from tape.sparse import SparseTensor
 
 MOST_SLOTS = 1 << 15

@@ -11,7 +11,7 @@ from tape.core import Tensor
 from tape.kernels import Array
 
 _FIELDS = "array", "requires_grad", "name", "_origin", "_grad", "_reached", "_lent"
-_SLOTS = {name: vars(Tensor)[name] for name in _FIELDS}
+_SLOTS = {name: getattr(Tensor, name) for name in _FIELDS}
 _SETTERS = [slot.__set__ for slot in _SLOTS.values()]
 
 

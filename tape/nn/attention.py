@@ -13,8 +13,8 @@ from tape.nn.layers import Linear
 from tape.nn.module import Module
 from tape.nn.recurrent import real_steps
 from tape.ops import checks
-from tape.ops.attending import boolean_mask
 from tape.ops.checks import shape_of
+from tape.ops.fused.attention import boolean_mask
 
 _NAME = "MultiheadAttention"
 Cache = tuple[Tensor, Tensor]

@@ -23,7 +23,7 @@ from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.module import Module
 from tape.nn.recurrent import real_steps
-from tape.ops import checks, selection
+from tape.ops import checks, indexing
 from tape.ops.checks import shape_of
 
 
@@ -213,8 +213,8 @@ def _min_gru(
     if table is not None:
         ids = checks.integers("MinGRU", "id", x)
         ids = ids if real is None else np.where(real, ids, 0)
-        row, table = selection.padding_row(table), g.operands(table, weights[0])[0]
-        x = selection.padded_lookup(g, table, ids, row)
+        row, table = indexing.padding_row(table), g.operands(table, weights[0])[0]
+        x = indexing.padded_lookup(g, table, ids, row)
 
     def unpadded(y: Tensor) -> Tensor:
         return y if real is None else g.where(real[..., None], y, 0)

@@ -10,7 +10,7 @@ from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.module import Module
-from tape.ops import checks, selection
+from tape.ops import checks, indexing
 from tape.ops.checks import shape_of
 from tape.ops.convolution import Padding, checked_padding
 
@@ -100,7 +100,7 @@ class Embedding(Module):
         table.padding_idx = self.padding_idx
 
     def forward(self, g: Graph, ids: ArrayLike) -> Tensor:
-        return selection.padded_lookup(g, vars(self)["weight"], ids, self.padding_idx)
+        return indexing.padded_lookup(g, vars(self)["weight"], ids, self.padding_idx)
 
 
 class ElementwiseMultiplication(Module):

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.core import Tape, Tensor, arrays, gradients, interrupts, lending
-from tape.core.operators import Habit
 from tape.graph import Graph
+from tape.habits import Habit
 from tape.kernels import Array
 from tape.state.rebinding import rebound
 
@@ -148,7 +148,7 @@ class Module:
             for tensor, value in values.items():
                 tensor.data = value
                 if gradients.stored(tensor) is not None:
-                    gradients.current(tensor)
+                    _ = tensor.grad
 
         with gradients.lock:
             interrupts.complete(convert)

@@ -14,7 +14,7 @@ from tape.compiler.recorder import Form, Ops, Recorder
 from tape.core import Tensor, validation
 from tape.kernels import recurrent
 from tape.onnx import nodes
-from tape.ops import unrolled
+from tape.ops.fused import unrolled
 from tape.tracing import fused
 from tape.tracing.program import CONSTANT, Node, Program
 from tape.tracing.trace import Primitive

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tape.core import Tape, Tensor
+from tape.core.fields import attributes
 from tape.core.lending import fingerprint
-from tape.core.operators import attributes
 from tape.state.references import EMPTY_CELL, parts
 
 MISSING: Any = object()

@@ -127,6 +127,16 @@ erf = _entrywise("erf", elementary.erf)
 normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
 
 
+_times = formula(lambda a, b: a * b)
+
+
+def times(a: Array, b: Array) -> Array:
+    """a ⊙ b. NumPy's is quicker to call, but slows down on short rows and at some alignments."""
+    if a.size + b.size > 64 * SMALL and type(a) is type(b) is ndarray and a.dtype is b.dtype:
+        return _times(a, b)
+    return a * b
+
+
 def where(condition: Any, a: Any, b: Any) -> Array:
     """`np.where` for arrays of one dtype, or one and a float. NumPy's branches on each entry."""
     like = b if type(a) is float else a
@@ -151,6 +161,11 @@ def copied(x: Any) -> Array:
     return y
 
 
+def dense(x: Array, dtype: np.dtype[Any]) -> Array:
+    """For a kernel: contiguous, and not read-only, for which it would be compiled again."""
+    return x.astype(dtype, "C", copy=type(x) is ndarray and not x.flags.carray)
+
+
 def picked(x: Any, key: Any) -> Array:
     """A copy of x[key]."""
     if type(key) is int or type(key) is slice or type(x) is not ndarray:
@@ -170,19 +185,24 @@ def product(a: Any, b: Any, out: Any = None, bias: Any = None) -> Array:
     return y if bias is None else y + bias  # type: ignore[no-any-return]
 
 
-def matvec(matrix: Any, x: Any) -> Array:
-    """matrix @ x, with the least overhead. The caller has checked the sizes."""
-    if type(matrix) is not ndarray or type(x) is not ndarray:
-        return x @ matrix.T  # type: ignore[no-any-return]
-    if len(x) > blas.LONG:
-        return product(x[None], matrix.T)[0]  # type: ignore[no-any-return]
-    y = _empty(len(matrix), matrix.dtype)
-    products.matvec(_contiguous(matrix), _contiguous(x), y)
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """x @ weightᵀ + bias, for a vector or a matrix x. The caller has checked the sizes."""
+    if x.ndim > 1:
+        return product(x, weight.T, None, bias)
+    if type(weight) is not ndarray or type(x) is not ndarray:
+        y = x @ weight.T
+    elif len(x) > blas.LONG:
+        y = product(x[None], weight.T)[0]
+    else:
+        y = _empty(len(weight), weight.dtype)
+        products.matvec(_contiguous(weight), _contiguous(x), y)
+    if bias is not None:
+        y += bias
     return y
 
 
 def add_vecmat(x: Any, matrix: Any, out: Any) -> None:
-    """out += x @ matrix, likewise."""
+    """out += x @ matrix, with the least overhead."""
     if type(out) is not ndarray or matrix.shape != x.shape + out.shape:
         out += x @ matrix
     elif len(x) > blas.LONG:
@@ -208,6 +228,38 @@ def take_rows(table: Any, ids: Any) -> Array:
     if type(table) is type(ids) is ndarray:
         return table.take(ids, 0)
     return primitives.index(table, ids, key=(primitives.ARRAY,))  # type: ignore[no-any-return]
+
+
+def add_at(out: Array, ids: Array, values: Array) -> None:
+    """out[ids] += values, where a row that is picked several times gets every share."""
+    (rows.add_at if type(out) is ndarray else np.add.at)(out, ids, values)
+
+
+def one_hot(ids: Array, classes: int, dtype: np.dtype[Any]) -> Array:
+    """A 1 at each id, and 0 elsewhere. The row of an id of −1 is all 0."""
+    if ids.size * classes <= SMALL or type(ids) is not ndarray:
+        return (ids[..., None] == np.arange(classes)).astype(dtype)  # type: ignore[no-any-return]
+    y = np.zeros((*ids.shape, classes), dtype)
+    y.reshape(-1, classes)[np.arange(ids.size), ids.ravel()] = ids.ravel() >= 0
+    return y
+
+
+def last_picks(x: Array, key: Any) -> Array:
+    """x[key], with 0 for each pick of an entry that is picked again later."""
+    _, ids = primitives.split_key(key)
+    if all(one.dtype == bool for one in ids):
+        return x[key]  # type: ignore[no-any-return]
+    parts = key if type(key) is tuple else (key,)
+    reach = x.ndim if deepest(ids) else rows.axes_reached(parts, x.ndim)
+    last = np.zeros_like(x, np.intp, shape=x.shape[:reach] + (1,) * (x.ndim - reach))
+    picks = np.arange(last[key].size).reshape(last[key].shape)
+    last[key] = picks
+    return where(last[key] == picks, x[key], 0.0)
+
+
+def at_most(count: Any, bound: int) -> int:
+    """A size from 0 to `bound`. A traced one is not known yet, and so takes all the room."""
+    return bound if isinstance(count, Symbol) else max(min(int(count), bound), 0)
 
 
 def _in_range(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
@@ -319,3 +371,10 @@ def launch(
     results = kernel(*arrays.values(), function=function, arguments=arguments, written=(*targets,))
     for target, result in zip(targets.values(), results, strict=True):
         target[...] = result
+
+
+def split(
+    job: Callable[[int, int], None], count: int, work: int, like: Array, least: int = 1
+) -> None:
+    """Run `job(first, last)` on parts of range(count), in threads. A trace takes it whole."""
+    threads.split(job, count, work if type(like) is ndarray else 0, least)

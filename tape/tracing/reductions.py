@@ -150,15 +150,12 @@ def contracted(terms: list[str], result: str, xs: list[Any]) -> Any:
         a = _grouped(y, letters, sizes, batch, left, summed)
         b = _grouped(x, others, sizes, batch, summed, right)
         if not summed:
-            y = _times(a, b) if a.dtype.kind == "f" and a.dtype == b.dtype else a * b
+            y = fused.times(a, b) if a.dtype.kind == "f" else a * b
         else:
             y = matmul(a, b) if batch else matmul(a[0], b[0])
         letters = "".join(batch + left + right)
         y = y.reshape([sizes[c] for c in letters])
     return y if letters == result else fused.copied(y.transpose(list(map(letters.index, result))))
-
-
-_times = fused.formula(lambda a, b: a * b)
 
 
 def _reduced_to(x: Any, term: str, needed: str) -> tuple[Any, str]:

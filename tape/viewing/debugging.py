@@ -169,7 +169,7 @@ def _calling_lines() -> tuple[Place, ...]:
 def _has_finite_gradient(x: Tensor) -> bool:
     # Reading `.grad` would add up pending products in another order, and so change the rounding:
     # a run must repeat exactly when debugging is switched on. Look at the newest factors instead.
-    if factors := gradients.pending.get(x):
+    if x in gradients.waiting and (factors := gradients.waiting[x].products):
         left, right = (float(np.abs(side).max(initial=0)) for side in factors[-1])
         if left * right < _SAFE_PRODUCT:
             return (grad := gradients.stored(x)) is None or bool(np.isfinite(grad).all())

@@ -9,12 +9,14 @@ import numpy as np
 
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, arrays, op
-from tape.kernels import Array, rows, threads
+from tape.core.arrays import Arrays
+from tape.kernels import Array, rows
 from tape.kernels import attention as kernels
 from tape.ops import checks, reductions
-from tape.ops.arithmetic import add, mul, where
+from tape.ops.arithmetic import add, mul
 from tape.ops.normalization import softmax
 from tape.ops.products import matmul
+from tape.ops.selection import where
 from tape.ops.shape import reshape, stack, transpose
 
 _NAME = "dot_product_attention"
@@ -54,7 +56,7 @@ def dot_product_attention(
     q: Operand,
     k: Operand,
     v: Operand,
-    mask: Any = None,
+    mask: Operand | None = None,
     causal: bool = False,
     time_axis: int = 0,
     bias: Operand | None = None,
@@ -102,7 +104,7 @@ def _fused(
     bias = np.minimum(np.atleast_2d(biases[0].array), most) if biases else np.empty((0, 0))
     mask = np.empty((0, 0), bool) if mask is None else mask
     batch, heads = _heads(q.shape, k.shape, v.shape, axis, bias.shape[:-2], mask.shape[:-2])
-    xs = [_dense(x.array, dtype).reshape(_around(x.shape, axis)) for x in (q, k, v)]
+    xs = [tracing.dense(x.array, dtype).reshape(_around(x.shape, axis)) for x in (q, k, v)]
     offset = S if offset is None else min(max(offset, -T), S)
     settings = _by_key(bias, dtype), _by_key(mask, mask.dtype), heads, np.array([scale]), offset
 
@@ -114,16 +116,18 @@ def _fused(
 
     softmaxes, y = tracing.empty((len(heads), 2, T), xs[0]), empty(T, E)
     shared = *xs, *settings, softmaxes, y
-    work = 0 if tracing.is_traced(y) else len(heads) * max(T, 16) * S * (D + E)  # a trace: no split
+    work = len(heads) * max(T, 16) * S * (D + E)
 
-    def run(kernel: Callable[..., None], more: Any, writes: Any, first: int, last: int) -> None:
+    def run(
+        kernel: Callable[..., None], more: Arrays, writes: Arrays, first: int, last: int
+    ) -> None:
         scratch = tracing.empty((kernels.scratch_size(S, D, E),), y, True)
         tracing.launch(kernel, *shared, *more, scratch, first, last, writes=(*writes, scratch))
 
-    threads.split(functools.partial(run, kernels.forward, (), (softmaxes, y)), len(heads), work)
+    tracing.split(functools.partial(run, kernels.forward, (), (softmaxes, y)), len(heads), work, y)
 
     def backward(dy: Array) -> None:
-        dy = _dense(dy, dtype).reshape(y.shape)
+        dy = tracing.dense(dy, dtype).reshape(y.shape)
         dxs, dbiases = (empty(T, D), empty(S, D), empty(S, E)), {}
         learns_bias = biases and biases[0].requires_grad
 
@@ -132,7 +136,7 @@ def _fused(
             written = *dxs, dbiases[first]
             run(kernels.backward, (dy, *written), written, first, last)
 
-        threads.split(part, len(heads), 2 * work)
+        tracing.split(part, len(heads), 2 * work, y)
         for x, dx in zip(inputs, dxs, strict=False):
             x.accumulate(dx.reshape(shape(dx.shape[1], dx.shape[3])), fresh=True, broadcast=True)
         if learns_bias:  # in a fixed order, so that rounding repeats
@@ -140,11 +144,6 @@ def _fused(
             biases[0].accumulate(dbias.swapaxes(1, 2).reshape(biases[0].shape))
 
     return g.record(_NAME, y.reshape(shape(T, E)).astype(q.dtype, copy=False), inputs, backward)
-
-
-def _dense(x: Array, dtype: np.dtype[Any]) -> Array:
-    """Contiguous, and not read-only, for which the kernels would be compiled again."""
-    return x.astype(dtype, "C", copy=not (tracing.is_traced(x) or x.flags.carray))
 
 
 def _around(shape: _Shape, axis: int) -> _Shape:
@@ -215,7 +214,7 @@ def _checked_offset(causal: bool, offset: int | None, T: int, S: int) -> int | N
     return checks.whole_number(_NAME, "offset", 0 if offset is None else offset) if causal else None
 
 
-def boolean_mask(g: Tape, mask: Any) -> Array:
+def boolean_mask(g: Tape, mask: Operand) -> Array:
     """An attention mask as booleans, unless it may have been meant to be added to the scores."""
     values = arrays.real(g.data_of(mask))
     if values.dtype != bool:

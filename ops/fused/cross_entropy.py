@@ -1,20 +1,22 @@
 """Softmax and cross-entropy as one op, which is stable where the two apart are not."""
 
-from typing import Any
-
 import numpy as np
 
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array, cross_entropy
-from tape.ops import checks
-from tape.ops.normalization import exponentials, total
+from tape.ops import checks, reductions
+from tape.ops.arithmetic import mul, sub
+from tape.ops.normalization import log_softmax
+from tape.ops.selection import where
 
 _OP = "softmax_cross_entropy"
 
 
 @op
-def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any = None) -> Tensor:
+def softmax_cross_entropy(
+    g: Tape, logits: Operand, target: Operand, mask: Operand | None = None
+) -> Tensor:
     """−Σ t·log_softmax(z) for each row of z (..., K). dz = (softmax(z)·Σ t − t)·dy.
 
     A target of z's shape is dense, with any row sum; one of shape (...) holds integer labels.
@@ -36,12 +38,12 @@ def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any =
         raise ValueError(f"{_OP}: the mask has shape {keep.shape}, not the rows' {shape[:-1]}")
     if target_shape == shape:
         logits, dense = g.operands(given, target)
-        return _dense(g, logits, dense, keep)
+        return _composed(g, logits, dense, keep)
 
     labels = checks.ids_below(_OP, "label", target, shape[-1], keep)
     if not tracing.runs_kernels(logits.array):
-        one_hot = labels[..., None] == np.arange(shape[-1])
-        return _dense(g, logits, g.operands(logits, one_hot)[1], keep)
+        (one_hot,) = g.operands(tracing.one_hot(labels, shape[-1], logits.dtype))
+        return _composed(g, logits, one_hot, keep)
     labels = labels.ravel()
     rows = logits.array.ravel().reshape(len(labels), shape[-1])
     y, saved = tracing.empty(labels.shape, rows), tracing.empty((len(rows), 2), rows)
@@ -57,17 +59,10 @@ def softmax_cross_entropy(g: Tape, logits: Operand, target: Operand, mask: Any =
     return g.record(_OP, y.reshape(shape[:-1]), (logits,), backward)
 
 
-def _dense(g: Tape, logits: Tensor, target: Tensor, keep: Array | None) -> Tensor:
-    kept: Any = True if keep is None else keep[..., None]
-    z, t = np.where(kept, logits.array, 0), np.where(kept, target.array, 0)
-    probabilities, shifted, _, mass, banned = exponentials(z, (-1,))
-    surprise = np.log(mass) - shifted
-    surprise = np.where((t == 0) & (surprise == np.inf), 0, surprise)  # 0·(−inf) counts as 0
-
-    def backward(dy: Array) -> None:
-        dy = np.where(kept, dy[..., None], 0)
-        logits.accumulate(np.where(banned, 0, (probabilities * total(t, (-1,)) - t) * dy))
-        if target.requires_grad:
-            target.accumulate(surprise * dy)
-
-    return g.record(_OP, total(t * surprise, (-1,))[..., 0], (logits, target), backward)
+def _composed(g: Tape, logits: Tensor, target: Tensor, keep: Array | None) -> Tensor:
+    """The twin, which also serves a dense target."""
+    if keep is not None:
+        logits, target = (where(g, keep[..., None], x, 0) for x in (logits, target))
+    logs = log_softmax(g, logits)
+    logs = where(g, (target.array == 0) & (logs.array == -np.inf), 0, logs)  # 0·(−inf) counts as 0
+    return sub(g, 0, reductions.sum(g, mul(g, target, logs), -1))

@@ -1,7 +1,6 @@
 """Connectionist temporal classification (Graves et al. 2006): a sum over a target's alignments."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,9 +10,11 @@ from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array, threads
 from tape.kernels.ctc import forward
 from tape.ops import checks
-from tape.ops.arithmetic import add, sub, where
+from tape.ops.arithmetic import add, sub
+from tape.ops.indexing import index
 from tape.ops.reductions import logsumexp
-from tape.ops.shape import index, reshape, split
+from tape.ops.selection import where
+from tape.ops.shape import reshape, split
 
 
 @op
@@ -35,9 +36,8 @@ def ctc(
     states, steps, sizes = _checked(x.shape, targets, input_lengths, target_lengths, blank)
     T, (B, S), K = len(x), states.shape, x.shape[-1]
     if not tracing.runs_kernels(x.array):
-        return reshape(
-            g, _composed(g, reshape(g, x, (T, B, K)), states, steps, sizes), x.shape[1:-1]
-        )
+        losses = _composed(g, reshape(g, x, (T, B, K)), states, steps, sizes)
+        return reshape(g, losses, x.shape[1:-1])
     data = x.array.ravel().reshape(T, B, K)
     y, slopes = tracing.empty((B,), data), np.zeros_like(data)
 
@@ -45,7 +45,7 @@ def ctc(
         written = tracing.zeros((T + 3, S + 4), data), y, slopes
         tracing.launch(forward, data, states, steps, sizes, *written, first, last, writes=written)
 
-    threads.split(run, B, 0 if tracing.is_traced(data) else 4 * T * B * S * threads.PER_ENTRY)
+    tracing.split(run, B, 4 * T * B * S * threads.PER_ENTRY, data)
 
     def backward(dy: Array) -> None:
         x.accumulate((slopes * dy.reshape(B, 1)).reshape(x.shape), fresh=True)
@@ -61,7 +61,7 @@ def _composed(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> 
     allowed = (places >= moves) & ((moves < 2) | (states[:, sources] != states[:, None]))
     live = np.arange(T)[:, None, None] < steps[:, None]
     emitted = where(g, live, index(g, x, np.s_[:, np.arange(B)[:, None], states]), 0)
-    alpha: Any = np.tile(np.where(places == 0, 0, -np.inf), (1, B, 1)).astype(x.dtype)
+    alpha: Operand = np.tile(np.where(places == 0, 0, -np.inf), (1, B, 1)).astype(x.dtype)
     for t, step in enumerate(split(g, emitted, T, axis=0)):
         arrivals = where(g, allowed, index(g, alpha, np.s_[..., sources]), -np.inf)
         alpha = where(g, live[t], add(g, logsumexp(g, arrivals, -2), step), alpha)
@@ -70,7 +70,11 @@ def _composed(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> 
 
 
 def _checked(
-    shape: tuple[int, ...], targets: Any, input_lengths: Any, target_lengths: Any, blank: int
+    shape: tuple[int, ...],
+    targets: ArrayLike,
+    input_lengths: ArrayLike,
+    target_lengths: ArrayLike,
+    blank: int,
 ) -> tuple[Array, Array, Array]:
     """Each example's states (B, S), number of steps and number of labels."""
     if len(shape) not in (2, 3) or 0 in shape:
@@ -97,8 +101,8 @@ def _checked(
         )
     labels = labels.reshape(1, labels.size) if len(shape) == 2 else labels
     steps, sizes = steps.ravel(), sizes.ravel()
-    room, longest = labels.shape[-1], T if tracing.is_traced(sizes) else max(int(sizes.max()), 0)
-    places = np.arange(longest := min(longest, room, T))
+    room = labels.shape[-1]
+    places = np.arange(longest := tracing.at_most(sizes.max(), min(room, T)))
     if is_concatenated := labels.ndim == 1:
         starts = np.cumsum(sizes) - sizes
         labels = tracing.take_rows(labels, np.clip(starts[:, None] + places, 0, room - 1))

@@ -7,9 +7,10 @@ import numpy as np
 from tape.core import Tape, Tensor
 from tape.kernels import Array, recurrent
 from tape.ops.activations import relu, sigmoid, tanh
-from tape.ops.arithmetic import add, mul, sub, where
+from tape.ops.arithmetic import add, mul, sub
+from tape.ops.indexing import lookup
 from tape.ops.products import linear
-from tape.ops.selection import lookup
+from tape.ops.selection import where
 from tape.ops.shape import reshape, split, stack
 
 

@@ -7,7 +7,7 @@ steps that count are packed into rows.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Layout(NamedTuple):
     lengths: Array
     places: Array
     order: Array | None  # the examples, longest first; None if there is no padding
+    has_spare_rows: bool = False  # at the end, as the sum of traced lengths is not known
 
 
 @functools.lru_cache(16)
@@ -35,15 +36,14 @@ def unpadded(T: int, B: int, reverse: bool) -> Layout:
 
 
 def packed(T: int, lengths: Array, reverse: bool) -> Layout:
-    """If the lengths are traced, their sum is not known, and there are spare rows at the end."""
+    """The rows are the steps that are no padding."""
     order = np.argsort(-lengths, kind="stable")
     lengths, steps = lengths[order], np.arange(T)[:, None]
     counts = (is_step := steps < lengths).sum(1)
     times = np.where(is_step, lengths - 1 - steps if reverse else steps, 0)
     places = (times * len(order) + order).ravel()[np.argsort(~is_step.ravel(), kind="stable")]
-    if not tracing.is_traced(lengths):
-        places = places[: counts.sum()]
-    return Layout(counts.cumsum() - counts, lengths, places, order)
+    places = places[: tracing.at_most(counts.sum(), len(places))]
+    return Layout(counts.cumsum() - counts, lengths, places, order, tracing.is_traced(lengths))
 
 
 class Gradients(NamedTuple):
@@ -67,11 +67,10 @@ class Run:
         self, kind: int, layout: Layout, x: Array, index: Array | None, weight_ih: Array,
         weight_hh: Array, bias_ih: Array, bias_hh: Array, state: list[Array],
     ) -> None:  # fmt: skip
-        starts, lengths, places, order = self._layout = layout
+        starts, lengths, places, order, _ = self._layout = layout
         (width, H), N, B = weight_hh.shape, len(places), len(lengths)
         weight = self._weight = weight_hh.astype(x.dtype, "C", copy=False)
         self._kind, self._table_rows = kind, 0 if index is None else len(x)
-        self._has_spare_rows = tracing.is_traced(lengths)
         hs = self._scratch(N + B, H)
         cs = self._scratch(N + B, H) if kind >= recurrent.GRU else hs
         saved = self._saved = self._scratch(N, width), hs, cs
@@ -124,11 +123,11 @@ class Run:
             state=list(map(self._unsorted, dstate)),
         )
 
-    def _sorted(self, state: Any) -> Any:
+    def _sorted(self, state: Array) -> Array:
         order = self._layout.order
         return state if order is None else tracing.take_rows(state, order)
 
-    def _unsorted(self, state: Any) -> Any:
+    def _unsorted(self, state: Array) -> Array:
         order = self._layout.order
         return state if order is None else state[np.argsort(order)]
 
@@ -136,8 +135,6 @@ class Run:
         weight, places = self._weight, self._layout.places
         if len(places) < _WORTH_PACKING * (1 if len(self._layout.lengths) > 1 else 4):
             return np.empty((0, 0, 0), weight.dtype)
-        if not tracing.is_traced(weight):
-            return products.packed(weight, transposed)
         k, n = weight.shape[::-1] if transposed else weight.shape
         panels = self._scratch(*products.panels_shape(k, n, weight.dtype))
         tracing.launch(products.pack, weight, transposed, panels, writes=(panels,))
@@ -145,18 +142,16 @@ class Run:
 
     def _scratch(self, *shape: int) -> Array:
         array = tracing.empty(shape, self._weight, True)
-        if self._has_spare_rows:  # spare rows must add nothing to a gradient
+        if self._layout.has_spare_rows:  # spare rows must add nothing to a gradient
             array.fill(0)
         return array
 
     def _split(self, job: Callable[[int, int], None]) -> None:
         """Run `job` on parts of the batch that have about as many steps. A trace takes it whole."""
-        _, lengths, places, order = self._layout
+        _, lengths, places, order, _ = self._layout
         work = len(places) * self._weight.size
-        if work < threads.WORTH_SPLITTING or tracing.is_traced(self._weight):
-            job(0, len(lengths))
-        elif order is None:
-            threads.split(job, len(lengths), work, _ROWS_PER_THREAD)
+        if order is None or work < threads.WORTH_SPLITTING or tracing.is_traced(self._weight):
+            tracing.split(job, len(lengths), work, self._weight, _ROWS_PER_THREAD)
         else:
             before = lengths.cumsum() - lengths
 

@@ -26,7 +26,8 @@ from numpy.typing import ArrayLike
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array, recurrent
-from tape.ops import checks, selection, sequence, unrolled
+from tape.ops import checks, indexing
+from tape.ops.fused import sequence, unrolled
 
 
 @op
@@ -88,8 +89,8 @@ def lstm(
 
 
 def _layer(
-    g: Tape, op: str, kind: int, x: Any, weights: tuple[Any, ...], state: tuple[Any, ...],
-    lengths: Any, reverse: bool, table: Any,
+    g: Tape, op: str, kind: int, x: Operand, weights: tuple[Any, ...],
+    state: tuple[Operand | None, ...], lengths: Any, reverse: bool, table: Operand | None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     optional = (*weights[2:], *state)
     given = [one for one in optional if one is not None]
@@ -108,11 +109,11 @@ def _layer(
     if ids is not None:
         ids = checks.ids_below(op, "id", ids.reshape(T, B), len(source), valid)
         ids = ids if valid is None else np.where(valid, ids, np.maximum(ids.max(), 0))
-        if (padding := selection.padding_row(table)) is not None:
+        if (padding := indexing.padding_row(table)) is not None:
             picked = np.arange(len(source))
             if len(source) >= T * B:  # a table of just the rows that the steps read
                 picked, ids = ids.ravel(), np.arange(T * B).reshape(T, B)
-            source = selection.padded_lookup(g, source, picked, padding)
+            source = indexing.padded_lookup(g, source, picked, padding)
     if not tracing.runs_kernels(source.array):
         weights = weight_ih, weight_hh, bias_ih, bias_hh
         layer = getattr(type(g), "recurrent_layer", unrolled.layer)  # ONNX has nodes for these
@@ -122,7 +123,7 @@ def _layer(
     else:
         layout = sequence.packed(T, lengths, bool(reverse))
     rows, index, used = _input_rows(source.array, ids, None if lengths is None else layout.places)
-    if tracing.is_traced(lengths):  # the spare rows may be padding, which can hold anything
+    if layout.has_spare_rows:  # they may be padding, which can hold anything
         rows = np.where((np.arange(T * B) < layout.lengths.sum())[:, None], rows, 0)
 
     def values(one: Tensor | None, *shape: int) -> Array:
@@ -172,13 +173,9 @@ def _check_input(op: str, source: Tensor, ids: Array | None) -> tuple[int, ...]:
 
 
 def _check_weights(
-    op: str,
-    gates: int,
-    source: Tensor,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
+    op: str, gates: int, source: Tensor, weight_ih: Tensor, weight_hh: Tensor,
     *biases: Tensor | None,
-) -> int:
+) -> int:  # fmt: skip
     """The hidden size."""
     H = weight_hh.shape[-1] if weight_hh.ndim else 0
     if H == 0 or weight_hh.shape != (gates * H, H):
@@ -194,7 +191,7 @@ def _check_weights(
     return H
 
 
-def _checked_lengths(op: str, lengths: Any, T: int, B: int) -> Array:
+def _checked_lengths(op: str, lengths: ArrayLike, T: int, B: int) -> Array:
     counts = checks.integers(op, "length", lengths)
     if counts.ndim > 1 or counts.size != B:
         raise ValueError(f"{op}: lengths has shape {counts.shape}, but the batch size is {B}")

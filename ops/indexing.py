@@ -1,0 +1,165 @@
+"""Picking entries by index, and rows by id. Backward adds dy where each came from."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, arrays, op
+from tape.core.arrays import Index
+from tape.kernels import Array
+from tape.ops import checks
+from tape.ops.selection import where
+
+_WHOLE = int, np.int64, np.int32
+
+
+@op
+def index(g: Tape, x: Operand, key: Index) -> Tensor:
+    """x[key], for any index that NumPy takes. An entry picked twice gets both shares of dy.
+
+    >>> Graph().index([[1, 2], [3, 4]], np.s_[:, 0]).data.tolist()
+    [1.0, 3.0]
+    """
+    (x,) = g.operands(x)
+    try:
+        y = tracing.picked(x.array, key)
+    except (IndexError, TypeError) as error:
+        raise type(error)(f"index: for shape {x.shape}, {error}") from None
+    key = _kept(key)
+
+    def backward(dy: Array) -> None:
+        x.accumulate(dy, at=key)
+
+    return g.record("index", y, (x,), backward)
+
+
+@op
+def take_along_axis(g: Tape, x: Operand, ids: ArrayLike, axis: int = -1) -> Tensor:
+    """The entries that `ids` picks along one axis. `ids` has as many axes as x, and broadcasts.
+
+    >>> Graph().take_along_axis([[1, 2], [3, 4]], [[1], [0]], 1).data.tolist()
+    [[2.0], [3.0]]
+    """
+    (x,) = g.operands(x)
+    name = "take_along_axis"
+    axis, picks = checks.one_axis(name, axis, x.ndim), checks.integers(name, "id", ids)
+    if picks.ndim != x.ndim:
+        raise ValueError(f"{name}: ids of shape {picks.shape} need the axes of x, {x.shape}")
+    others = [(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
+    checks.common_shape(name, *others)
+    size, strides = x.shape[axis], [math.prod(x.shape[i + 1 :]) for i in range(x.ndim)]
+    picks += size * ((picks < 0) & (picks >= -size))
+    rest = np.tensordot(strides, np.indices(others[0]), 1)  # where each row of picks starts
+    flat = checks.ids_below(name, "id", picks, size) * strides[axis] + rest
+
+    def backward(dy: Array) -> None:
+        dx = np.zeros_like(dy, shape=x.size)
+        tracing.add_at(dx, flat, dy)
+        x.accumulate(dx.reshape(x.shape), fresh=True)
+
+    return g.record(name, tracing.take_rows(x.array.ravel(), flat), (x,), backward)
+
+
+def _kept(key: Index) -> Index:
+    """An index that stays as it is, though the caller may reuse the arrays in it."""
+    return key if type(key) in _WHOLE else (None,) if key is None else copy.deepcopy(key)
+
+
+@op
+def put(g: Tape, x: Operand, key: Index, values: Operand) -> Tensor:
+    """A copy of x with x[key] = values. Where `key` picks an entry twice, the last value wins.
+
+    dy goes to whichever supplied each entry.
+
+    >>> Graph().put([1, 2, 3], np.s_[1:], 0).data.tolist()
+    [1.0, 0.0, 0.0]
+    """
+    x, values = g.operands(x, values)
+    y, key = x.array.copy(), _kept(key)
+    try:
+        picked = y[key].shape
+        padded = (1,) * (values.ndim - len(picked)) + picked  # as NumPy allows
+        y[key] = np.broadcast_to(values.array, padded).reshape(picked)
+    except (IndexError, TypeError, ValueError) as error:
+        raise type(error)(f"put: for shapes {x.shape} and {values.shape}, {error}") from None
+
+    def backward(dy: Array) -> None:
+        if x.requires_grad:
+            dx = dy.copy()
+            dx[key] = 0
+            x.accumulate(dx, fresh=True)
+        if values.requires_grad:
+            values.accumulate(tracing.last_picks(dy, key).reshape(padded), broadcast=True)
+
+    return g.record("put", y, (x, values), backward)
+
+
+@op
+def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
+    """A copy of the rows of a (V, size) table, for one id or an array: (*ids.shape, size).
+
+    Backward adds dy into those rows, at their cost alone.
+
+    >>> Graph().lookup([[0, 1], [2, 3]], [1, 1, 0]).data.tolist()
+    [[2.0, 3.0], [2.0, 3.0], [0.0, 1.0]]
+    """
+    source = None if isinstance(table, np.ndarray) else g.operands(table)[0]  # which would copy it
+    data: Any = table if source is None else source.array
+    if data.ndim != 2:
+        raise ValueError(f"lookup: the table must be (vocabulary, size), not {data.shape}")
+    rows = checks.ids_below("lookup", "id", ids, len(data))
+    y = tracing.take_rows(data, rows)
+    if source is None:
+        return g.record("lookup", arrays.floats(y), (), None)
+
+    def backward(dy: Array) -> None:
+        source.accumulate(dy, rows[()])
+
+    return g.record("lookup", y, (source,), backward)
+
+
+def padded_lookup(g: Tape, table: Tensor, ids: ArrayLike, padding_idx: int | None) -> Tensor:
+    """As `lookup`, but one row gets no gradient this way."""
+    rows = lookup(g, table, ids)
+    if padding_idx is None or not g.recording:
+        return rows
+    learns = np.expand_dims(tracing.as_array(ids) != padding_idx, -1)
+    return where(g, learns, rows, _padding(g, rows))
+
+
+@op
+def _padding(g: Tape, rows: Tensor) -> Tensor:
+    """`stop_gradient`, under a name that tells `gradcheck` to hold these values constant."""
+    values: Array = g.data_of(rows)
+    return g.record("padding", values.copy(), (), None)
+
+
+def padding_row(table: object) -> int | None:
+    """The `padding_idx` of the embedding whose weight this is, if there is one."""
+    return getattr(table, "padding_idx", None)
+
+
+@op
+def one_hot(
+    g: Tape,
+    labels: ArrayLike,
+    classes: int,
+    mask: Operand | None = None,
+    dtype: DTypeLike = np.float32,
+) -> Tensor:
+    """A constant (*labels.shape, classes), with a 1 at each label and 0 elsewhere.
+
+    Where `mask` (of the labels' shape) is false, the row is all 0 and the label may be anything.
+
+    >>> Graph().one_hot([2, -1], 3, mask=[True, False]).data.tolist()
+    [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
+    """
+    classes = checks.whole_number("one_hot", "classes", classes, least=1)
+    keep = None if mask is None else checks.booleans(g, mask)
+    ids = checks.ids_below("one_hot", "label", labels, classes, keep)
+    y = tracing.one_hot(ids, classes, arrays.float_dtype(dtype))
+    return g.record("one_hot", y, (), None)

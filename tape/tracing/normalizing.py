@@ -1,0 +1,76 @@
+"""Softmax and standardisation along some axes: a kernel on plain arrays, and its twin in NumPy."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tape.kernels import Array, normalization
+from tape.tracing.along import Blocks, divided_total, has_kernels, largest
+from tape.tracing.fused import by_rows, exp, formula
+from tape.tracing.trace import Shape
+
+_SHORT = 12  # entries of a row, up to which transposing pays
+
+
+@formula
+def lowered(x: Array, top: Array) -> Array:
+    """x − top, for a `top` that is no smaller. ∞ − ∞ is 0, so that infinite scores share all."""
+    return np.where(x == np.inf, 0, x - top)
+
+
+def softmax(x: Array, axes: Shape, log: bool = False) -> list[Array]:
+    """softmax(x) or its logarithm; the largest entry; and the mass, Σ exp(x − that entry)."""
+    if has_kernels(x):
+        return _by_kernel(normalization.softmax, x, axes, log, 2)
+    top = largest(x, axes)
+    banned = top == -np.inf  # such a row has a shift of 0 and a mass of 1
+    shifted = lowered(x, np.where(banned, 0, top).astype(x.dtype, copy=False))
+    powers = exp(shifted)
+    mass = divided_total(powers, axes) + banned
+    return [shifted - np.log(mass) if log else powers / mass, top, mass]
+
+
+def standardized(x: Array, axes: Shape, eps: float) -> list[Array]:
+    """(x − mean) / spread, and the spread."""
+    if has_kernels(x):
+        return _by_kernel(normalization.standardize, x, axes, eps, 1)
+    centred = x - x.mean(axes, np.float64, keepdims=True)
+    scale: Any = 1.0
+    if x.dtype == np.float64:  # no wider dtype holds its squares; a power of 2 scales exactly
+        size = np.abs(centred).max(axes, keepdims=True) + math.sqrt(eps)
+        scale = np.where(size > 1e100, 2.0**-600, np.where(size < 1e-100, 2.0**600, 1.0))
+        centred = centred * scale
+    variance = divided_total(centred * centred, axes, math.prod(x.shape[one] for one in axes))
+    spread = np.sqrt(variance + eps * scale * scale)
+    return [(centred / spread).astype(x.dtype, copy=False), (spread / scale).astype(x.dtype)]
+
+
+def _by_kernel(
+    kernel: Callable[..., None], x: Array, axes: Shape, setting: float, count: int
+) -> list[Array]:
+    """y, and `count` reduced results."""
+    blocks = Blocks.of(x.shape, axes, _SHORT)
+    y = np.empty(blocks.sizes, x.dtype)
+    others = [np.empty(blocks.sizes[::2], x.dtype) for _ in range(count)]
+    by_rows(kernel, blocks.view(x), setting, y, *others)
+    return [blocks.restored(y), *[other.reshape(blocks.kept) for other in others]]
+
+
+def slope(
+    rule: Callable[..., Array], y: Array, dy: Array, axes: Shape, saved: Array, count: int = 1,
+    uses: str = "both",
+) -> Array:  # fmt: skip
+    """rule(y, dy, Σ dy / count, Σ y ⊙ dy / count, saved), for a formula; `saved` is reduced too.
+
+    If it `uses` only the "plain" sum or only the "weighted", the other may be anything.
+    """
+    if not (has_kernels(y) and has_kernels(dy) and y.dtype == dy.dtype):
+        plain = saved if uses == "weighted" else divided_total(dy, axes, count)
+        weighted = saved if uses == "plain" else divided_total(dy, axes, count, y)
+        return rule(y, dy, plain, weighted, saved)
+    blocks = Blocks.of(y.shape, axes, _SHORT)
+    dx, saved = np.empty(blocks.sizes, y.dtype), saved.reshape(blocks.sizes[::2])
+    by_rows(normalization.slope(rule), blocks.view(y), blocks.view(dy), count, saved, dx)
+    return blocks.restored(dx)
