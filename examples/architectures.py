@@ -21,7 +21,7 @@ from tape import Graph, Tensor, losses, nn, optim
 
 Ids = NDArray[np.int64]
 BATCH, WINDOW, HEADS = 16, 48, 4
-MIXERS: dict[str, Any] = {
+MIXERS = {
     "lstm": lambda H, rng: nn.LSTM(H, H, rng=rng),
     "slstm": lambda H, rng: nn.Recurrent(tape.compile(nn.SLSTMCell(H, H, rng=rng), strict=True)),
     "mingru": lambda H, rng: nn.MinGRU(H, H, rng=rng),
@@ -46,8 +46,8 @@ class Block(nn.Module):
             y, state = self.mixer(g, self.norms[0](g, x), causal=True, cache=state)
         else:
             y, state = self.mixer(g, self.norms[0](g, x), state)
-        x = g.add(x, y)
-        return g.add(x, self.down(g, g.silu(self.up(g, self.norms[1](g, x))))), state
+        x = x + y
+        return x + self.down(g, g.silu(self.up(g, self.norms[1](g, x)))), state
 
 
 class Model(nn.Module):
@@ -62,7 +62,7 @@ class Model(nn.Module):
         seen, *states = state or [0] + [None] * len(self.blocks)
         x = self.embedding(g, ids)
         if self.positions is not None:  # attention alone has no sense of order
-            x = g.add(x, self.positions(g, seen + np.arange(len(ids))[:, None]))
+            x = x + self.positions(g, seen + np.arange(len(ids))[:, None])
         for i, block in enumerate(self.blocks):
             x, states[i] = block(g, x, states[i])
         return self.read_out(g, self.norm(g, x)), [seen + len(ids), *states]
@@ -99,8 +99,10 @@ def main(
         adam = optim.AdamW(model, lr=0.01)
         schedule = optim.CosineSchedule(adam, steps, warmup=steps // 10)
         for starts in batches:
-            g, began = Graph(), time.perf_counter()
-            g.backward(loss_on(g, model, train, starts))
+            began = time.perf_counter()
+            with Graph() as g:
+                loss = loss_on(g, model, train, starts)
+            g.backward(loss)
             optim.clip_grad_norm(model, 1.0)
             adam.step()
             schedule.step()

@@ -9,7 +9,6 @@ MAML (Finn et al. 2017) learns weights from which one step of gradient descent f
 import numpy as np
 
 from tape import Graph, Tensor, grad, losses, nn, optim, value_and_grad
-from tape.core import Operand
 
 SHIFT = np.array([0.6, 0.8])  # from one cloud to the other: a distance of 1
 
@@ -19,11 +18,10 @@ class MLP(nn.Module):
         self.hidden = [nn.Linear(inputs, H, rng=rng), nn.Linear(H, H, rng=rng)]
         self.output = nn.Linear(H, 1, rng=rng)
 
-    def forward(self, g: Graph, x: Operand) -> Tensor:
+    def forward(self, g: Graph, x: Tensor | np.ndarray) -> Tensor:
         for layer in self.hidden:
             x = g.tanh(layer(g, x))
-        y: Tensor = self.output(g, x)
-        return y
+        return self.output(g, x)
 
 
 def gradient_penalty(steps: int = 200, seed: int = 0) -> tuple[float, float]:
@@ -36,13 +34,14 @@ def gradient_penalty(steps: int = 200, seed: int = 0) -> tuple[float, float]:
         fake, real = rng.normal(size=(B, 2)), rng.normal(size=(B, 2)) + SHIFT
         between = fake + rng.random((B, 1)) * (real - fake)
         # Each score depends on its own point alone, so the sum's gradient holds every slope.
-        dx = grad(lambda g, x: g.sum(critic(g, x)))(g, between.astype(np.float32))
-        return g.mean(critic(g, real) - critic(g, fake)), g.sqrt(g.sum(dx * dx, axis=-1))
+        dx = grad(lambda g, x: critic(g, x).sum())(g, between.astype(np.float32))
+        return (critic(g, real) - critic(g, fake)).mean(), g.sqrt((dx**2).sum(axis=-1))
 
     for _ in range(steps):
         with Graph() as g:
             gap, slopes = gap_and_slopes(g, 128)
-            g.backward(10 * g.mean((slopes - 1) ** 2) - gap)
+            loss = 10 * ((slopes - 1) ** 2).mean() - gap
+        g.backward(loss)
         adam.step()
 
     with Graph(record=False) as g:
@@ -55,6 +54,7 @@ def maml(steps: int = 500, inner_lr: float = 0.1, seed: int = 0) -> tuple[float,
     rng = np.random.default_rng(seed)
     model = MLP(1, 32, rng)
     adam = optim.Adam(model, lr=0.01)
+    schedule = optim.LinearSchedule(adam, steps)
 
     def error(g: Graph, weights: dict[str, Tensor], phase: float) -> Tensor:
         x = rng.uniform(-np.pi, np.pi, (20, 1))
@@ -66,11 +66,12 @@ def maml(steps: int = 500, inner_lr: float = 0.1, seed: int = 0) -> tuple[float,
         adapted = {name: w - inner_lr * slopes[name] for name, w in weights.items()}
         return before, error(g, adapted, phase)  # on fresh points of the same wave
 
-    for step in range(steps):
+    for _ in range(steps):
         with Graph() as g:
-            g.backward(before_and_after(g)[1])
-        adam.lr = 0.01 * (1 - step / steps)
+            _, after = before_and_after(g)
+        g.backward(after)
         adam.step()
+        schedule.step()
 
     with Graph(record=False) as g:
         before, after = np.mean([[y.item() for y in before_and_after(g)] for _ in range(100)], 0)

@@ -36,12 +36,12 @@ class Seq2Seq(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Logits (T, B, V) and attention (T, S, B). Without a target, it reads its own output."""
         memory, last = self.encoder(g, self.embedding(g, source), lengths=lengths)  # (S, B, H)
-        h = context = g.concat([g.index(last, 0), g.index(last, 1)])  # both directions: (B, H)
+        h = context = g.concat([last[0], last[1]])  # both directions: (B, H)
         is_digit = np.arange(len(source))[:, None] < lengths
         previous, logits, attention = np.full(len(lengths), STOP), [], []
         for t in range(len(source) + 1):
             h, _ = self.decoder(g, g.concat([self.embedding(g, previous), context]), h)
-            scores = g.sum(g.mul(memory, h), axis=-1)  # (S, B)
+            scores = (memory * h).sum(axis=-1)  # (S, B)
             attention.append(g.softmax(g.where(is_digit, scores, -np.inf), axis=0))
             context = g.attention(memory, attention[-1])
             logits.append(self.read_out(g, g.concat([h, context])))
@@ -54,16 +54,17 @@ def main(steps: int = 400, longest: int = 8, H: int = 48, seed: int = 0) -> floa
     rng = np.random.default_rng(seed)
     model = Seq2Seq(H, rng)
     adam = optim.Adam(model, lr=0.01)
+    schedule = optim.LinearSchedule(adam, steps)
     times = np.arange(longest + 1)[:, None]
     for step in range(steps):
         source, lengths, target = draw(rng, 32, longest)
-        g = Graph()
-        logits, _ = model(g, source, lengths, target)
-        loss = losses.cross_entropy(g, logits, target, mask=times <= lengths)  # digits and STOP
+        with Graph() as g:
+            logits, _ = model(g, source, lengths, target)
+            loss = losses.cross_entropy(g, logits, target, mask=times <= lengths)  # digits and STOP
         g.backward(loss)
         optim.clip_grad_norm(model, 1.0)
-        adam.lr = 0.01 * (1 - step / steps)
         adam.step()
+        schedule.step()
         if step % 50 == 0:
             print(f"step {step:3}  loss {loss:.4f}")
 

@@ -9,7 +9,6 @@ import argparse
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -64,7 +63,7 @@ def numbered(items: Iterable[str], start: int = 0) -> dict[str, int]:
     return {item: number for number, item in enumerate(sorted(set(items)), start)}
 
 
-def padded(rows: list[list[int]]) -> tuple[Any, list[int]]:
+def padded(rows: list[list[int]]) -> tuple[np.ndarray, list[int]]:
     """Ids (T, B), and the lengths."""
     lengths = list(map(len, rows))
     T = max(lengths)
@@ -92,9 +91,9 @@ class Tagger(nn.Module):
         ids = np.array([self.words.get(word.lower(), 0) for word in distinct])
         if g.training:  # so that it learns what to do with words that it has not seen
             ids[g.rng.random(len(ids)) < 0.2] = 0
-        vectors = g.concat([g.index(h, 0), g.index(h, 1), self.word_table(g, ids)])
+        vectors = g.concat([h[0], h[1], self.word_table(g, ids)])
         places, lengths = padded([[distinct[word] for word, _ in sentence] for sentence in batch])
-        y, _ = self.reader(g, g.dropout(g.lookup(vectors, places), 0.25), lengths=lengths)
+        y, _ = self.reader(g, g.dropout(vectors[places], 0.25), lengths=lengths)
         return self.read_out(g, y), lengths
 
     def loss(self, g: Graph, batch: list[Sentence]) -> Tensor:
@@ -143,8 +142,10 @@ def main(argv: list[str] | None = None) -> float:
     for epoch in range(1, args.epochs + 1):
         order, total = rng.permutation(len(train)), 0.0
         for i in range(0, len(train), 16):
-            g, batch = Graph(rng=rng), [train[at] for at in order[i : i + 16]]
-            g.backward(loss := model.loss(g, batch))
+            batch = [train[at] for at in order[i : i + 16]]
+            with Graph(rng=rng) as g:
+                loss = model.loss(g, batch)
+            g.backward(loss)
             adam.step()
             total += loss.item() * len(batch)
         print(f"epoch {epoch}  loss {total / len(train):.3f} for each sentence", flush=True)

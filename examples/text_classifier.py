@@ -52,11 +52,10 @@ class Classifier(nn.Module):
         x = self.embedding(g, ids)  # (T, B, H)
         for convolution in self.layers:
             larger, _ = g.maxout(g.split(convolution(g, x), 2))  # of each pair of channels
-            x = g.add(x, larger)
+            x = x + larger
         # The convolutions are causal, so padding reaches no real character. Pooling skips it too.
-        strongest = g.max(g.where(ids[..., None] != 0, x, -np.inf), axis=0)  # (B, H)
-        logits: Tensor = self.read_out(g, strongest)
-        return logits
+        strongest = g.where(ids[..., None] != 0, x, -np.inf).max(axis=0)  # (B, H)
+        return self.read_out(g, strongest)
 
 
 def main(steps: int = 300, H: int = 24, seed: int = 0) -> float:
@@ -68,8 +67,9 @@ def main(steps: int = 300, H: int = 24, seed: int = 0) -> float:
     model = Classifier(H, rng)
     adam = optim.Adam(model, lr=0.005)
     for step in range(steps):
-        batch, g = rng.choice(train, 16), Graph()
-        loss = losses.cross_entropy(g, model(g, ids[:, batch]), classes[batch])
+        batch = rng.choice(train, 16)
+        with Graph() as g:
+            loss = losses.cross_entropy(g, model(g, ids[:, batch]), classes[batch])
         g.backward(loss)
         adam.step()
         if step % 50 == 0:

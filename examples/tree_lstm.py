@@ -20,7 +20,7 @@ import numpy as np
 
 from tape import Graph, Tensor, losses, nn, optim
 
-State = tuple[Tensor, Tensor]  # h and c, each (1, H)
+State = tuple[Tensor, Tensor]  # h and c, each (H,)
 MAX_DEPTH = 200  # the model recurses; the treebank's deepest tree has 30 levels
 
 
@@ -49,29 +49,29 @@ class TreeLSTM(nn.Module):
 
     def forward(self, g: Graph, tree: Tree) -> Tensor:
         """Logits (nodes, 5), in the order of `tree.nodes()`."""
-        ids = [self.ids.get(node.word, 0) for node in tree.nodes() if node.word]
-        i, o, u = g.split(self.leaf(g, g.dropout(self.embedding(g, ids), 0.5)), 3)
-        c_words = g.mul(g.sigmoid(i), g.tanh(u))  # words depend on nothing, so they go as a batch
-        h_words = g.mul(g.sigmoid(o), g.tanh(c_words))
-        words = zip(g.split(h_words, len(ids), 0), g.split(c_words, len(ids), 0), strict=True)
-        hs = []
+        hs = g.stack([h for h, _ in self.states(g, tree)])
+        return self.read_out(g, g.dropout(hs, 0.5))
 
-        def visit(node: Tree) -> State:
-            h, c = self.join(g, *map(visit, node.children)) if node.children else next(words)
-            hs.append(h)
-            return h, c
+    def states(self, g: Graph, tree: Tree) -> list[State]:
+        """The state of each of `tree.nodes()`."""
+        if not tree.children:
+            return [self.read(g, tree.word)]
+        left, right = (self.states(g, child) for child in tree.children)
+        return [*left, *right, self.join(g, left[-1], right[-1])]
 
-        visit(tree)
-        logits: Tensor = self.read_out(g, g.dropout(g.concat(hs, axis=0), 0.5))
-        return logits
+    def read(self, g: Graph, word: str) -> State:
+        """An LSTM step with no previous state."""
+        x = g.dropout(self.embedding(g, self.ids.get(word, 0)), 0.5)
+        i, o, u = g.split(self.leaf(g, x), 3)
+        c = g.sigmoid(i) * g.tanh(u)
+        return g.sigmoid(o) * g.tanh(c), c
 
     def join(self, g: Graph, left: State, right: State) -> State:
         """An LSTM step with two previous states, and a forget gate for each."""
         (h_left, c_left), (h_right, c_right) = left, right
         i, o, u, f_left, f_right = g.split(self.branch(g, g.concat([h_left, h_right])), 5)
-        kept = g.add(g.mul(g.sigmoid(f_left), c_left), g.mul(g.sigmoid(f_right), c_right))
-        c = g.add(kept, g.mul(g.sigmoid(i), g.tanh(u)))
-        return g.mul(g.sigmoid(o), g.tanh(c)), c
+        c = g.sigmoid(f_left) * c_left + g.sigmoid(f_right) * c_right + g.sigmoid(i) * g.tanh(u)
+        return g.sigmoid(o) * g.tanh(c), c
 
 
 def fit(trees: list[Tree], epochs: int, H: int, rng: np.random.Generator) -> TreeLSTM:
@@ -81,18 +81,16 @@ def fit(trees: list[Tree], epochs: int, H: int, rng: np.random.Generator) -> Tre
     for epoch in range(1, epochs + 1):
         total, phrases, order = 0.0, 0, rng.permutation(len(trees))
         for start in range(0, len(trees), 10):
-            g = Graph(lazy=True, rng=rng)  # which runs the ten trees' products together
-            batch = [trees[choice] for choice in order[start : start + 10]]
-            labels = [[node.label for node in tree.nodes()] for tree in batch]
-            loss = g.sum(
-                g.stack(
-                    losses.cross_entropy(g, model(g, tree), own, reduction="sum")
-                    for tree, own in zip(batch, labels, strict=True)
-                )
-            )
+            with Graph(lazy=True, rng=rng) as g:  # which runs the ten trees' products together
+                loss = 0
+                for choice in order[start : start + 10]:
+                    tree = trees[choice]
+                    labels = [node.label for node in tree.nodes()]
+                    loss += losses.cross_entropy(g, model(g, tree), labels, reduction="sum")
+                    phrases += len(labels)
             g.backward(loss)
             adagrad.step()
-            total, phrases = total + loss.item(), phrases + sum(map(len, labels))
+            total += loss.item()
         print(f"epoch {epoch}  loss {total / phrases:.4f} per phrase", flush=True)
     return model
 

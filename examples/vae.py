@@ -10,6 +10,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
+import tape
 from tape import Graph, Tensor, losses, nn, optim
 
 Pictures = NDArray[np.bool_]
@@ -27,8 +28,7 @@ class MLP(nn.Module):
     def forward(self, g: Graph, x: Tensor | Pictures) -> Tensor:
         for layer in self.layers[:-1]:
             x = g.relu(layer(g, x))
-        y: Tensor = self.layers[-1](g, x)
-        return y
+        return self.layers[-1](g, x)
 
 
 class VAE(nn.Module):
@@ -40,8 +40,8 @@ class VAE(nn.Module):
         """The two parts of the loss, in nats per picture."""
         mean, log_variance = g.split(self.encoder(g, x), 2)
         # The noise is a constant, so the gradient reaches the encoder through the drawn code.
-        noise = g.mul(g.exp(g.mul(0.5, log_variance)), g.random_normal(mean.shape))
-        logits = self.decoder(g, g.add(mean, noise))
+        code = mean + g.exp(log_variance / 2) * g.random_normal(mean.shape)
+        logits = self.decoder(g, code)
         error = losses.binary_cross_entropy(g, logits, x, from_logits=True, reduction="batchmean")
         return error, losses.gaussian_kl(g, mean, log_variance)
 
@@ -51,20 +51,25 @@ def main(steps: int = 3000, H: int = 64, code_size: int = 2, seed: int = 0) -> t
     rng = np.random.default_rng(seed)
     model = VAE(H, code_size, rng)
     adam = optim.Adam(model, lr=0.005)
+    schedule = optim.LinearSchedule(adam, steps)
+
+    @tape.compile(rng=rng, strict=True)  # a call makes the graph, and runs backward from the loss
+    def learn(g: Graph, x: Pictures, pull: float) -> tuple[Tensor, Tensor, Tensor]:
+        error, divergence = model(g, x)
+        return error + pull * divergence, error, divergence
+
     for step in range(steps):
-        g = Graph(rng=rng)
-        error, divergence = model(g, rng.choice(CROSSES, 64))
-        pull = min(1, 3 * step / steps)  # start gently, or the decoder learns to ignore the code
-        g.backward(g.add(error, g.mul(pull, divergence)))
-        adam.lr = 0.005 * (1 - step / steps)
+        pull = min(1.0, 3 * step / steps)  # start gently, or the decoder learns to ignore the code
+        _, error, divergence = learn(rng.choice(CROSSES, 64), pull)
         adam.step()
+        schedule.step()
         if step % 500 == 0:
             print(f"step {step:4}  reconstruction {error:6.3f}  divergence {divergence:.3f}")
 
-    g = Graph(record=False, rng=rng)
-    loss = g.add(*model(g, CROSSES.repeat(30, axis=0))).item()
+    with Graph(record=False, rng=rng) as g:
+        loss = sum(model(g, CROSSES.repeat(30, axis=0))).item()
+        drawn = model.decoder(g, g.random_normal((500, code_size))).data > 0
     print(f"{loss:.2f} nats per picture; the data's entropy is {np.log(len(CROSSES)):.2f}\n")
-    drawn = model.decoder(g, g.random_normal((500, code_size))).data > 0
     for row in np.where(drawn[:8], "#", ".").reshape(8, SIDE, SIDE).swapaxes(0, 1):
         print("   ".join("".join(pixels) for pixels in row))
     perfect = float((drawn[:, None] == CROSSES).all(axis=-1).any(axis=-1).mean())

@@ -10,7 +10,6 @@ all steps of a window; and weights decay while biases do not.
 import argparse
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from tape import Graph, Tensor, losses, nn, optim
 
 Ids = NDArray[np.int64]
+State = tuple[Tensor, Tensor]  # the LSTM's h and c
 BATCH, WINDOW = 16, 32
 
 
@@ -52,20 +52,21 @@ class WordModel(nn.Module):
         self.read_out.weight = self.embedding.weight  # tied
         nn.init.normal(self.embedding.weight, std=0.1, rng=rng)  # or the first logits are huge
 
-    def forward(self, g: Graph, ids: Ids, state: Any) -> tuple[Tensor, Any]:
+    def forward(self, g: Graph, ids: Ids, state: State | None) -> tuple[Tensor, State]:
         x = g.dropout(self.embedding(g, ids), self.dropout, shared_axes=(0,))  # axis 0 is time
         dropped = g.dropout(self.lstm.weight_hh_l0, self.dropout)  # DropConnect
         y, state = self.lstm.with_parameters({"weight_hh_l0": dropped})(g, x, state)
         return self.read_out(g, g.dropout(y, self.dropout, shared_axes=(0,))), state
 
 
-def read(model: WordModel, ids: Ids, rng: np.random.Generator, adam: Any = None) -> float:
+def read(model: WordModel, ids: Ids, rng: np.random.Generator, adam: optim.AdamW | None) -> float:
     """The perplexity over one pass, which trains if it is given an optimizer."""
     state, total = None, 0.0
     for t in range(0, len(ids) - 1, WINDOW):
-        g, window = Graph(record=adam is not None, rng=rng), ids[t : t + WINDOW + 1]
-        logits, state = model(g, window[:-1], state)  # without a record there is no dropout
-        loss = losses.cross_entropy(g, logits, window[1:])
+        window = ids[t : t + WINDOW + 1]
+        with Graph(record=adam is not None, rng=rng) as g:  # without a record there is no dropout
+            logits, state = model(g, window[:-1], state)
+            loss = losses.cross_entropy(g, logits, window[1:])
         if adam is not None:
             g.backward(loss)
             optim.clip_grad_norm(model, 1.0)
@@ -89,7 +90,7 @@ def main(
     adam = optim.AdamW(groups, lr=0.01)
     schedule = optim.CosineSchedule(adam, steps=epochs)
     for epoch in range(1, epochs + 1):
-        trained, perplexity = read(model, train, rng, adam), read(model, held_out, rng)
+        trained, perplexity = read(model, train, rng, adam), read(model, held_out, rng, None)
         schedule.step()
         print(f"epoch {epoch:2}  perplexity {trained:7.2f} in training, {perplexity:7.2f} held out")
     return perplexity
