@@ -21,14 +21,14 @@ def test_training_defaults_to_recording():
 
 
 def test_randomness_comes_from_the_graphs_own_generator():
-    rng, state = np.random.default_rng(0), np.random.get_state()[1].copy()
+    rng, state = np.random.default_rng(0), np.random.get_state()
     assert Graph(rng=rng).rng is rng
     first, second = (Graph(rng=rng).dropout(np.ones(100), 0.5).data for _ in range(2))
     assert (first != second).any()
     g = Graph()
     assert g.rng is g.rng
     assert (g.random_normal(9).data != Graph().random_normal(9).data).any()
-    assert_array_equal(np.random.get_state()[1], state)
+    np.testing.assert_equal(np.random.get_state(), state)  # most draws move only its position
 
 
 @pytest.mark.parametrize("seed", [0, np.random.RandomState(0)], ids=["number", "RandomState"])

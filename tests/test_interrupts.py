@@ -172,7 +172,7 @@ def is_same(a, b):
 @pytest.mark.parametrize("how", ["plain", "lazy", "compiled step", "compiled entry"])
 def test_after_forward_or_backward_the_next_step_is_exact(interrupted, how):
     run = Run()
-    compiled = tape.compile(run.model)
+    compiled = tape.compile(run.model, strict=True)
     action = {
         "plain": lambda: learn(run.model),
         "lazy": lambda: learn(run.model, lazy=True),
@@ -197,7 +197,7 @@ def test_after_a_recording_a_compiled_function_is_exact(interrupted):
     w, functions = Tensor([1.0, 2.0]), []
 
     def first_call():
-        functions.append(tape.compile(lambda g, x: g.sum(w * w * x)))
+        functions.append(tape.compile(lambda g, x: g.sum(w * w * x), strict=True))
         return lambda: functions[-1](np.float32([3, 4]))
 
     for _ in interrupted(first_call):

@@ -111,8 +111,7 @@ def test_an_op_on_large_and_small_inputs(case):
     assert scaling_faults(case.op, case.run, case.arrays()) == []
 
 
-@pytest.mark.parametrize("case", ops.DIFFERENTIABLE, ids=repr)
-def test_an_op_on_long_inputs(case):
+def sizes_to_lengthen(case):
     arguments = ops.leaves(case.arguments(*case.arrays()))
     sizes = sorted({size for x in arguments for size in getattr(x, "shape", ())})
     if case.op == "dot_product_attention":
@@ -120,8 +119,25 @@ def test_an_op_on_long_inputs(case):
         sizes.remove(arguments[0].shape[-1])
         if arguments[0].shape == arguments[1].shape:  # long queries on long keys take minutes
             sizes.remove(len(arguments[0]))
-    found = {n: faults(*lengthened(case, n, LONG)) for n in sizes if can_be_long(case, n)}
-    assert not any(found.values()), found
+    return [size for size in sizes if can_be_long(case, size)]
+
+
+# The shape that broadcast_to is given cannot be lengthened with its input, so it has its own test.
+@pytest.mark.parametrize("op", sorted({case.op for case in ops.DIFFERENTIABLE} - {"broadcast_to"}))
+def test_an_op_on_long_inputs(op):
+    cases = [case for case in ops.DIFFERENTIABLE if case.op == op]
+    found = [
+        (case, size, faults(*lengthened(case, size, LONG)))
+        for case in cases
+        for size in sizes_to_lengthen(case)
+    ]
+    assert found, "none of its cases in the table can be made long"
+    assert [(case, size, wrong) for case, size, wrong in found if wrong] == []
+
+
+@pytest.mark.parametrize(("shape", "longer"), [((3,), (LONG, 3)), ((3, 1), (3, LONG))])
+def test_a_long_broadcast(shape, longer):
+    assert faults(lambda g, x: [g.broadcast_to(x, longer)], [np.ones(shape)]) == []
 
 
 def loss_call(case, shape, **options):

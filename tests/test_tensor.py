@@ -306,7 +306,7 @@ def test_a_gradient_that_is_mapped_read_only_gets_a_copy(compiled, tmp_path):
         return g.add(g.sum(g.matmul(w, np.ones(40))), g.sum(g.lookup(w, np.arange(40))))
 
     if compiled:
-        tape.compile(loss)()
+        tape.compile(loss, strict=True)()
     else:
         g = Graph()
         g.backward(loss(g))

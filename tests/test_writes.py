@@ -40,7 +40,7 @@ KINDS = {
     "plain": (Graph, square),
     "lazy": (lambda: Graph(lazy=True), square),
     "lazy, and read": (lambda: Graph(lazy=True), lambda g, w: [y := square(g, w), y.item()][0]),
-    "compiled": (Graph, tape.compile(square)),
+    "compiled": (Graph, tape.compile(square, strict=True)),
 }
 
 
@@ -151,6 +151,9 @@ def test_nothing_is_checked_unless_an_alias_is_alive_and_backward_needs_the_valu
             g = Graph()
             g.backward(g.add(square(g, w), g.add(g.sum(g.lookup(table, 1)), look_up(g, 2))))
     assert not checked and table.data is pretrained
+    alias = w.data
+    square(Graph(), w)
+    assert checked and all(np.shares_memory(values, alias) for values in checked)
 
 
 def test_reshaping_the_array_in_place_is_refused():

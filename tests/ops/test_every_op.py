@@ -215,7 +215,7 @@ def test_constants_alone_give_a_constant(case):
     assert len(g) == 0
 
 
-@every_case
+@pytest.mark.parametrize("case", [case for case in CASES if case.inputs], ids=repr)
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_nan_goes_wherever_the_formula_takes_it(case):
     for dtype in DTYPES:

@@ -31,7 +31,7 @@ def test_on_the_plain_tape(pick, kind):
 @every_pick
 def test_compiled(pick):
     x = Tensor(np.ones((3, 2), np.float32))
-    tape.compile(lambda g, ids: g.mean(pick(g, x, ids)))(IDS)
+    tape.compile(lambda g, ids: g.mean(pick(g, x, ids)), strict=True)(IDS)
     assert_allclose(x.grad, EXPECTED, rtol=1e-6)
 
 

@@ -173,7 +173,8 @@ def test_a_length_of_zero_passes_the_state_through(kind, lengths, has_state, com
         )
 
     found, state, grads = results(tape.compile(fn) if compiled else fn, slice(None))
-    for ours, expected in zip(found, [0 * found[0], 0 * found[1], *firsts], strict=True):
+    zeros = [np.zeros_like(x) for x in found[:2]]
+    for ours, expected in zip(found, [*zeros, *firsts], strict=True):
         assert_array_equal(ours[..., ~real, :], expected[..., ~real, :])
     assert all((h.grad[..., ~real, :] == has_state).all() for h in state)
     if not real.any():
