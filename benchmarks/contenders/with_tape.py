@@ -12,7 +12,7 @@ from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
 from benchmarks.trees import Tree
 from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, HEADS, Workload
 from tape import Graph, Tensor, losses, nn, optim
-from tape.core.engine import replay
+from tape.core import replay
 
 VERSION = tape.__version__
 Loss = Callable[..., Tensor]  # of a graph and a batch
