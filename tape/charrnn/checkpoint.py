@@ -1,20 +1,23 @@
 """The model file, as docs/model-file.md describes it. Nothing in one is trusted unchecked."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, get_type_hints
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tape
-from tape.charrnn import settings as options
+from tape.charrnn.data.batches import training_length
+from tape.charrnn.data.items import Layout
+from tape.charrnn.data.reading import PathLike
+from tape.charrnn.data.symbols import Symbols
 from tape.charrnn.network import Network, Shape
-from tape.charrnn.reading import PathLike
-from tape.charrnn.settings import Settings
-from tape.charrnn.symbols import Symbols
+from tape.charrnn.settings import SETTINGS, Settings, checked
 
 FORMAT, VERSION = "tape.charrnn", 3
 
@@ -22,10 +25,11 @@ _VERSIONS = [str(version) for version in range(1, VERSION + 1)]
 _PARTS, _SINCE_2 = ("vocabulary", "start", "settings", "text", "progress"), ("words", "labels")
 
 Arrays = dict[str, NDArray[Any]]
+Record = TypeVar("Record")
 
 
-@dataclass(frozen=True)
-class Corpus:
+@dataclass(frozen=True, kw_only=True)
+class Corpus(Layout):
     """The text that a run trains on: how to read it again, and to know it."""
 
     characters: int
@@ -33,15 +37,6 @@ class Corpus:
     bytes: bool
     encoding: str | None
     length: int  # the symbols that are trained on
-    lines: bool
-    column: str | None
-    label_column: str | None
-    no_header: bool
-
-    @property
-    def column_name(self) -> str | None:
-        """By which another table is read. A number says nothing about another table."""
-        return None if self.no_header else self.column
 
 
 @dataclass
@@ -73,7 +68,22 @@ class Header:
         return steps * self.settings.batch_size * self.settings.seq_length / (self.text.length - 1)
 
 
-def write(path: PathLike, header: Header, groups: Mapping[str, Arrays]) -> None:
+class Checkpoint(NamedTuple):
+    """A whole model file. Its arrays are in the groups "best", "latest", "optimizer", "carried"."""
+
+    path: PathLike
+    header: Header
+    groups: dict[str, Arrays]
+
+    def network(self) -> Network:
+        """With the best weights."""
+        network = Network(self.header.shape, np.random.default_rng(0))
+        with blaming(self.path):
+            network.load_state_dict(self.groups["best"])
+        return network
+
+
+def write(path: PathLike, header: Header, **groups: Arrays) -> None:
     parts = asdict(header)
     parts |= parts.pop("symbols")
     parts["vocabulary"] = parts.pop("characters")
@@ -92,68 +102,60 @@ def read_header(path: PathLike) -> Header:
             f"{name} has the newer format version {version[:20]}, and this tape reads up to "
             f"version {VERSION}: install a newer tape"
         )
-    try:
+    with blaming(path):
         _require(version in _VERSIONS, "format_version")
         names = _PARTS + _SINCE_2 * (version != "1")
         parts = {name: json.loads(metadata[name]) for name in names}
-        for upgrade in (_from_version_1, _from_version_2)[int(version) - 1 :]:
-            parts = upgrade(parts)
+        for name in "settings", "text", "progress":
+            _require(isinstance(parts[name], dict), name)
+        _upgrade(parts, int(version))
         return _parsed(parts, int(version))
-    except KeyError as error:
-        raise damaged(path, f"its header lacks {error}") from None
-    except (ValueError, TypeError, RecursionError) as error:
-        raise damaged(path, error) from None
 
 
-def read(path: PathLike) -> tuple[Header, Network, dict[str, Arrays]]:
-    """The header, a network with the best weights, and the arrays by group."""
+def read(path: PathLike) -> Checkpoint:
     before, header = None, read_header(path)
     while header != before:  # a run may save between the readings, and so mix two of its steps
         before, arrays, header = header, tape.load(path), read_header(path)
-    groups: dict[str, Arrays] = {"best": {}, "latest": {}, "optimizer": {}, "carried": {}}
+    groups: dict[str, Arrays] = defaultdict(dict)
     for key, array in arrays.items():
         group, _, name = key.partition(".")
-        groups.setdefault(group, {})[name] = array
-    shape = header.shape
-    asked, held = shape.weight_count(), sum(array.size for array in groups["best"].values())
-    if asked != held:
-        raise damaged(path, f"its header asks for {asked:,} weights, and it holds {held:,}")
-    if not all(np.isfinite(array).all() for array in groups["best"].values()):
-        raise damaged(path, "some of its weights are NaN or infinite")
-    network = Network(shape, np.random.default_rng(0))
+        groups[group][name] = array
+    asked, held = header.shape.weight_count(), sum(one.size for one in groups["best"].values())
+    with blaming(path):
+        if asked != held:
+            raise ValueError(f"its header asks for {asked:,} weights, and it holds {held:,}")
+        if not all(np.isfinite(array).all() for array in groups["best"].values()):
+            raise ValueError("some of its weights are NaN or infinite")
+    return Checkpoint(path, header, groups)
+
+
+@contextlib.contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """An error in making use of a file's contents means that the file is damaged."""
     try:
-        network.load_state_dict(groups["best"])
-    except (ValueError, TypeError) as error:
-        raise damaged(path, error) from None
-    return header, network, groups
+        yield
+    except (KeyError, ValueError, TypeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise ValueError(f"{os.fspath(path)} is damaged: {cause[:300]}") from None
 
 
-def damaged(path: PathLike, cause: object) -> ValueError:
-    return ValueError(f"{os.fspath(path)} is damaged: {str(cause)[:300]}")
-
-
-def _from_version_1(parts: dict[str, Any]) -> dict[str, Any]:
-    """It knew only one long text of characters."""
+def _upgrade(parts: dict[str, Any], version: int) -> None:
+    """Add what an older version did not store."""
     text, settings = parts["text"], parts["settings"]
-    _require(isinstance(text, dict) and isinstance(text["characters"], int), "text")
-    _require(isinstance(settings, dict) and 2 <= text["characters"] < 2**62, "settings or text")
-    length = options.training_length(text["characters"], options.checked(settings)["val_fraction"])
-    text |= {"length": length, "lines": False, "column": None, "label_column": None}
-    return parts | {"settings": settings | {"words": 0}, "words": [], "labels": []}
-
-
-def _from_version_2(parts: dict[str, Any]) -> dict[str, Any]:
-    """Each of its tables had a header."""
-    _require(isinstance(parts["text"], dict), "text")
-    return parts | {"text": parts["text"] | {"no_header": False}}
+    if version < 2:  # it knew only one long text of characters
+        _require(isinstance(text["characters"], int) and 2 <= text["characters"] < 2**62, "text")
+        text["length"] = training_length(text["characters"], checked(settings)["val_fraction"])
+        text.update(lines=False, column=None, label_column=None)
+        settings["words"] = 0
+        parts.update(words=[], labels=[])
+    if version < 3:  # each of its tables had a header
+        text["no_header"] = False
 
 
 def _parsed(parts: dict[str, Any], version: int) -> Header:
-    vocabulary, start = parts["vocabulary"], parts["start"]
-    text, progress = _record(Corpus, "text", parts), _record(Progress, "progress", parts)
-    _require(isinstance(parts["settings"], dict), "settings")
-    given = options.checked(parts["settings"])
-    settings = Settings(**{one.name: given[one.name] for one in fields(Settings)})
+    vocabulary, start, given = parts["vocabulary"], parts["start"], checked(parts["settings"])
+    settings = Settings(**{name: given[name] for name in SETTINGS})
+    text, progress = _record(Corpus, parts["text"]), _record(Progress, parts["progress"])
     _require(isinstance(vocabulary, str) and len(set(vocabulary)) == len(vocabulary), "vocabulary")
     vocabulary.encode("latin-1" if text.bytes else "utf-8")
     _require(isinstance(start, str) and len(start) == 1 and start in vocabulary, "start")
@@ -174,13 +176,12 @@ def _parsed(parts: dict[str, Any], version: int) -> Header:
     return Header(symbols, settings, text, progress, version)
 
 
-def _record(kind: type, name: str, parts: dict[str, Any]) -> Any:
+def _record(kind: type[Record], values: dict[str, object]) -> Record:
     """A dataclass from JSON whose values have the types that it declares."""
-    _require(isinstance(parts[name], dict), name)
     types = get_type_hints(kind)
     for key, expected in types.items():
-        _require(isinstance(parts[name][key], list if key == "history" else expected), key)
-    return kind(**{key: parts[name][key] for key in types})
+        _require(isinstance(values[key], list if key == "history" else expected), key)
+    return kind(**{key: values[key] for key in types})
 
 
 def _require(holds: object, name: str) -> None:

@@ -1,5 +1,6 @@
-"""The `tape` command: a thin layer over `tape.charrnn`."""
+"""The `tape` command: a thin layer over `tape.charrnn`, whose keywords are its flags."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -8,17 +9,21 @@ import sys
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, fields
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, AnyStr, NoReturn
 
 import tape
 from tape import parallel
-from tape.charrnn import arguments, pipes, reading, tables
-from tape.charrnn.model import load
-from tape.charrnn.settings import Settings, checked
-from tape.charrnn.text import Text, listed, read_text
-from tape.charrnn.training import earlier_header, train
+from tape.charrnn.data import reading, tables
+from tape.charrnn.data.text import Text, quoted, read_text
+from tape.charrnn.inference.model import USUAL_LENGTH, Model, load
+from tape.charrnn.options import Option, flag, options_of
+from tape.charrnn.settings import SETTINGS
+from tape.charrnn.training.outputs import piping
+from tape.charrnn.training.reporting import printable
+from tape.charrnn.training.run import earlier_text, train
+from tape.charrnn.training.trainer import Alone
 
 _MISTAKES = (OSError, ValueError, MemoryError, FloatingPointError, ImportError)
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
@@ -26,40 +31,101 @@ _FLUSH_EVERY = 0.05  # seconds; a write for each character would cost more than 
 _INTERRUPTED = 130
 _ITEMS = 20  # that a list model writes unless told otherwise
 
+_TRAINING = options_of(train)
+_SAMPLING, _SCORING = options_of(Model.streams), options_of(Model.score)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, stream) is None:  # it was closed, as by `>&-`
             setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
-    args = arguments.parse(sys.argv[1:] if argv is None else argv)
+    args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        if args.command != "train" and getattr(args, "threads", None) is not None:
-            tape.set_num_threads(checked({"threads": args.threads})["threads"])
-        commands = {"sample": _sample, "score": _score, "info": _info, "export": _export}
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            commands.get(args.command, _train)(args)
+            args.run(args)
     except BrokenPipeError:  # the reader has had enough; Python must not flush to it again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return _INTERRUPTED
     except _MISTAKES as error:
-        print(_one_line(error), file=sys.stderr)
+        _show_error(error)
         return 1
     return 0
 
 
-def _show_warning(message: object, *_: object, **__: object) -> None:
-    with contextlib.suppress(OSError):  # a reader that has gone is no reason to lose the run
-        print(f"tape: {message}", file=sys.stderr)
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-def _one_line(error: BaseException) -> str:
-    message = str(error) or "out of memory"
-    if isinstance(error, OSError) and error.filename is not None:
-        message = f"{error.filename}: {error.strerror}"
-    return "tape: error: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+def _parse(argv: Sequence[str]) -> Namespace:
+    top = _Parser(prog="tape", description="Train a recurrent net on text, and let it write more.")
+    top.add_argument("--version", action="version", version=f"tape {tape.__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, run: Callable[[Namespace], None], purpose: str) -> _Parser:
+        parser = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        parser.set_defaults(run=run)
+        if name != "train":
+            parser.add_argument("model", metavar="MODEL", help="a file from `tape train`")
+        if name in ("train", "sample", "score"):
+            parser.add_argument("--encoding", metavar="NAME", help="of files that are not UTF-8")
+        return parser
+
+    sources, threads = "files, folders, or - for standard input", {"threads": SETTINGS["threads"]}
+    new = command("train", _train, "train a model on text")
+    new.usage = "%(prog)s [TEXT ...] --out MODEL [options]"
+    or_none = f"{sources} (default: Python's language reference)"
+    new.add_argument("text", nargs="*", metavar="TEXT", help=or_none)
+    new.add_argument("--out", required=True, metavar="MODEL", help="the model file to write")
+    new.add_argument("--bytes", action="store_true", help="learn raw bytes, not characters")
+    _add_flags(new, _TRAINING)
+    settings = new.add_argument_group("settings", "Those left out are chosen to suit the text.")
+    _add_flags(settings, SETTINGS)
+
+    new = command("sample", _sample, "write text with a model")
+    prime = new.add_mutually_exclusive_group()
+    prime.add_argument("--prime", default="", metavar="TEXT", help="the text to begin with")
+    prime.add_argument("--prime-file", metavar="FILE", help="or: a file that holds it, or -")
+    _add_flags(new, _SAMPLING | threads)
+
+    new = command("score", _score, "measure how well a model predicts a text")
+    new.add_argument("text", nargs="+", metavar="TEXT", help=sources)
+    new.add_argument("--json", action="store_true", help="print JSON")
+    _add_flags(new, _SCORING | threads)
+
+    new = command("info", _info, "describe a model file")
+    new.add_argument("--json", action="store_true", help="print one JSON object")
+
+    new = command("export", _export, "write a model in a form to share")
+    forms = ".safetensors for the best weights alone, .onnx for one step, .html for a web page"
+    new.add_argument("out", metavar="OUT", help=f"the file to write: {forms}")
+    new.add_argument("--force", action="store_true", help="overwrite OUT if it exists")
+
+    if argv and argv[0] in commands.choices:  # argparse lets options stand between files only here
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return top.parse_args(argv)
+
+
+def _add_flags(parser: "argparse._ActionsContainer", options: Mapping[str, Option]) -> None:
+    for name, option in options.items():
+        kind = option.types[0]
+        if kind is bool:
+            parser.add_argument(flag(name), action="store_true", help=option.help)
+        elif option.choices:
+            meaning = f"{option.help}: {', '.join(option.choices)}"
+            parser.add_argument(flag(name), type=str.lower, metavar="NAME", help=meaning)
+        else:
+            read, metavar = {int: (int, "N"), float: (float, "X")}.get(kind, (str, option.metavar))
+            parser.add_argument(flag(name), type=read, metavar=metavar, help=option.help)
+
+
+def _given(args: Namespace, options: Mapping[str, Option]) -> dict[str, Any]:
+    """The keywords for those of the options that were given as flags. Each is checked."""
+    values = {name: one for name, one in vars(args).items() if name in options and one is not None}
+    return {name: options[name].check(name, one) for name, one in values.items()}
 
 
 def _train(args: Namespace) -> None:
@@ -75,70 +141,87 @@ def _train(args: Namespace) -> None:
         except _MISTAKES as error:
             if group.rank:
                 time.sleep(2)  # if rank 0 has the same error, it says so and ends the job first
-            print(_one_line(error), file=sys.stderr)
+            _show_error(error)
             raise SystemExit(1) from None
     if stopped is not None:
         raise stopped
 
 
 def _train_as_rank(args: Namespace, group: parallel.Group | None) -> None:
-    names = [one.name for one in fields(Settings)] + ["epochs"]
-    settings = checked({name: getattr(args, name) for name in names})
+    keywords, ranks = _given(args, _TRAINING | SETTINGS), group or Alone()
     if group and "-" in args.text:
         raise ValueError("standard input reaches only one rank; name a file")
-    leader = group is None or group.rank == 0
     raw, encoding = args.bytes, args.encoding
-    if leader and (earlier := earlier_header(args.out, args.resume, args.init_from)):
-        raw = raw or earlier.text.bytes
-        encoding = encoding or (earlier.text.encoding if args.resume else None)
-    if group:
-        raw, encoding = group.share((raw, encoding))
+    if earlier := earlier_text(args.out, args.resume, args.init_from, ranks):
+        raw = raw or earlier.bytes
+        encoding = encoding or (earlier.encoding if args.resume else None)
     outputs = filter(None, (args.out, args.log, args.plot, args.init_from))
     text = read_text(*args.text, encoding=encoding, raw=raw, exclude=outputs)
-    model = train(
-        text, args.out, resume=args.resume, force=args.force, init_from=args.init_from,
-        extend_vocab=args.extend_vocab, log=args.log, plot=args.plot,
-        sample_every=args.sample_every, quiet=args.quiet, group=group, lines=args.lines,
-        column=args.column, label_column=args.label_column, no_header=args.no_header, **settings,
-    )  # fmt: skip
-    if leader and not args.quiet:
-        seed = model.settings.seed
-        with pipes.writing():
+    model = train(text, args.out, group=group, **keywords)
+    if ranks.rank == 0 and not args.quiet:
+        with piping():
             print(file=sys.stderr)
-        for sample in model.sample(seed=seed, count=10 if model.lines else 1):
-            text = sample.decode(errors="replace") if model.raw else sample
-            _write([_on_one_line(text) if model.lines else text], end_line=True)
+        for sample in model.sample(seed=model.settings.seed, count=10 if model.lines else 1):
+            shown = sample.decode(errors="replace") if model.raw else sample
+            _write([_on_one_line(shown) if model.lines else shown], end_line=True)
 
 
 def _sample(args: Namespace) -> None:
-    model = load(args.model)
-    prime: Any = _typed(args.prime, "--prime", model.raw)
+    model, keywords = _load(args), _given(args, _SAMPLING)
+    prime: Text | str | bytes = _typed(args.prime, "--prime", model.raw)
     if args.prime_file is not None:
         pieces = reading.read_pieces(args.prime_file, args.encoding, model.raw)
         prime = Text(pieces, reading.name_of(args.prime_file), model.raw)
-    stop, count, length = args.stop, args.count, args.length
-    if stop is not None:
-        stop = _typed(re.sub(r"\\([nt\\])", lambda m: _ESCAPES[m[1]], stop), "--stop", model.raw)
-    if count is None:
-        count = _ITEMS if model.lines and args.beam is None else 1
-    unlike = args.unlike and read_text(args.unlike, encoding=args.encoding, raw=model.raw)
-    label: Any = args.label and "".join(reading.clean([str(_typed(args.label, "--label", False))]))
-    samples = model.streams(
-        prime, 500 if length is None and not model.lines else length, count=count,
-        temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, stop=stop, seed=args.seed,
-        label=label, unlike=unlike, beam=args.beam, unknown=args.unknown, column=args.column,
-        no_header=args.no_header, lines=args.lines,
-    )  # fmt: skip
-    for index, characters in enumerate(samples):
+    if args.stop:
+        stop = re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], args.stop)
+        keywords["stop"] = _typed(stop, "--stop", model.raw)
+    if args.label:
+        keywords["label"] = "".join(reading.clean([str(_typed(args.label, "--label", False))]))
+    if args.unlike:
+        keywords["unlike"] = read_text(args.unlike, encoding=args.encoding, raw=model.raw)
+    keywords.setdefault("length", None if model.lines else USUAL_LENGTH)
+    count = keywords.setdefault("count", _ITEMS if model.lines and args.beam is None else 1)
+    for index, characters in enumerate(model.streams(prime, **keywords)):
         if model.lines:
             characters = map(_on_one_line, characters)
-        elif index and stop is None:
+        elif index and args.stop is None:
             _write(["\n"])
         _write(characters, end_line=model.lines or count > 1 or sys.stdout.isatty())
 
 
-def _on_one_line(item: Any) -> Any:
-    return item.replace("\n", r"\n") if isinstance(item, str) else item
+def _score(args: Namespace) -> None:
+    model = _load(args)
+    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, exclude=[args.model])
+    result: Any = model.score(text, **_given(args, _SCORING))
+    if not args.each:
+        _print_table(asdict(result), args.json)
+        return
+    for one in result if model.raw else ():
+        one["text"] = one["text"].decode(errors="backslashreplace")
+    if args.json:
+        _write(json.dumps(one) + "\n" for one in result)
+    else:
+        result.sort(key=lambda one: one["loss"])
+        _write(f"{one['loss']:.4f}\t{_on_one_line(one['text'])}\n" for one in result)
+
+
+def _info(args: Namespace) -> None:
+    model = load(args.model)
+    info = model.info()
+    if not args.json:
+        info["vocabulary"] = quoted(model.vocabulary, model.raw, most=200)
+        info["labels"] = tables.listed(model.labels) or None
+    _print_table(info, args.json)
+
+
+def _export(args: Namespace) -> None:
+    load(args.model).export(args.out, force=args.force)
+
+
+def _load(args: Namespace) -> Model:
+    if args.threads is not None:
+        tape.set_num_threads(SETTINGS["threads"].check("threads", args.threads))
+    return load(args.model)
 
 
 def _typed(argument: str, option: str, raw: bool) -> str | bytes:
@@ -150,7 +233,11 @@ def _typed(argument: str, option: str, raw: bool) -> str | bytes:
         raise ValueError(f"{option} is not UTF-8 text") from None
 
 
-@pipes.writing()
+def _on_one_line(item: AnyStr) -> AnyStr:
+    return item.replace("\n", r"\n") if isinstance(item, str) else item
+
+
+@piping()
 def _write(pieces: Iterable[str | bytes], end_line: bool = False) -> None:
     """Stream to standard output, in UTF-8 whatever the locale."""
     out, flushed, data = sys.stdout.buffer, 0.0, b""
@@ -165,42 +252,22 @@ def _write(pieces: Iterable[str | bytes], end_line: bool = False) -> None:
     out.flush()
 
 
-def _score(args: Namespace) -> None:
-    model = load(args.model)
-    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, exclude=[args.model])
-    result = model.score(
-        text, column=args.column, label_column=args.label_column, no_header=args.no_header,
-        lines=args.lines, each=args.each, unknown=args.unknown,
-    )  # fmt: skip
-    if not args.each:
-        _print_table(asdict(result), args.json)
-        return
-    for one in result if model.raw else ():
-        one["text"] = one["text"].decode(errors="backslashreplace")
-    if args.json:
-        _write(json.dumps(one) + "\n" for one in result)
-    else:
-        result.sort(key=lambda one: one["loss"])
-        _write(f"{one['loss']:.4f}\t{_on_one_line(one['text'])}\n" for one in result)
-
-
-def _export(args: Namespace) -> None:
-    load(args.model).export(args.out, force=args.force)
-
-
-def _info(args: Namespace) -> None:
-    model = load(args.model)
-    info = model.info()
-    if not args.json:
-        info["vocabulary"] = listed(list(model.vocabulary), model.raw, most=200)
-        info["labels"] = tables.listed(model.labels) or None
-    _print_table(info, args.json)
-
-
-def _print_table(table: dict[str, Any], as_json: bool) -> None:
+def _print_table(table: Mapping[str, object], as_json: bool) -> None:
     if as_json:
         _write([json.dumps(table), "\n"])
         return
     for name, value in table.items():
         shown = f"{value:.5g}" if isinstance(value, float) else "none" if value is None else value
         _write([f"{name:<16} {shown}\n"])
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    with contextlib.suppress(OSError):  # a reader that has gone is no reason to lose the run
+        print(f"tape: {message}", file=sys.stderr)
+
+
+def _show_error(error: BaseException) -> None:
+    message = str(error) or "out of memory"
+    if isinstance(error, OSError) and error.filename is not None:
+        message = f"{error.filename}: {error.strerror}"
+    print(f"tape: error: {printable(message)}", file=sys.stderr)

@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 import tape
 from tape import Graph, Tensor, nn
+from tape.charrnn.data.text import Ids
+
+Floats = NDArray[np.floating]
+State = Floats | Tensor
 
 
 class Cell(NamedTuple):
@@ -67,20 +71,23 @@ class Network(nn.Module):
     def __init__(self, shape: Shape, rng: np.random.Generator) -> None:
         self.shape, cell = shape, CELLS[shape.cell]
         self.embedding = nn.Embedding(shape.vocabulary + shape.labels, shape.embedding, rng=rng)
-        self.layers: list[Any] = [
-            cell.build(shape.hidden if depth else shape.embedding, shape.hidden, rng=rng)
-            for depth in range(shape.layers)
-        ]
+        sizes = [shape.embedding] + [shape.hidden] * (shape.layers - 1)
+        self.layers: list[Any] = [cell.build(size, shape.hidden, rng=rng) for size in sizes]
         if not cell.fused:
             self.layers = [tape.compile(layer, strict=True) for layer in self.layers]
         self.read_out = nn.Linear(shape.hidden, shape.vocabulary, rng=rng)
 
-    def zero_state(self, batch_size: int) -> NDArray[np.float32]:
+    def zero_state(self, batch_size: int) -> Floats:
         parts = self.shape.layers * CELLS[self.shape.cell].states
         return np.zeros((parts, batch_size, self.shape.hidden), np.float32)
 
     def forward(
-        self, g: Graph, ids: Any, state: Any, masks: Any = None, lengths: Any = None
+        self,
+        g: Graph,
+        ids: Ids,
+        state: State,
+        masks: Floats | None = None,
+        lengths: Ids | None = None,
     ) -> tuple[Tensor, Tensor]:
         cell = CELLS[self.shape.cell]
         lasts: list[Tensor] = []
@@ -94,9 +101,8 @@ class Network(nn.Module):
             parts = tuple(g.index(state, slice(i, i + 1) if cell.fused else i) for i in rows)
             first = parts if cell.states > 1 else parts[0]
             if cell.fused:
-                x, last = layer(
-                    g, x, first, lengths, table=None if depth else self.embedding.weight
-                )
+                table = None if depth else self.embedding.weight
+                x, last = layer(g, x, first, lengths, table=table)
             else:
                 x, last = nn.Recurrent(layer)(g, x, first)
             lasts += last if cell.states > 1 else [last]

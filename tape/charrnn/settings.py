@@ -1,18 +1,19 @@
 """The settings of a run: what each means, what it may be, and how the defaults fit the text."""
 
 import math
-import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import tape
 from tape import optim
+from tape.charrnn.data.batches import training_length
 from tape.charrnn.network import CELLS, Shape
+from tape.charrnn.options import Option, options_of
 from tape.charrnn.soap import Soap
 
-VAL_FRACTION = 0.1
+DEFAULTS: dict[str, Any] = {"cell": "lstm", "layers": 1, "val_fraction": 0.1, "seed": 0, "words": 0}
 MOST_VALIDATED = 1 << 17  # characters, however long the held-out text is
 
 # Batch size and sequence length, for texts below each length.
@@ -44,93 +45,40 @@ OPTIMIZERS = {
 }
 
 
-def number(
-    name: str, value: Any, kind: type, low: float, high: float = 2**62, ends: str = "[)"
-) -> Any:
-    """`value` as an int or a float, which must lie between `low` and `high`."""
-    noun = "a whole number" if kind is int else "a number"
-    if isinstance(value, bool) or not isinstance(
-        value, numbers.Integral if kind is int else numbers.Real
-    ):
-        raise TypeError(f"{flag(name)} must be {noun}, not {value!r}")
-    given: Any = value
-    above = given >= low if ends[0] == "[" else given > low
-    below = given <= high if ends[1] == "]" else given < high
-    if not (above and below):
-        limits = f"of {low} or more" if ends[0] == "[" else f"above {low}"
-        if high < 2**62 or given >= high:
-            limits += f" and {'at most' if ends[1] == ']' else 'below'} {high}"
-        raise ValueError(f"{flag(name)} must be {noun} {limits}, not {value}")
-    return kind(value)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _setting(meaning: str, *limits: Any, choices: Any = None, **default: Any) -> Any:
-    return field(metadata={"help": meaning, "limits": limits, "choices": choices}, **default)
-
-
 @dataclass(frozen=True)
 class Settings:
     """What a run was started with. Each is a keyword of `train` and an option of `tape train`."""
 
-    cell: str = _setting("the recurrent cell (default: lstm)", choices=CELLS)
-    layers: int = _setting("recurrent layers (default: 1)", 1, 1000, "[)")
-    hidden: int = _setting("units in each layer", 1)
-    embedding: int = _setting("numbers that stand for each character", 1)
-    batch_size: int = _setting("passages or items read side by side", 1)
-    seq_length: int = _setting("characters of each passage in one step", 1)
-    steps: int = _setting("updates of the weights in the whole run", 1)
-    optimizer: str = _setting("the update rule (default: soap or adamw)", choices=OPTIMIZERS)
-    lr: float = _setting("the learning rate at its peak", 0, math.inf, "()")
-    weight_decay: float = _setting("the pull of each weight towards 0", 0, math.inf)
-    dropout: float = _setting("the share of each layer's outputs dropped in training", 0, 1)
-    val_fraction: float = _setting("the share that is held out (default: 0.1)", 0, 1)
-    seed: int = _setting("fixes the first weights and all chance (default: 0)", 0, math.inf)
-    val_every: int = _setting("steps between validations", 1)
-    save_every: int = _setting("steps between saves", 1)
-    threads: int = _setting("CPU threads (default: all, or OMP_NUM_THREADS)", 1, 1025)
-    words: int = _setting("so many common words are single symbols", 0, 100_000, "[]", default=0)
+    cell: Annotated[str, Option("the recurrent cell (default: lstm)", choices=CELLS)]
+    layers: Annotated[int, Option("recurrent layers (default: 1)", 1, 1000)]
+    hidden: Annotated[int, Option("units in each layer")]
+    embedding: Annotated[int, Option("numbers that stand for each character")]
+    batch_size: Annotated[int, Option("passages or items read side by side")]
+    seq_length: Annotated[int, Option("characters of each passage in one step")]
+    steps: Annotated[int, Option("updates of the weights in the whole run")]
+    optimizer: Annotated[str, Option("the method (default: soap or adamw)", choices=OPTIMIZERS)]
+    lr: Annotated[float, Option("the learning rate at its peak", 0, math.inf, "()")]
+    weight_decay: Annotated[float, Option("the pull of each weight towards 0", 0, math.inf)]
+    dropout: Annotated[float, Option("the share of each layer's outputs dropped in training", 0, 1)]
+    val_fraction: Annotated[float, Option("the share that is held out (default: 0.1)", 0, 1)]
+    seed: Annotated[int, Option("fixes the first weights and all chance (default: 0)", 0, math.inf)]
+    val_every: Annotated[int, Option("steps between validations")]
+    save_every: Annotated[int, Option("steps between saves")]
+    threads: Annotated[int, Option("CPU threads (default: all, or OMP_NUM_THREADS)", 1, 1024, "[]")]
+    words: Annotated[int, Option("so many common words are single symbols", 0, 100_000, "[]")] = 0
 
     def shape(self, vocabulary: int, labels: int = 0) -> Shape:
         return Shape(self.cell, self.layers, self.hidden, self.embedding, vocabulary, labels)
 
 
-ARCHITECTURE = ("cell", "layers", "hidden", "embedding", "words")
-FREE_ON_RESUME = ("steps", "val_every", "save_every", "threads")
+SETTINGS = options_of(Settings)
 
 
-def checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are not None, once each is seen to be possible."""
-    known = {one.name: one for one in fields(Settings)}
-    result = {}
-    for name, value in options.items():
-        if name not in known and name != "epochs":
-            raise TypeError(f"there is no setting {name!r}; there are {', '.join(known)}, epochs")
-        if value is None:
-            continue
-        if name == "epochs":
-            value = number(name, value, float, 0, 1e9, "()")
-        elif choices := known[name].metadata["choices"]:
-            if not isinstance(value, str) or value not in choices:
-                raise ValueError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}")
-        else:
-            kind: Any = known[name].type
-            value = number(name, value, kind, *known[name].metadata["limits"])
-        result[name] = value
-    if "steps" in result and "epochs" in result:
-        raise ValueError("give --steps or --epochs, not both")
-    return result
-
-
-def training_length(characters: int, val_fraction: float) -> int:
-    """Where the held-out end starts. A text that is too short to split is trained on whole."""
-    length = int(characters * (1 - val_fraction))
-    if length < 2 and val_fraction > 0.5:
-        raise ValueError(f"--val-fraction {val_fraction} leaves nothing of the text to train on")
-    return length if length >= 2 and characters - length >= 2 else characters
+def checked(given: Mapping[str, object]) -> dict[str, Any]:
+    """The settings that are not None, once each is seen to be possible."""
+    if unknown := [name for name in given if name not in SETTINGS]:
+        raise TypeError(f"there is no setting {unknown[0]!r}; there are {', '.join(SETTINGS)}")
+    return {name: SETTINGS[name].check(name, one) for name, one in given.items() if one is not None}
 
 
 def steps_for(epochs: float, length: int, batch_size: int, seq_length: int) -> int:
@@ -150,13 +98,10 @@ def choose(
     fifth root: a short text is read many times by a small network, and a long one once or less.
     `length` is the symbols that are trained on, and `item` those of a mean item, if it is a list.
     """
-    s = dict(given)
+    s = {**DEFAULTS, **given}
     epochs, default = s.pop("epochs", None), s.setdefault
-    n = training_length(characters, default("val_fraction", VAL_FRACTION))
+    n = training_length(characters, s["val_fraction"])
     length = length or n
-    default("cell", "lstm")
-    default("layers", 1)
-    default("seed", 0)
     default("threads", tape.get_num_threads())
     H = default("hidden", min(32 * max(2, round(8 * (n / 1e6) ** 0.2)), 512))
     E = default("embedding", min(H, 64))
@@ -175,9 +120,8 @@ def choose(
     steps = steps_for(epochs, length, B, T) if epochs else max(100, _rounded(reading / (B * T)))
     passes = default("steps", steps) * B * T / length
 
-    default(
-        "lr", float(f"{method.lr * min(2, math.sqrt(256 / H)) * _GENTLER.get(s['cell'], 1):.2g}")
-    )
+    lr = method.lr * min(2, math.sqrt(256 / H)) * _GENTLER.get(s["cell"], 1)
+    default("lr", float(f"{lr:.2g}"))
     default("weight_decay", round(method.weight_decay * min(1, passes / 3), 3))
     default("dropout", round(min(max(0.15 * math.log(passes / 3), 0), 0.5), 2))
 

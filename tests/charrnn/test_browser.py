@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from tape import Graph, charrnn
-from tape.charrnn import page
 from tests.charrnn.chromium import CHROMIUM, Browser
 
 pytestmark = pytest.mark.skipif(not CHROMIUM or os.name != "posix", reason="needs Chromium")
@@ -24,11 +23,12 @@ def chromium(tmp_path_factory):
 
 
 @pytest.fixture
-def visit(chromium):
+def visit(chromium, tmp_path):
     """Open a model's page. It must raise nothing, break no policy, and ask for no other file."""
 
     def visit(model, *size):
-        chromium.open(page.html(model), *size)
+        model.export(path := tmp_path / "page.html", force=True)
+        chromium.open(path.read_text("utf-8"), *size)
         chromium.wait("!jobs.length")
         return chromium
 

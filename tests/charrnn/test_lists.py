@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from tape import Graph, charrnn
-from tape.charrnn import feeds, items
+from tape.charrnn.data import batches, items, tables
+from tape.charrnn.data.items import Layout
+from tape.charrnn.data.symbols import Symbols
+from tape.charrnn.data.text import as_text
 from tape.charrnn.network import CELLS
-from tape.charrnn.symbols import Symbols
-from tape.charrnn.text import as_text
-from tape.charrnn.trainer import Trainer
+from tape.charrnn.training.trainer import Trainer
 
 LETTERS = {"soft": "aeiñ", "hard": "ktxz"}
 ROWS = [
@@ -39,6 +40,10 @@ def labelled(tmp_path_factory):
 def files(folder):
     Path("names.txt").write_text("\n".join(NAMES), "utf-8")
     Path("names.csv").write_text(TABLE, "utf-8")
+
+
+def as_items(text, column=None, label_column=None, no_header=False):
+    return items.as_items(text, Layout(True, column, label_column, no_header))
 
 
 def by_hand(model, item, label=None):
@@ -68,13 +73,13 @@ CLEAN = [("a, b", "x"), ('say "ñ"', "y"), ("two\u2028lines", "x"), ("007", "")]
 def test_a_table_as_people_save_it_reads_like_a_clean_one(content, tmp_path):
     path = tmp_path / "table.txt"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    found = items.as_items(charrnn.read_text(path), "text", "tag")
+    found = as_items(charrnn.read_text(path), "text", "tag")
     assert list(zip(found.texts, found.labels, strict=True)) == CLEAN
 
 
 def test_one_column_with_commas_and_tabs_with_stray_quotes():
-    assert items.as_items(as_text("name\nLee, Ann\nBo\n"), "name").texts == ["Lee, Ann", "Bo"]
-    assert items.as_items(as_text('n\tname\n1\t"Al" Jr\n2\t"Bo\n'), "name").texts == [
+    assert as_items(as_text("name\nLee, Ann\nBo\n"), "name").texts == ["Lee, Ann", "Bo"]
+    assert as_items(as_text('n\tname\n1\t"Al" Jr\n2\t"Bo\n'), "name").texts == [
         '"Al" Jr',
         '"Bo',
     ]
@@ -104,7 +109,7 @@ def test_one_column_with_commas_and_tabs_with_stray_quotes():
     ],
 )
 def test_the_header_is_told_from_titles_and_from_items(content, expected):
-    assert items.as_items(as_text(content), "word").texts == expected.split("|")
+    assert as_items(as_text(content), "word").texts == expected.split("|")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +131,7 @@ def test_the_header_is_told_from_titles_and_from_items(content, expected):
 )
 def test_a_table_that_might_lose_rows_is_refused(content, words):
     with pytest.raises(ValueError, match=words):
-        items.as_items(as_text(content), "word")
+        as_items(as_text(content), "word")
 
 
 @pytest.mark.parametrize(
@@ -138,13 +143,13 @@ def test_a_table_that_might_lose_rows_is_refused(content, words):
     ],
 )
 def test_a_table_with_no_header_keeps_every_row(content):
-    found = items.as_items(as_text(content), 1, "2", no_header=True)
+    found = as_items(as_text(content), 1, "2", no_header=True)
     assert list(zip(found.texts, found.labels, strict=True)) == CLEAN
 
 
 def test_a_number_is_a_place_with_no_header_and_else_a_name_that_is_no_place():
     def read(content, column, no_header):
-        return items.as_items(as_text(content), column, no_header=no_header).texts
+        return as_items(as_text(content), column, no_header=no_header).texts
 
     assert read("1\nLee, Ann\n1\n", 1, True) == ["1", "Lee, Ann", "1"]
     assert read("1,a\n1,a\n", 2, True) == ["a", "a"]
@@ -155,16 +160,16 @@ def test_a_number_is_a_place_with_no_header_and_else_a_name_that_is_no_place():
 def test_only_the_cells_in_use_have_a_limit(delimiter):
     limit = csv.field_size_limit()
     text = as_text(f'name,body\n"a""n","{"x" * 200_000}"\nbo,y\n'.replace(",", delimiter))
-    assert items.as_items(text, "name").texts == ['a"n', "bo"]
+    assert as_items(text, "name").texts == ['a"n', "bo"]
     with pytest.raises(ValueError, match="line 2: an item has 200,000 characters"):
-        items.as_items(text, "body")
+        as_items(text, "body")
     assert csv.field_size_limit() == limit
 
 
 def test_each_file_has_its_own_header(tmp_path):
     (tmp_path / "a.csv").write_text("name,n\nann,1")
     (tmp_path / "b.csv").write_text("n;name\n2;bo\n")
-    assert items.as_items(charrnn.read_text(tmp_path), "name").texts == ["ann", "bo"]
+    assert as_items(charrnn.read_text(tmp_path), "name").texts == ["ann", "bo"]
 
 
 @pytest.mark.parametrize(
@@ -218,13 +223,14 @@ def test_a_bad_table_is_refused_with_the_cause(refused, content, options, words)
 
 def test_each_epoch_takes_each_item_once_and_none_that_is_held_out():
     texts = [*NAMES, "a" * 300]
-    listed = items.as_items(as_text("\n".join(texts)))
+    listed = as_items(as_text("\n".join(texts)))
     symbols = Symbols(listed.vocabulary, (), (), "\n")
-    training, held = ([texts[i] for i in side] for side in feeds.split(listed, 0.2, 3))
+    kept, held_out = batches.split(listed, 0.2, 3)
+    training, held = kept.texts, held_out.texts
     assert not set(training) & set(held) and len(set(held)) == round(0.2 * len(set(texts)))
-    feed, seen, cells = feeds.Shuffled(listed, symbols, 0.2, 3), [], 0
+    data, seen, cells = batches.Listed(kept, symbols), [], 0
     for step in range(len(training)):
-        for part in feed.parts(step, 7, 0, slice(0, 7), np.random.default_rng(0)):
+        for part in data.training(step, 7, 0, 3, np.random.default_rng(0), slice(7)):
             assert (part.inputs[0] == 0).all() and (part.inputs[1:] == part.targets[:-1]).all()
             columns = zip(part.targets.T, part.lengths, strict=True)
             seen += ["".join(symbols.texts[i] for i in ids[: n - 1]) for ids, n in columns]
@@ -246,7 +252,7 @@ def test_the_validation_loss_and_each_score_are_those_of_items_read_alone(cell):
         dropout=0.1,
         quiet=True,
     )
-    held = [texts[i] for i in feeds.split(items.as_items(as_text("\n".join(texts))), 0.1, 0)[1]]
+    held = batches.split(as_items(as_text("\n".join(texts))), 0.1, 0)[1].texts
     expected = -np.concatenate([by_hand(model, one) for one in held]).mean()
     assert model.info()["val_loss"] == pytest.approx(expected, rel=1e-5)
     assert model.score("\n".join(held)).loss == pytest.approx(expected, rel=1e-5)
@@ -320,9 +326,13 @@ def test_the_models_column_is_used_whatever_the_suffix(run, labelled, files, con
 
 
 def test_a_list_that_holds_the_columns_name_is_still_a_list():
-    for content in "ann\n\nname\nbo\n", "ann\nmy, name\nbo\ncy\n", "Lee, Ann\nLi, Bo\n", "":
-        text = as_text(content)
-        assert items.known_column(text, "name") is None and items.table_as_lines(text) is None
+    def read(content):
+        return items.for_model(as_text(content), Layout(), learnt=Layout(True, "name")).texts
+
+    for content in "ann\n\nname\nbo\n", "ann\nmy, name\nbo\ncy\n", "Lee, Ann\nLi, Bo\n":
+        assert read(content) == [line for line in content.splitlines() if line]
+    with pytest.raises(ValueError, match=r"has no items$"):
+        read("")
 
 
 @pytest.mark.parametrize("name", ["names.csv", "sheet.txt"])
@@ -347,10 +357,11 @@ def test_unlike_leaves_out_the_cells_of_the_column_that_is_named(labelled):
     assert model.sample(beam=20, unlike=f"1,{best}\n", column=2, no_header=True) == second
 
 
-def test_a_run_on_a_table_that_is_now_refused_still_resumes(folder):
+def test_a_run_on_a_table_that_is_now_refused_still_resumes(folder, monkeypatch):
     table = "the\nword\nof\nto\n"
-    earlier = items.as_items(as_text(table), "word", trusted=True)
-    charrnn.train(earlier, "m", hidden=8, steps=1, quiet=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(tables, "_require_header", lambda *_: None)
+        charrnn.train(table, "m", column="word", hidden=8, steps=1, quiet=True)
     assert charrnn.train(table, "m", resume=True, steps=2, quiet=True).info()["step"] == 2
 
 
@@ -388,10 +399,10 @@ def test_resuming_ends_in_the_same_bytes(run, files, monkeypatch, source):
     run(f"train {source} --out whole {SMALL}")
     real = Trainer.step
 
-    def step(trainer, request):
+    def step(trainer, signals):
         if trainer.progress.step == 11:
             signal.raise_signal(signal.SIGINT)
-        return real(trainer, request)
+        return real(trainer, signals)
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", step)

@@ -1,7 +1,6 @@
 import pytest
 
 from tape import charrnn
-from tape.charrnn import page
 
 
 def test_the_page_is_one_file_that_may_load_nothing(trained, tmp_path):
@@ -15,4 +14,5 @@ def test_another_cell_is_refused_with_the_names_of_the_three(words, tmp_path):
     path = tmp_path / "model.safetensors"
     model = charrnn.train(words, path, cell="indrnn", hidden=4, steps=1, quiet=True)
     with pytest.raises(ValueError, match=r"lstm, gru and rnn.+indrnn"):
-        page.html(model)
+        model.export(tmp_path / "page.html")
+    assert list(tmp_path.iterdir()) == [path]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tape.charrnn.sampling import Picker
+from tape.charrnn.inference.writing import Picker
 
 ODDS = np.array([0.1, 0.5, 0.15, 0.25])
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tape import Graph, charrnn, nn, optim
-from tape.charrnn import limits
 from tape.charrnn.network import CELLS, Network, Shape
 from tape.charrnn.settings import OPTIMIZERS, choose
+from tape.charrnn.training import memory
 
 
 def classes(table):
@@ -91,8 +91,8 @@ def test_validating_many_kinds_of_character_stays_within_the_estimate(trained):
     text = "".join(map(chr, range(0x30000, 0x30000 + 20_000))) * 2
     options = {"hidden": 4, "batch_size": 1, "seq_length": 4, "steps": 1, "val_fraction": 0.9}
     tracemalloc.start()
-    with mock.patch("tape.charrnn.trainer.MOST_VALIDATED", 1):  # the run-up alone
+    with mock.patch("tape.charrnn.training.trainer.MOST_VALIDATED", 1):  # the run-up alone
         model = charrnn.train(text, quiet=True, **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < limits.training_bytes(model.settings, 20_000) + 100e6
+    assert peak < memory.training_bytes(model.settings, 20_000) + 100e6

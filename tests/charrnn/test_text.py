@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tape.charrnn import read_text, reading
-from tape.charrnn.text import as_text
+from tape.charrnn import read_text
+from tape.charrnn.data import reading
+from tape.charrnn.data.text import as_text
 
 CLEAN = "año 日本 🙂\nViệt 한국어\nfin\n"
 SAVED = {

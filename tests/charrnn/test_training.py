@@ -11,7 +11,7 @@ import pytest
 import tape
 from tape import charrnn
 from tape.charrnn.settings import OPTIMIZERS
-from tape.charrnn.trainer import Trainer
+from tape.charrnn.training.trainer import Trainer
 
 SMALL = "--hidden 16 --seq-length 8 --batch-size 4 --dropout 0.2"
 TRAIN = f"train words.txt {SMALL} --steps 30 --val-every 4 --save-every 5"

@@ -10,9 +10,8 @@ import pytest
 
 import tape
 from tape import Graph, charrnn
-from tape.charrnn import symbols as module
-from tape.charrnn.symbols import Symbols, commonest_words
-from tape.charrnn.text import as_text
+from tape.charrnn.data.symbols import Symbols, commonest_words, is_letter
+from tape.charrnn.data.text import as_text
 
 TEXT = " ".join(np.random.default_rng(0).choice(["the", "then", "they", "thy", "eye"], 1500))
 
@@ -30,14 +29,13 @@ def log_odds(model, symbols):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_text_comes_back_the_same(seed, monkeypatch):
-    monkeypatch.setattr(module, "PIECE", 7)
+    monkeypatch.setattr("tape.charrnn.data.text.PIECE", 7)
     bits = ["ab", "a", "हिंदी", "日本", "1", " ", "  ", "\n", "\t", "🙂", "'", "_", "Ab", "x" * 50]
     text = as_text("".join(np.random.default_rng(seed).choice(bits, 300)))
-    words = commonest_words(text, slice(None), 5)
+    words = commonest_words(text, 5)
     symbols = Symbols(text.vocabulary, words, (), " ")
-    ids, id_of = symbols.encoded(text)
-    spelled = [symbols.texts[i] for i in id_of[ids]]
-    runs = ["".join(run) for _, run in itertools.groupby(str(text), module.is_letter)]
+    spelled = [symbols.texts[i] for i in symbols.encode(text)]
+    runs = ["".join(run) for _, run in itertools.groupby(str(text), is_letter)]
     assert spelled == [one for run in runs for one in ([run] if run in words else run)]
     assert "".join(spelled) == str(text) and len(spelled) < len(text)
 

@@ -5,7 +5,8 @@
 const facts = JSON.parse(document.getElementById("facts").textContent);
 const { symbols, hidden: H } = facts;
 const idOf = new Map(symbols.map((symbol, id) => [symbol, id]));
-const hasWords = symbols.length > facts.characters;
+const characterCount = [...facts.vocabulary].length;
+const hasWords = symbols.length > characterCount;
 const notLetter = /([^\p{L}\p{M}\p{N}])/u;
 
 function unpack(base64) {
@@ -27,9 +28,9 @@ function linear(packedWeight, packedBias) {
   };
 }
 
-const embedding = Float64Array.from(unpack(facts.embedding));
+const embedding = Float64Array.from(unpack(facts.embedding.weight));
 const E = embedding.length / (symbols.length + facts.labels.length);
-const readOut = linear(facts.weight, facts.bias);
+const readOut = linear(facts.readOut.weight, facts.readOut.bias);
 const layers = facts.layers.map((layer) => ({
   fromInput: linear(layer.weight_ih, layer.bias_ih),
   fromHidden: linear(layer.weight_hh, layer.bias_hh),
@@ -70,7 +71,7 @@ function* feed(place, ids) {
 // The place before any text, for a label's index or null.
 function* begin(label) {
   const zeros = new Float64Array(H), states = layers.map(() => ({ h: zeros, c: zeros }));
-  const first = label === null ? facts.start : symbols.length + label;
+  const first = label === null ? idOf.get(facts.start) : symbols.length + label;
   return { ...(yield* feed({ states }, [first])), empty: true };
 }
 
@@ -110,7 +111,7 @@ function* choices(place) {
     .filter(({ text }) => text !== fragment && text.startsWith(fragment))
     .map((choice) => ({ ...choice, text: choice.text.slice(fragment.length) }));
   const word = idOf.get(fragment);
-  for (const ids of [spelled(fragment), ...(word >= facts.characters ? [[word]] : [])]) {
+  for (const ids of [spelled(fragment), ...(word >= characterCount ? [[word]] : [])]) {
     let from = place, log = 0;
     for (const id of ids) {
       log += logOdds(from)[id];

@@ -2,45 +2,68 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Annotated
 
-from tape.charrnn import tables
-from tape.charrnn.reading import PIECE
-from tape.charrnn.text import Text
+from tape.charrnn.data import tables
+from tape.charrnn.data.reading import PIECE
+from tape.charrnn.data.text import Text
+from tape.charrnn.options import Option
 
 END = "\n"
 BREAK = "\u2028"  # stands for a line break inside an item
 LONGEST, MOST_LABELS, LONGEST_LABEL = 2000, 1000, 200  # characters, labels, characters
 _LINES_AT_ONCE = PIECE // 16
 
-Column = str | int | None  # a name, or a number if the table has no header
+Lines = Annotated[bool, Option("items are whole lines, as in a list of names")]
+Column = Annotated[
+    str | int | None, Option("items are this column of a table: CSV, TSV or JSON Lines")
+]
+LabelColumn = Annotated[str | int | None, Option("and their labels this one")]
+NoHeader = Annotated[bool, Option("the table has no header, and its columns are numbers, from 1")]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a text's items are. With nothing set, it is one long text."""
+
+    lines: bool = False
+    column: str | int | None = None
+    label_column: str | int | None = None
+    no_header: bool = False
+
+    @property
+    def is_list(self) -> bool:
+        return self.lines or self.no_header or (self.column, self.label_column) != (None, None)
 
 
 class Items(Text):
     """A text that has one item to a line. `labels` has one for each of `texts`; "" is none."""
 
-    def __init__(
-        self, texts: list[str], labels: list[str], source: Text, column: str | None = None,
-        label_column: str | None = None, no_header: bool = False,
-    ) -> None:  # fmt: skip
+    def __init__(self, texts: list[str], labels: list[str], source: Text, layout: Layout) -> None:
         starts = range(0, len(texts), _LINES_AT_ONCE)
         pieces = (END.join(texts[i : i + _LINES_AT_ONCE]) + END for i in starts)
         super().__init__(pieces, source.name, source.raw, source.encoding)
-        self.texts, self.labels, self.files = texts, labels, source.files
-        self.column, self.label_column, self.no_header = column, label_column, no_header
-        if any(labels):
-            self.digest = hashlib.sha256(json.dumps([self.digest, labels]).encode()).hexdigest()
+        self.texts, self.labels, self.files, self.layout = texts, labels, source.files, layout
+
+    @property
+    def digest(self) -> str:
+        if not any(self.labels):
+            return super().digest
+        return hashlib.sha256(json.dumps([super().digest, self.labels]).encode()).hexdigest()
+
+    def select(self, kept: Collection[object]) -> "Items":
+        texts, labels = list(compress(self.texts, kept)), list(compress(self.labels, kept))
+        return Items(texts, labels, self, self.layout)
 
 
-def as_items(
-    text: Text, column: Column = None, label_column: Column = None, no_header: bool = False,
-    trusted: bool = False,
-) -> Items:  # fmt: skip
+def as_items(text: Text, layout: Layout, trusted: bool = False) -> Items:
     """A text's lines, or the cells of a column (see `tables.cells`). Blank ones are left out."""
-    if isinstance(text, Items):
-        return text
-    column, label_column = (None if one is None else str(one) for one in (column, label_column))
-    if no_header and column is None:
+    column = None if layout.column is None else str(layout.column)
+    label_column = None if layout.label_column is None else str(layout.label_column)
+    if layout.no_header and column is None:
         raise ValueError("--no-header needs --column, with the number of the items' column")
     if label_column is not None and column is None:
         raise ValueError("--label-column needs --column, which says where the items are")
@@ -50,7 +73,7 @@ def as_items(
     columns = [one for one in (column, label_column) if one is not None]
     for name, part in text.parts():
         if columns:
-            rows = tables.cells(name, part, columns, no_header, trusted)
+            rows = tables.cells(name, part, columns, layout.no_header, trusted)
         else:
             rows = _lines(part, text.raw)
         for line, (item, *label) in rows:
@@ -64,37 +87,29 @@ def as_items(
                 labels.append(_label(f"{name}, line {line}", label[0], known) if label else "")
     if not texts:
         raise ValueError(f"{text.name} has no items" + f" in the column {column!r}" * bool(columns))
-    return Items(texts, labels, text, column, label_column, no_header)
+    return Items(texts, labels, text, Layout(True, column, label_column, layout.no_header))
 
 
-def for_model(
-    text: Text, learnt: str | None, lines: bool, column: Column, label_column: Column,
-    no_header: bool,
-) -> Items:  # fmt: skip
-    """Items for a model that has `learnt` from the column of that name, or from none.
+def for_model(text: Text, layout: Layout, learnt: Layout) -> Items:
+    """Items for a model that has `learnt` from items so laid out.
 
-    A table is read by that column unless another is named, and as lines only if they are asked for.
+    A table is read by the model's column unless another is named, and as lines only if they are
+    asked for. A column's number says nothing about another table.
     """
-    if column is None and not lines and not no_header:
-        column = known_column(text, learnt)
-        if column is None and (name := table_as_lines(text)):
+    if layout.column is None and not layout.lines and not layout.no_header:
+        column = None if learnt.no_header else learnt.column
+        if column is not None and any(tables.is_read_by(*one, str(column)) for one in text.parts()):
+            layout = replace(layout, column=column)
+        elif name := _table_in(text):
             raise ValueError(
                 f"{name} looks like a table: pass --column NAME (or --no-header --column NUMBER) "
                 "to read one column, or --lines if each whole line is an item"
             )
-    return as_items(text, column, label_column, no_header)
+    return as_items(text, layout)
 
 
-def known_column(text: Text, column: str | None) -> str | None:
-    """The column that a model learnt from, if the text is a table to be read by it."""
-    is_table = column is not None and any(tables.is_read_by(*one, column) for one in text.parts())
-    return column if is_table else None
-
-
-def table_as_lines(text: Text) -> str | None:
-    """The name of a file that looks like a table, and is not read by a column."""
-    if isinstance(text, Items) and text.column is not None:
-        return None
+def _table_in(text: Text) -> str | None:
+    """The name of a file that looks like a table."""
     if tables.are_tables(text.files):
         return text.name
     return next((name for name, part in text.parts() if tables.looks_like_table(name, part)), None)
@@ -114,22 +129,19 @@ def _label(place: str, label: str, known: dict[str, str]) -> str:
     return known.setdefault(label, label)
 
 
-def spelled(item: str) -> str:
-    return item.replace(BREAK, END)
-
-
-def share_of_new(samples: Iterable[str], items: Items) -> float:
-    known, written = set(items.texts), [one.replace(END, BREAK) for one in samples]
-    return sum(one not in known for one in written) / len(written)
+def spelled(item: str, raw: bool) -> str | bytes:
+    """An item as a user sees it."""
+    return item.encode("latin-1") if raw else item.replace(BREAK, END)
 
 
 def hint(text: Text) -> str | None:
     """For a text that looks like a table or a list, and is about to be read as something else."""
-    if table_as_lines(text) if isinstance(text, Items) else tables.are_tables(text.files):
-        return "hint: this looks like a table; --column NAME learns the cells of one column"
+    table = "hint: this looks like a table; --column NAME learns the cells of one column"
     if isinstance(text, Items):
-        return None
-    lines = "".join(text.vocabulary[i] for i in text.ids[:PIECE].tolist()).split(END)[:-1]
+        return table if text.layout.column is None and _table_in(text) else None
+    if tables.are_tables(text.files):
+        return table
+    lines = next(text.pieces()).split(END)[:-1]
     odd = sum(not line.strip() or line[0].isspace() or len(line) > 140 for line in lines)
     runs_on = sum(line[:1].islower() and " " in line for line in lines) > 0.3 * len(lines)
     is_wrapped = runs_on and sum(map(len, lines)) > 45 * len(lines)

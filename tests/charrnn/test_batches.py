@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
-from tape.charrnn.windows import scoring_windows, training_window
+from tape.charrnn.data.batches import Passages
+from tape.charrnn.data.symbols import Symbols
 
-LETTERS = np.array(list("abcdefg"))
+SYMBOLS = Symbols("abcdefg", (), (), "g")
 
 
-def spelled(step, batch_size, seq_length):
-    window = training_window(LETTERS, step, batch_size, seq_length)
-    return [["".join(lane) for lane in part.T] for part in window]
+def spelled(step, B, T):
+    (batch,) = Passages(np.arange(7), SYMBOLS).training(step, B, T, 0, None, slice(B))
+    return [["".join(SYMBOLS.texts[i] for i in lane) for lane in part.T] for part in batch[:2]]
 
 
 def test_windows_follow_one_another_and_go_round():
@@ -22,8 +23,9 @@ def test_lanes_share_the_text_evenly():
 
 
 def scored(length, most=None):
-    ids = np.arange(length)
-    pairs = [np.stack([x[keep], y[keep]]) for x, y, keep in scoring_windows(ids, ids, -1, most)]
+    """The places of the inputs and targets that count. The start stands at -1."""
+    batches = Passages(np.arange(length) + 7, SYMBOLS).scoring(most)
+    pairs = [np.stack([x[counted], y[counted]]) - 7 for x, y, counted, *_ in batches]
     return np.concatenate(pairs, axis=1)
 
 

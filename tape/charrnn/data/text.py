@@ -1,19 +1,19 @@
 """`Text`: a corpus held as one small integer per character."""
 
+import copy
 import hashlib
 import itertools
 import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tape.charrnn import reading
-from tape.charrnn.reading import PIECE, PathLike
+from tape.charrnn.data import reading
+from tape.charrnn.data.reading import PIECE, PathLike
 
 Ids = NDArray[np.integer]
 _SHEETS = ".xlsx", ".xls", ".ods", ".numbers"
@@ -35,17 +35,14 @@ class Text:
         # Until the vocabulary is known the text waits as UTF-8: a `str` with one emoji in it
         # would take four bytes for every character.
         waiting: deque[bytes] = deque()
-        seen, digest, length = np.zeros(sys.maxunicode + 1, bool), hashlib.sha256(), 0
+        seen, length = np.zeros(sys.maxunicode + 1, bool), 0
         for piece in pieces:
             waiting.append(piece.encode())
-            digest.update(waiting[-1])
             seen[_code_points(piece)] = True
             length += len(piece)
-        self.digest = digest.hexdigest()
         points = np.flatnonzero(seen)
         self.vocabulary = "".join(map(chr, points))
-        smallest: Any = np.min_scalar_type(max(len(points) - 1, 0))
-        id_of: Ids = np.zeros(len(seen), smallest)
+        id_of: Ids = np.zeros(len(seen), id_type(len(points)))
         id_of[points] = np.arange(len(points))
         self.ids: Ids = np.empty(length, id_of.dtype)
         while waiting:
@@ -57,7 +54,27 @@ class Text:
         return len(self.ids)
 
     def __str__(self) -> str:
-        return _code_points(self.vocabulary)[self.ids].tobytes().decode("utf-32-le")
+        return "".join(self.pieces())
+
+    def pieces(self) -> Iterator[str]:
+        """The text, spelled out a little at a time."""
+        points = _code_points(self.vocabulary)
+        for start in range(0, len(self), PIECE):
+            yield points[self.ids[start : start + PIECE]].tobytes().decode("utf-32-le")
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of its UTF-8."""
+        digest = hashlib.sha256()
+        for piece in self.pieces():
+            digest.update(piece.encode())
+        return digest.hexdigest()
+
+    def passage(self, start: int, end: int) -> "Text":
+        """These characters alone, in the same memory and with the same vocabulary."""
+        passage = copy.copy(self)
+        passage.ids, passage._ends = self.ids[start:end], []
+        return passage
 
     def parts(self) -> Iterator[tuple[str, str]]:
         """The name and the text of each file."""
@@ -138,11 +155,9 @@ def as_text(source: Source, raw: bool | None = None, name: str = "the text") -> 
     if isinstance(source, str) and raw:
         source = source.encode()
     if isinstance(source, str):
-        pieces = (source[i : i + PIECE] for i in range(0, len(source), PIECE))
-        text = Text(reading.clean(pieces), name)
+        text = Text(reading.clean(_cut(source)), name)
     elif isinstance(source, bytes):
-        blocks = (source[i : i + PIECE] for i in range(0, len(source), PIECE))
-        text = Text((block.decode("latin-1") for block in blocks), name, raw=True)
+        text = Text(_cut(source.decode("latin-1")), name, raw=True)
     elif isinstance(source, Text):
         text = source
     else:
@@ -153,23 +168,29 @@ def as_text(source: Source, raw: bool | None = None, name: str = "the text") -> 
     return text
 
 
-def translation(text: Text, vocabulary: str, cure: str = "") -> Ids:
-    """For each of the text's ids, the id of the same character in a model's vocabulary."""
-    id_of = {symbol: i for i, symbol in enumerate(vocabulary)}
-    if new := [symbol for symbol in text.vocabulary if symbol not in id_of]:
+def _cut(text: str) -> Iterator[str]:
+    return (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+
+
+def require_known(text: Text, vocabulary: str, cure: str = "") -> None:
+    if new := sorted(set(text.vocabulary) - set(vocabulary)):
         kind = ("byte" if text.raw else "character") + "s" * (len(new) > 1)
         raise ValueError(
             f"{text.name} has {len(new)} {kind} that the model does not know: "
-            f"{listed(new, text.raw)}{cure}"
+            f"{quoted(new, text.raw)}{cure}"
         )
-    return np.array([id_of[symbol] for symbol in text.vocabulary], np.int64)
 
 
-def listed(symbols: list[str], raw: bool, most: int = 100) -> str:
+def quoted(symbols: Sequence[str], raw: bool, most: int = 100) -> str:
     """Characters for a message: quoted, with control characters spelled out."""
     shown = [f"{ord(one):#04x}" if raw else repr(one) for one in symbols[:most]]
     rest = len(symbols) - len(shown)
     return " ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def id_type(count: int) -> np.dtype[np.integer]:
+    """The smallest type that has so many ids."""
+    return np.min_scalar_type(max(count - 1, 0))
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from tape.charrnn.network import CELLS
@@ -20,9 +21,10 @@ def training_bytes(settings: Settings, vocabulary: int) -> int:
     """About how much memory training takes, the text and Python aside."""
     s, cell = settings, CELLS[settings.cell]
     per_character = s.layers * s.hidden * (cell.kept + 2) + 2 * s.embedding + 4 * vocabulary + 16
-    floats = _COPIES * s.shape(vocabulary).weight_count()
+    weights = s.shape(vocabulary).weight_count()
+    floats = _COPIES * weights
     if s.optimizer == "soap":  # the moves; axes and covariances, also in a save; one float64 QR
-        floats += 3 * s.shape(vocabulary).weight_count() + 8 * max(s.hidden, s.embedding) ** 2
+        floats += 3 * weights + 8 * max(s.hidden, s.embedding) ** 2
         floats += 8 * (s.layers * s.hidden**2 + s.embedding**2)
     floats += s.batch_size * s.seq_length * per_character
     return 4 * floats + (0 if cell.fused else _BYTES_PER_OP * cell.kept * s.layers * s.seq_length)
@@ -48,8 +50,12 @@ def available_bytes() -> float:
     return max(left, 0)
 
 
-def require_memory(settings: Settings, vocabulary: int) -> None:
-    needed, available = training_bytes(settings, vocabulary) + _OVERHEAD, available_bytes()
+def require_memory(settings: Settings, vocabulary: int, ranks: int) -> None:
+    """For one rank's share of each batch."""
+    if settings.batch_size < ranks:
+        raise ValueError(f"--batch-size {settings.batch_size} cannot be shared among {ranks} ranks")
+    share = replace(settings, batch_size=-(-settings.batch_size // ranks))
+    needed, available = training_bytes(share, vocabulary) + _OVERHEAD, available_bytes()
     if needed > available:
         raise MemoryError(
             f"these settings and {vocabulary:,} kinds of character need about {needed / 1e9:,.2f} "

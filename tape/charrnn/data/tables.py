@@ -6,11 +6,11 @@ import itertools
 import json
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tape.charrnn import reading
+from tape.charrnn.data import reading
 
 _SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
 _ABOVE_HEADER = 50  # rows of titles and notes
@@ -268,7 +268,7 @@ def _place(name: str, header: list[str], column: str, cure: str = "") -> int:
     return found[0]
 
 
-def listed(names: list[str], most: int = 30) -> str:
+def listed(names: Iterable[str], most: int = 30) -> str:
     shown = [repr(one[:40]) for one in names if one]
     return ", ".join(shown[:most]) + f" and {len(shown) - most:,} more" * (len(shown) > most)
 

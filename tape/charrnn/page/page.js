@@ -23,7 +23,7 @@ function element(tag, className, ...children) {
 function nameOf(symbol) {
   const hex = symbol.codePointAt(0).toString(16).toUpperCase();
   if (NAMES.has(symbol)) return NAMES.get(symbol);
-  if (facts.raw) return /^[^!-~]$/.test(symbol) ? `0x${hex.padStart(2, "0")}` : undefined;
+  if (facts.bytes) return /^[^!-~]$/.test(symbol) ? `0x${hex.padStart(2, "0")}` : undefined;
   if (/^[\p{C}\p{Z}\p{DI}\u2800]$/u.test(symbol)) return `U+${hex.padStart(4, "0")}`;
 }
 
@@ -57,7 +57,7 @@ let writing = null; // the job that writes, if it is to go on
 
 function write(text, className) {
   length += [...text].length;
-  if (facts.raw) {
+  if (facts.bytes) {
     text = decoder.decode(Uint8Array.from(text, (byte) => byte.charCodeAt(0)), { stream: true });
   }
   text.split("\n").forEach((part, index) => {
@@ -91,12 +91,12 @@ function* add(text, className, next) {
 
 function* readPrime() {
   let text = byId("prime").value;
-  if (!facts.raw) text = text.replaceAll("\ufeff", "").normalize("NFC");
+  if (!facts.bytes) text = text.replaceAll("\ufeff", "").normalize("NFC");
   if (facts.lines) text = text.replace(/^\n+|\n+$/g, "").replaceAll("\n", "\u2028");
-  const all = facts.raw ? toBytes(text) : [...text];
+  const all = facts.bytes ? toBytes(text) : [...text];
   const unknown = all.filter((one) => !idOf.has(one)), kinds = [...new Set(unknown)];
   byId("note").replaceChildren(...(unknown.length ? [
-    `Passed over ${counted(unknown.length, facts.raw ? "byte" : "character")} `,
+    `Passed over ${counted(unknown.length, facts.bytes ? "byte" : "character")} `,
     "that the model does not know:",
     ...kinds.slice(0, 8).flatMap((one) => [" ", shown(one)]),
     kinds.length > 8 ? " …" : "",

@@ -3,40 +3,31 @@
 import base64
 import hashlib
 import json
+from collections.abc import Mapping
 from importlib import resources
 from string import Template
-from typing import Any
 
-from tape import Tensor
+from tape import nn
+from tape.charrnn.network import Network
 
 CELLS = ("lstm", "gru", "rnn")
 
 
-def html(model: Any) -> str:
-    """A page in which a `Model` writes text. It needs no network and no other file."""
-    network = model.network
+def html(network: Network, facts: Mapping[str, object]) -> str:
+    """A page in which the network writes, given the `facts` of its symbols. It loads nothing."""
     if network.shape.cell not in CELLS:
         raise ValueError(
             f"a web page can run the cells lstm, gru and rnn, but this model's is "
             f"{network.shape.cell}: train with one of those, or export to .safetensors or .onnx"
         )
     facts = {
+        **facts,
         "cell": network.shape.cell,
         "hidden": network.shape.hidden,
         "parameters": network.shape.weight_count(),
-        "characters": len(model.vocabulary),
-        "symbols": list(model.symbols),
-        "labels": list(model.labels),
-        "start": model.vocabulary.index(model.start),
-        "lines": model.lines,
-        "raw": model.raw,
-        "embedding": _packed(network.embedding.weight),
-        "layers": [
-            {name.removesuffix("_l0"): _packed(w) for name, w in layer.named_parameters().items()}
-            for layer in network.layers
-        ],
-        "weight": _packed(network.read_out.weight),
-        "bias": _packed(network.read_out.bias),
+        "embedding": _packed(network.embedding),
+        "layers": [_packed(layer) for layer in network.layers],
+        "readOut": _packed(network.read_out),
     }
     # With no "<" in the data, no symbol or label can end the script element that holds it.
     data = json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c")
@@ -46,8 +37,11 @@ def html(model: Any) -> str:
     )
 
 
-def _packed(weight: Tensor) -> str:
-    return base64.b64encode(weight.data.astype("<f4").tobytes()).decode()
+def _packed(layer: nn.Module) -> dict[str, str]:
+    return {
+        name.removesuffix("_l0"): base64.b64encode(weight.astype("<f4").tobytes()).decode()
+        for name, weight in layer.state_dict().items()
+    }
 
 
 def _hash(source: str) -> str:
@@ -56,4 +50,4 @@ def _hash(source: str) -> str:
 
 
 def _read(name: str) -> str:
-    return resources.files("tape.charrnn").joinpath(name).read_text("utf-8")
+    return resources.files(__name__).joinpath(name).read_text("utf-8")

@@ -1,0 +1,1 @@
+"""From files to batches: reading text, lists and tables, and turning them into ids."""

@@ -1,0 +1,1 @@
+"""Using a trained network: writing text with it, and scoring text."""

@@ -1,0 +1,1 @@
+"""A run: how it starts, its step, its files, and what it reports."""

@@ -1,0 +1,136 @@
+"""How a run starts: afresh, from another model's weights, or where it stopped.
+
+Each way refuses what it must before a large array is made or a file is touched.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from tape.charrnn import checkpoint
+from tape.charrnn.checkpoint import Checkpoint, Corpus, Header, Progress
+from tape.charrnn.data.batches import dataset, split
+from tape.charrnn.data.items import Items, Layout, as_items, for_model
+from tape.charrnn.data.symbols import Symbols, commonest_words
+from tape.charrnn.data.text import Text, require_known
+from tape.charrnn.network import Network
+from tape.charrnn.options import flag
+from tape.charrnn.settings import DEFAULTS, choose, steps_for
+from tape.charrnn.training.memory import require_memory
+from tape.charrnn.training.trainer import Ranks, Trainer
+
+_ARCHITECTURE = ("cell", "layers", "hidden", "embedding", "words")
+_FREE_ON_RESUME = ("steps", "val_every", "save_every", "threads")
+_FINE_TUNING = 0.3  # times the usual learning rate, which would wipe out what the weights know
+
+
+def new_run(
+    text: Text, layout: Layout, given: dict[str, Any], ranks: Ranks,
+    parent: Checkpoint | None, extend_vocab: bool,
+) -> Trainer:  # fmt: skip
+    """A run with a `parent` keeps that model's shape and words, and adds to its labels."""
+    learnt = parent.header.text if parent else Layout()
+    if layout.is_list or learnt.is_list:
+        text = for_model(text, layout, learnt) if parent else as_items(text, layout)
+    old = parent.header.symbols if parent else Symbols("", (), (), "")
+    if parent:
+        if not extend_vocab:
+            require_known(text, old.characters, "; add them with --extend-vocab")
+        shape = {name: asdict(parent.header.settings)[name] for name in _ARCHITECTURE}
+        _require_unchanged(parent, given, shape, "--init-from keeps the network's shape")
+        given = given | shape
+    if len(text) < 2:
+        found = "has one character" if len(text) else "is empty"
+        raise ValueError(f"{text.name} {found}; training needs at least 2 characters")
+
+    given = {**DEFAULTS, **given}
+    training, held_out = split(text, given["val_fraction"], given["seed"])
+    if given["words"] and not parent:
+        if text.raw:
+            raise ValueError("bytes make no words, so --words cannot go with --bytes")
+        old = replace(old, words=commonest_words(training, given["words"]))
+    symbols = _extended(old, text)
+    data = dataset(training, symbols)
+    if data.length < 2:
+        raise ValueError(f"{text.name} is one word; training needs at least 2 symbols")
+
+    s = choose(given, len(text), ranks.size, data.length, data.mean_item)
+    if parent and "lr" not in given:
+        s = replace(s, lr=float(f"{s.lr * _FINE_TUNING:.2g}"))
+    corpus = Corpus(
+        characters=len(text), sha256=text.digest, bytes=text.raw, encoding=text.encoding,
+        length=data.length, **asdict(text.layout if isinstance(text, Items) else Layout()),
+    )  # fmt: skip
+    header = Header(symbols, s, corpus, Progress())
+    if ranks.share(corpus.sha256) != corpus.sha256:
+        raise ValueError(f"rank {ranks.rank} has read another text than rank 0")
+    require_memory(s, len(symbols), ranks.size)
+    network = Network(header.shape, np.random.default_rng(s.seed))
+    if parent:
+        rows = [symbols.id_of[one] for one in old.texts] + [*map(symbols.first_id, old.labels)]
+        network.inherit(parent.network(), rows)
+    network.load_state_dict(ranks.share(network.state_dict()))  # unlike CPUs may round differently
+    return Trainer(header, network, text, data, held_out, ranks)
+
+
+def resumed_run(
+    text: Text, layout: Layout, given: dict[str, Any], ranks: Ranks, saved: Checkpoint
+) -> Trainer:
+    path, header, groups = saved
+    network, text = saved.network(), _as_before(text, layout, header.text)
+    cure = "; to train further on other text, use --init-from"
+    if not groups["latest"]:
+        raise ValueError(f"{path} holds the best weights alone; to train further, use --init-from")
+    require_known(text, header.symbols.characters, cure)
+    if (text.digest, len(text)) != (header.text.sha256, header.text.characters):
+        raise ValueError(f"{text.name} is not the text that {path} was started on{cure}")
+    s, changes = header.settings, dict(given)
+    if epochs := changes.pop("epochs", None):
+        changes["steps"] = steps_for(epochs, header.text.length, s.batch_size, s.seq_length)
+    fixed = {name: one for name, one in asdict(s).items() if name not in _FREE_ON_RESUME}
+    _require_unchanged(saved, changes, fixed, "to change it, start a new run with --init-from")
+    header.settings = s = replace(s, **changes)
+    header.version = checkpoint.VERSION
+    if s.steps < header.progress.step:
+        raise ValueError(
+            f"{path} is already at step {header.progress.step:,}, "
+            f"so the run cannot end at step {s.steps:,}"
+        )
+    require_memory(s, len(header.symbols), ranks.size)
+    training, held_out = split(text, s.val_fraction, s.seed)
+    data = dataset(training, header.symbols)
+    trainer = Trainer(header, network, text, data, held_out, ranks)
+    with checkpoint.blaming(path):
+        trainer.load_state(groups)
+    return trainer
+
+
+def _as_before(text: Text, layout: Layout, before: Layout) -> Text:
+    """The text or the items of a resumed run. What is not said again is as it was."""
+    if not before.is_list:
+        if layout.is_list:
+            raise ValueError("this run learns one long text; to make it a list, use --init-from")
+        return text
+    if layout.column is None or str(layout.column) == before.column:
+        layout = replace(layout, column=before.column, no_header=before.no_header)
+    if layout.label_column is None:
+        layout = replace(layout, label_column=before.label_column)
+    return as_items(text, layout, trusted=True)  # the run has the digest of the right reading
+
+
+def _extended(old: Symbols, text: Text) -> Symbols:
+    """With the text's new characters and labels after the old ones, and with its start."""
+    characters = "".join(dict.fromkeys(old.characters + text.vocabulary))
+    labels = sorted(set(text.labels) - {"", *old.labels}) if isinstance(text, Items) else []
+    start = next((one for one in "\n " if one in text.vocabulary), text.vocabulary[text.ids[-1]])
+    return Symbols(characters, old.words, (*old.labels, *labels), start)
+
+
+def _require_unchanged(
+    saved: Checkpoint, given: Mapping[str, object], fixed: Mapping[str, object], cure: str
+) -> None:
+    for name, value in fixed.items():
+        if given.get(name, value) != value:
+            raise ValueError(f"{saved.path} has {flag(name)} {value}, not {given[name]}; {cure}")
