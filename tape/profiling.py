@@ -1,22 +1,24 @@
 """`tape.profile`: where one step's time and memory go, op by op."""
 
-from __future__ import annotations
-
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from time import perf_counter
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from tape.core import Entry, Operand, Tensor, Watcher, gradients, replay
+from tape.core import Entry, Operand, Tape, Tensor, Watcher
 from tape.graph import Graph
+from tape.kernels import Array
 from tape.viewing.columns import Table
-from tape.viewing.labels import printable
-from tape.viewing.snapshot import restoring
+from tape.viewing.labels import printable, waiting_products
+from tape.viewing.restoring import restoring
 
 __all__ = ["Cost", "Profile", "profile"]
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -42,13 +44,7 @@ class Profile(dict[str, Cost]):
         return self._table().html()
 
     def _table(self) -> Table:
-        costs = self.values()
-        total = Cost(
-            sum(cost.calls for cost in costs),
-            sum(cost.forward for cost in costs),
-            sum(cost.backward for cost in costs),
-            sum(cost.bytes for cost in costs),
-        )
+        total = Cost(*map(sum, zip(*map(astuple, self.values()), strict=True)))
         seconds = total.forward + total.backward
         rows = [("op", "calls", "forward ms", "backward ms", "share", "bytes")]
         for name, cost in [*self.items(), ("total", total)]:
@@ -59,8 +55,8 @@ class Profile(dict[str, Cost]):
 
 
 def profile(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Callable[..., object],
+    *args: object,
     backward: bool = True,
     warmup: bool = True,
     training: bool | None = None,
@@ -78,7 +74,9 @@ def profile(
     (2, 24)
     """
     for _ in range(2 if warmup else 1):
-        with _TimedGraph(record=backward, training=training, rng=rng) as g:
+        g = _TimedGraph(record=backward, training=training, rng=rng)
+        g.watcher = g.stopwatch = _Stopwatch()
+        with g:
             result = fn(g, *args)
         if backward:
             loss = result[0] if isinstance(result, tuple) and result else result
@@ -87,7 +85,7 @@ def profile(
                     "profile: fn must return its loss, or a tuple that starts with it, and not "
                     f"{type(loss).__name__}; pass backward=False to time the forward pass alone"
                 )
-            g.time_backward(loss)
+            g.stopwatch.time_backward(g, loss)
     return Profile(g.stopwatch.costs)
 
 
@@ -97,58 +95,67 @@ class _Stopwatch(Watcher):
     def __init__(self) -> None:
         self.costs: defaultdict[str, Cost] = defaultdict(Cost)
         self.running: list[str] = []
-        self.mark = perf_counter()
+        self._entries: list[Entry] = []  # with their own closures
+        self._deferred_by: dict[Tensor, str] = {}  # the op whose products wait for a weight,
+        self._deferred_work: dict[Tensor, int] = {}  # and how much work they are
+        self._mark = perf_counter()
 
-    def charge(self, name: str | None) -> None:
-        """Give the time since the mark to this op's forward pass, or to none."""
-        now = perf_counter()
-        if name is not None:
-            self.costs[name].forward += now - self.mark
-        self.mark = now
+    def lap(self) -> float:
+        """The seconds since the last lap."""
+        start, self._mark = self._mark, perf_counter()
+        return self._mark - start
 
-    def recorded(self, entry: Entry) -> Entry:
-        if not self.running:  # a user's op, which is not marked
-            self.charge(entry.name)
-            self.costs[entry.name].calls += 1
-        self.costs[entry.name].bytes += sum(y.data.nbytes for y in entry.outputs)
-        return entry
-
-    def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+    def call(
+        self, function: Callable[..., T], g: Tape, args: Sequence[object], kwargs: dict[str, object]
+    ) -> T:
+        seconds = self.lap()
+        if self.running:
+            self.costs[self.running[-1]].forward += seconds
         self.costs[function.__name__].calls += 1
-        self.charge(self.running[-1] if self.running else None)
         self.running.append(function.__name__)
         try:
             return function(g, *args, **kwargs)
         finally:
-            self.charge(self.running.pop())
+            self.costs[self.running.pop()].forward += self.lap()
 
-    def before_backward(self, tape: Any, output: Any, dy: Any) -> None:
+    def recorded(self, entry: Entry) -> Entry:
+        self.costs[self.running[-1] if self.running else entry.name].forward += self.lap()
+        cost = self.costs[entry.name]
+        cost.calls += not self.running  # a user's op, which is not marked
+        cost.bytes += sum(y.array.nbytes for y in entry.outputs)
+        if any(y.requires_grad for y in entry.outputs):
+            self._entries.append(entry)
+
+        @functools.wraps(entry.backward)
+        def timed(*dys: Array) -> None:
+            self.lap()
+            entry.backward(*dys)
+            cost.backward += self.lap()
+            for x in entry.inputs:
+                self._deferred_work[x] = x.size * len(waiting_products(x))
+                if self._deferred_work[x]:
+                    self._deferred_by.setdefault(x, entry.name)
+
+        self.lap()  # our own time is nobody's
+        return entry._replace(backward=timed)
+
+    def before_backward(self, tape: Tape, output: Tensor, dy: Array) -> None:
         raise RuntimeError("profile: fn must return its loss, and leave backward to the profiler")
+
+    def time_backward(self, g: Tape, loss: Tensor) -> None:
+        g.watcher = None
+        with restoring(self._entries):
+            g.backward(loss)
+            seconds = self.lap()  # since the last closure, in which the waiting products were added
+        total = sum(self._deferred_work.values()) or 1
+        for x, name in self._deferred_by.items():
+            self.costs[name].backward += seconds * self._deferred_work[x] / total
 
 
 class _TimedGraph(Graph):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.watcher = self.stopwatch = _Stopwatch()
+    stopwatch: _Stopwatch
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         if not self.stopwatch.running:  # the first thing that a user's op does
-            self.stopwatch.charge(None)
+            self.stopwatch.lap()
         return super().operands(*values)
-
-    def time_backward(self, loss: Tensor) -> None:
-        costs, self.watcher = self.stopwatch.costs, None
-        pending: dict[Tensor, str] = {}  # the op whose product waits in each weight's gradient
-        with restoring(self):
-            self.start_backward(loss, None)
-            for entry in reversed(list(self)):
-                start = perf_counter()
-                replay(entry.outputs, entry.backward)
-                costs[entry.name].backward += perf_counter() - start
-                for x in entry.inputs:
-                    if x in gradients.pending:
-                        pending.setdefault(x, entry.name)
-            for weight, name in pending.items():
-                start = perf_counter()
-                gradients.current(weight)
-                costs[name].backward += perf_counter() - start

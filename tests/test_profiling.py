@@ -68,6 +68,13 @@ def test_a_pending_gradient_is_charged_to_its_op(spend, monkeypatch):
     assert (costs["matmul"].backward, costs["sum"].backward) == (7, 0)
 
 
+def test_pending_gradients_are_shared_out_by_the_weights_sizes(spend, monkeypatch):
+    monkeypatch.setattr(blas, "add_product", lambda *_: spend(6))
+    W, V = Tensor([[1.0]]), Tensor([[1.0], [2.0]])
+    costs = tape.profile(lambda g: g.sum(g.linear(W @ [1.0], V)))
+    assert [costs[op].backward for op in ("sum", "matmul", "linear")] == [0, 4, 8]
+
+
 def test_gradients_are_left_as_they_were():
     w, idle = Tensor([[2.0]]), Tensor(1.0)
     w.grad = [[5]]

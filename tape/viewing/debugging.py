@@ -6,11 +6,9 @@ only followed, and is an error once it is clear that no mask will leave it out. 
 followed likewise, until one that is not finite reaches a leaf.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +16,13 @@ from tape.callers import Place, as_traceback, stack
 from tape.core import Entry, Tape, Tensor, Watcher, gradients
 from tape.core.lending import fingerprint
 from tape.kernels import Array
-from tape.viewing.labels import printable
+from tape.viewing.labels import largest, printable, waiting_products
 
-_SAFE_PRODUCT = 1e19  # no tape is long enough for a sum of these to overflow in float32
+_SAFE_SHARE = 1e19  # no tape is long enough for a sum of these to overflow in float32
 
 
-class Call(NamedTuple):
-    """One call of an op."""
+class CallSite(NamedTuple):
+    """Where an op was called: on the tape, and in the user's code."""
 
     name: str
     position: int | None  # on the tape; None if it was not recorded
@@ -41,9 +39,9 @@ class Call(NamedTuple):
 class Fault(NamedTuple):
     """Where a value that is not finite first appeared."""
 
-    call: Call
+    call: CallSite
     what: str
-    grown: Call | None = None  # the first op that gave more NaN than it got
+    grown: CallSite | None = None  # the first op that gave more NaN than it got
 
     def error(self, outcome: str = "") -> FloatingPointError:
         more = f"\n{self.grown} made more NaN on the way{self.grown.source()}" if self.grown else ""
@@ -53,7 +51,7 @@ class Fault(NamedTuple):
 class CheckedClosure:
     """An entry's closure, with a fingerprint of each value that it may read."""
 
-    def __init__(self, entry: Entry, call: Call, faults: dict[Tensor, Fault]) -> None:
+    def __init__(self, entry: Entry, call: CallSite, faults: dict[Tensor, Fault]) -> None:
         self.closure: Callable[..., None] = entry.backward
         self._entry, self._call, self._faults = entry, call, faults
         self._seen = [(x, x.array, fingerprint(x.array)) for x in (*entry.inputs, *entry.outputs)]
@@ -71,7 +69,7 @@ class CheckedClosure:
                 raise fault.error(f", which reached the leaf {_describe(x)}" if inherited else "")
             faults[x] = fault
 
-    def require_unwritten(self, known: dict[int, Any]) -> None:
+    def require_unwritten(self, known: dict[int, object]) -> None:
         """`known` keeps fingerprints by the array's id, for a weight that many entries read."""
         for slot, (x, recorded, before) in enumerate(self._seen):
             for array in (x.array, recorded):  # a closure may read either, if `.data` was rebound
@@ -99,7 +97,7 @@ class Debugger(Watcher):
 
     def recorded(self, entry: Entry) -> Entry:
         recorded = any(y.requires_grad for y in entry.outputs)
-        call = Call(entry.name, self._recorded if recorded else None, _calling_lines())
+        call = CallSite(entry.name, self._recorded if recorded else None, _calling_lines())
         for y in entry.outputs:
             if not np.isfinite(y.array).all():
                 self._value_faults[id(y)] = self._source(call, entry.inputs, y.array)
@@ -109,7 +107,7 @@ class Debugger(Watcher):
         self._recorded += 1
         return entry._replace(backward=CheckedClosure(entry, call, self._gradient_faults))
 
-    def _source(self, call: Call, inputs: tuple[Tensor, ...], y: Array) -> Fault:
+    def _source(self, call: CallSite, inputs: tuple[Tensor, ...], y: Array) -> Fault:
         """Where the flaw in the result `y` came from. Raises if it is an error already."""
         nan = bool(np.isnan(y).any())
         flawed = np.isnan if nan else np.isinf
@@ -132,7 +130,7 @@ class Debugger(Watcher):
 
     def before_backward(self, tape: Tape, output: Tensor, dy: Array) -> None:
         """Raise for all that can be known before any gradient changes."""
-        known: dict[int, Any] = {}
+        known: dict[int, object] = {}
         for entry in tape:
             if isinstance(entry.backward, CheckedClosure):
                 entry.backward.require_unwritten(known)
@@ -167,15 +165,15 @@ def _calling_lines() -> tuple[Place, ...]:
 
 
 def _has_finite_gradient(x: Tensor) -> bool:
-    # Reading `.grad` would add up pending products in another order, and so change the rounding:
-    # a run must repeat exactly when debugging is switched on. Look at the newest factors instead.
-    if factors := gradients.pending.get(x):
-        left, right = (float(np.abs(side).max(initial=0)) for side in factors[-1])
-        if left * right < _SAFE_PRODUCT:
-            return (grad := gradients.stored(x)) is None or bool(np.isfinite(grad).all())
-    elif not x.has_grad:
+    if not x.has_grad:
         return True
-    return bool(np.isfinite(x.grad).all())
+    # Reading `.grad` would add up what is waiting in another order, and so change the rounding:
+    # a run must repeat exactly when debugging is switched on. Look at the newest parts instead.
+    sizes = [largest(left) * largest(right) for left, right in waiting_products(x)[-1:]]
+    if (grad := gradients.stored(x)) is not None:
+        sizes.append(largest(grad))
+    is_safe = bool(sizes) and all(size < _SAFE_SHARE for size in sizes)
+    return is_safe or bool(np.isfinite(x.grad).all())
 
 
 def _describe(x: Tensor) -> str:

@@ -1,17 +1,9 @@
 """`print(g)`: the entries, with their shapes and the norms of their values and gradients."""
 
 from tape.core import Tape, Tensor
+from tape.viewing import labels
 from tape.viewing.columns import Table
-from tape.viewing.labels import (
-    counted,
-    gradient,
-    is_number,
-    kind_of_input,
-    label_tensors,
-    norm,
-    number,
-    printable,
-)
+from tape.viewing.labels import counted, norm, number, printable
 
 _MOST_ROWS = 60
 _ROWS_AT_EACH_END = 20
@@ -43,25 +35,22 @@ def _table(tape: Tape) -> Table:
     state = "after backward" if tape.finished else "before backward"
     caption = f"Graph: {counted(len(tape), 'entry', 'entries')}, "
     caption += state if tape.recording else "not recording"
-    labels, entries = label_tensors(tape), list(tape)
-
-    makers: dict[Tensor, int | None] = {}  # in order of appearance; None if no entry made it
-    for position, entry in enumerate(entries):
-        makers.update({x: None for x in entry.inputs if x not in makers and not is_number(x)})
-        makers.update(dict.fromkeys(entry.outputs, position))
+    entries = list(tape)
+    names = labels.label_tensors(entries)
+    makers = {y: position for position, entry in enumerate(entries) for y in entry.outputs}
 
     def row(x: Tensor) -> tuple[str, ...]:
-        position, dx = makers[x], gradient(x)
+        dx = labels.gradient(x)
         measures = str(x.shape), number(norm(x.data)), "-" if dx is None else number(norm(dx))
-        if position is None:
-            return "", labels[x], kind_of_input(x), "", *measures
-        entry = entries[position]
-        inputs = [labels[one] for one in entry.inputs[:_MOST_INPUTS]]
-        if len(entry.inputs) > _MOST_INPUTS:
-            inputs[2:] = [f"... ({len(entry.inputs):,} in all)"]
-        return str(position), labels[x], printable(entry.name), ", ".join(inputs), *measures
+        if x not in makers:
+            return "", names[x], labels.kind_of_input(x), "", *measures
+        entry = entries[makers[x]]
+        inputs = [names[one] for one in entry.inputs]
+        if len(inputs) > _MOST_INPUTS:
+            inputs[2:] = [f"... ({len(inputs):,} in all)"]
+        return str(makers[x]), names[x], printable(entry.name), ", ".join(inputs), *measures
 
-    tensors, end = list(makers), _ROWS_AT_EACH_END
+    tensors, end = [x for x in names if not labels.is_number(x)], _ROWS_AT_EACH_END
     if len(tensors) <= _MOST_ROWS:
         rows = [row(x) for x in tensors]
     else:

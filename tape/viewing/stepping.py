@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from numpy.typing import ArrayLike
 
-from tape.core import Entry, Tape, Tensor, gradients, replay, validation
+from tape.core import Entry, Tape, Tensor, gradients, long_sums, replay, validation
 from tape.viewing.debugging import CheckedClosure
+from tape.viewing.labels import waiting_products
 
 
 def backward_steps(
@@ -31,10 +32,16 @@ def _steps(tape: Tape, output: Tensor, seed: ArrayLike) -> Iterator[Entry]:
     # The lock is never held across a yield: the caller may wait for another thread, or never
     # come back. So an optimizer may have run by the next step.
     gradients.exclusive(tape.start_backward)(output, seed)
-    for entry in reversed(list(tape)):
-        if any(y.has_grad for y in entry.outputs):
+    entries = long_sums.backwards(list(tape))
+    while True:
+        with gradients.lock:
+            entry = next((e for e in entries if any(y.has_grad for y in e.outputs)), None)
+            if entry is None:
+                return gradients.settle_all()
             if isinstance(entry.backward, CheckedClosure):  # which can show the op's line
                 entry.backward.require_unwritten({})
             validation.require_unchanged(tape)
-            gradients.exclusive(replay)(entry.outputs, entry.backward)
-            yield entry
+            replay(entry.outputs, entry.backward)
+            for x in filter(waiting_products, entry.inputs):  # the caller may write to a factor
+                gradients.current(x)
+        yield entry

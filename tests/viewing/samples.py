@@ -60,6 +60,12 @@ def recurrence(**options):
     return g, W, loss
 
 
+def long_sum(uses, **options):
+    """A float32 leaf that gets a tenth from each use, so that a plain sum of its shares drifts."""
+    g, x = Graph(**options), Tensor([1.0], name="x")
+    return g, x, g.sum(g.concat([g.mul(x, 0.1) for _ in range(uses)]))
+
+
 class Cell(nn.Module):
     """An LSTM cell, op by op, with one layer for each gate."""
 

@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -6,7 +7,7 @@ import pytest
 
 from tape import Graph, Tensor, losses, nn
 from tests.ops.table import CASES, graph
-from tests.viewing.samples import recurrence, square_plus
+from tests.viewing.samples import long_sum, recurrence, square_plus
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 NAN, INF = np.nan, np.inf
@@ -175,10 +176,11 @@ def test_a_write_between_steps_is_caught():
             x.data += 1
 
 
-def test_debugging_changes_no_bit_of_a_pending_gradient():
+@pytest.mark.parametrize("make", [recurrence, functools.partial(long_sum, 3000)])
+def test_debugging_changes_no_bit_of_a_pending_gradient(make):
     results = []
     for debug in (False, True):
-        g, W, loss = recurrence(debug=debug)
+        g, W, loss = make(debug=debug)
         g.backward(loss)
         results.append(W.grad.tobytes())
     assert results[0] == results[1]

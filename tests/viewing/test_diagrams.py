@@ -66,6 +66,12 @@ def test_mermaid_gets_no_more_arrows_than_it_accepts():
     assert text.count("-->") == 500 and "Only entries 0 to 49 of 60" in text
 
 
+def test_mermaid_draws_all_that_fits_before_a_wide_entry():
+    g, x, _ = chain(240)
+    g.stack([x] * 30)
+    assert "Only entries 0 to 239 of 241" in g.to_mermaid(limit=1000)
+
+
 @pytest.mark.parametrize("character", ["_", "𝑥", "🙂", "\0"])
 @pytest.mark.parametrize("width", [2, 32])
 def test_mermaid_gets_no_more_characters_than_it_accepts(character, width):

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import tape
 from tape import Graph, Tensor, nn, optim
 from tape.sparse import SparseTensor
 from tests.ops.table import CASES, graph
-from tests.viewing.samples import chain, lstm, recurrence, square_plus
+from tests.viewing.samples import chain, long_sum, lstm, recurrence, square_plus
 
 SVG = "http://www.w3.org/2000/svg"  # the name of a namespace, which nothing fetches
 
@@ -203,6 +204,13 @@ def test_a_long_tape_is_cut_short_where_the_caller_says_or_else_at_3000_entries(
     assert len(facts(g, limit=100)["ops"]) == 100
 
 
+def test_a_long_sum_is_found_again_after_backward():
+    g, _, loss = long_sum(12_000)
+    g.backward(loss)
+    page = facts(g, limit=1)
+    assert page["replayed"] and history(page, "x")[-1] == 1200
+
+
 def test_a_tiny_share_is_not_lost_beside_a_large_one():
     x = Tensor(1.0, name="x")
     with Graph() as g:
@@ -265,6 +273,25 @@ def test_stacked_cells_share_their_steps_and_two_loops_stay_apart():
     assert tensor(page, "GRUCell#3.weight_hh")["kind"] == "parameter"
 
 
+def test_layers_go_by_their_paths_through_containers_and_compiled_modules():
+    class Flip(nn.Module):
+        def forward(self, g, x):
+            return -x
+
+    class Model(nn.Module):
+        def __init__(self):
+            self.steps = {"a": [Flip(), tape.compile(nn.Linear(2, 2, rng=0))]}
+            self.steps["a"][0].owner = self
+
+        def forward(self, g, x):
+            return self.steps["a"][1](g, self.steps["a"][0](g, x))
+
+    Model()(g := Graph(), Tensor([1.0, 2.0]))
+    page = facts(g)
+    assert outline(page["tree"]["children"][0])[0] == "steps.a.0"
+    assert tensor(page, "steps.a.1.weight")["kind"] == "parameter"
+
+
 def test_a_constant_matrix_marks_steps_but_a_power_and_four_gates_do_not():
     g, h = Graph(), Tensor([1.0, 2.0], name="h0")
     for _ in range(5):
@@ -294,6 +321,14 @@ def test_a_call_has_its_ids_labels_and_axes():
     assert [op["settings"] for op in facts(g)["ops"]] == [
         ["ids=[[4, 1], [0, 2]]"], ["axis=(1,)"], ["key=(:, 1:)"], ["target=[1, 0]"],
     ]  # fmt: skip
+
+
+def test_inputs_have_roles_only_where_the_signature_leaves_no_doubt():
+    g, x, h = Graph(), Tensor(np.ones((3, 1, 2))), np.ones((1, 2))
+    weight, bias = np.ones((8, 2)), np.ones(8)
+    g.linear(x, weight, bias)
+    g.lstm(x, weight, weight, bias, state=(h, h))  # six inputs, of which the last is no table
+    assert [op["roles"] for op in facts(g)["ops"]] == [["x", "weight", "bias"], []]
 
 
 def test_a_call_says_which_arguments_the_tape_has_not_kept():

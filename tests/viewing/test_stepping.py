@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tape import Graph, Tensor, optim
-from tests.viewing.samples import recurrence, square_plus
+from tests.viewing.samples import long_sum, recurrence, square_plus
 
 
 def test_each_step_shows_the_partial_sum():
@@ -74,3 +74,17 @@ def test_another_thread_can_train_between_steps():
         thread.start()
         thread.join(30)
     assert trained == [-4, -4] and x.grad == 7
+
+
+def test_a_long_sum_is_as_exact_as_in_backward():
+    g, x, loss = long_sum(3000)
+    list(g.backward_steps(loss))
+    assert x.grad[0] == pytest.approx(300, rel=2e-6)
+
+
+def test_a_gradient_that_is_cleared_after_its_step_has_already_been_passed_on():
+    g, W = Graph(), Tensor([[1.0]])
+    for entry in g.backward_steps(g.sum(g.matmul(W, [3.0]))):
+        if entry.name == "matmul":
+            entry.outputs[0].zero_grad()
+    assert W.grad.tolist() == [[3]]

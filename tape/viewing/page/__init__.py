@@ -3,14 +3,13 @@
 import html
 import json
 import os
-from importlib import resources
 from pathlib import Path
 from string import Template
 
 from numpy.typing import ArrayLike
 
 from tape.core import Tensor
-from tape.graph import Graph
+from tape.plain_graph import PlainGraph
 from tape.viewing.page.facts import gather
 from tape.viewing.part import choose_part
 
@@ -34,7 +33,7 @@ class Page(str):
 
 
 def to_html(
-    g: Graph,
+    g: PlainGraph,
     path: str | os.PathLike[str] | None = None,
     *,
     output: Tensor | None = None,
@@ -53,18 +52,17 @@ def to_html(
     >>> g.to_html()[:15]
     '<!doctype html>'
     """
-    file = None if path is None else Path(path)
     limit = _MOST_ENTRIES if limit is None else limit
-    facts = gather(g, choose_part(g, start, limit, most_tensors=_MOST_TENSORS), output, grad)
+    facts = gather(g, choose_part(g, start, limit, _MOST_TENSORS), output, grad)
     # With no "<" in the data, no name can end the script element that holds it.
     data = json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c")
     page = Template(_read("page.html")).substitute(
         css=_read("page.css"), js="\n".join(map(_read, _SCRIPTS)), data=data
     )
-    if file is not None:
-        file.write_text(page, encoding="utf-8")
+    if path is not None:
+        Path(path).write_text(page, encoding="utf-8")
     return Page(page)
 
 
 def _read(name: str) -> str:
-    return resources.files(__name__).joinpath(name).read_text("utf-8")
+    return Path(__file__).with_name(name).read_text("utf-8")

@@ -1,79 +1,73 @@
 """All that the page is told. Tensors, ops, groups, rules and pictures go by their index."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tape.core import Tensor
-from tape.graph import Graph
+from tape.core import Entry, Tensor
+from tape.plain_graph import PlainGraph
 from tape.viewing.labels import is_number, norm, number, printable
-from tape.viewing.page import calls, names
-from tape.viewing.page.dry_run import dry_run
+from tape.viewing.page import names
+from tape.viewing.page.calls import OpCall, moved_leaves
+from tape.viewing.page.dry_run import DryRun
 from tape.viewing.page.folding import Group, fold
 from tape.viewing.page.pictures import Pictures
 from tape.viewing.part import Part
 
+Facts = dict[str, object]  # which becomes JSON
+
 
 @np.errstate(all="ignore")
-def gather(g: Graph, part: Part, output: Tensor | None, grad: ArrayLike | None) -> dict[str, Any]:
+def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | None) -> Facts:
     entries = list(g)
     root, loops = fold(entries, g.module_calls)
-    paths = names.module_paths([module for module, _, _ in g.module_calls])
-    labels = names.tensor_names(entries, loops, paths, part.labels)
+    paths = names.module_paths(module for module, _, _ in g.module_calls)
+    labels = names.tensor_labels(entries, loops, paths)
+    ids = {x: index for index, x in enumerate(part.kinds)}
+    first = min(part.entries, default=0)
     pictures = Pictures(side=32 if len(part.entries) <= 300 else 12)
-    moved, untold = calls.moved_leaves(g, entries)
-    run = dry_run(g, part._replace(labels=labels), output, grad, pictures, bool(moved))
+    rules: dict[tuple[str, str], int] = {}
+
+    calls = [OpCall(entry) for entry in entries]
+    moved, untold = moved_leaves(g, calls)
+    run = DryRun(g, part, labels, pictures)
+    notes = part.notes + (run.run(output, grad, bool(moved)) if entries else [])
     if not run.replayed and g.finished:  # something has changed, and it may be these
         moved |= untold
-
-    kinds = {x: box.kind for box in part.boxes for x in box.outputs}
-    ids = {x: index for index, x in enumerate(kinds)}
-    boxes = {box.position: box for box in part.boxes if box.position is not None}
-    first = min(boxes, default=0)
-    rules: dict[tuple[str, str], int] = {}
-    notes = [*part.notes, *run.notes]
     if stale := [labels[x] for x in ids if x in moved]:
         listed = ", ".join(stale[:6]) + (f" and {len(stale) - 6} more" if len(stale) > 6 else "")
         notes.append(f"These may have moved since, so their values are left out: {listed}.")
 
-    def tensor(x: Tensor) -> dict[str, Any]:
-        kind = "parameter" if id(x) in paths and x.requires_grad else kinds[x]
+    def tensor(x: Tensor) -> Facts:
+        kind = "parameter" if id(x) in paths and x.requires_grad else part.kinds[x]
         return {
             "label": labels[x],
-            "kind": "number" if is_number(x) else "result" if kind == "op" else kind,
+            "kind": "number" if is_number(x) else kind,
             "shape": x.shape,
             "value": None if x in moved else pictures.add(x.data),
-            "shares": [
-                (source if isinstance(source, str) else source - first, added, total)
-                for source, added, total in run.shares.get(x, ())
-            ],
+            "shares": run.shares[x],
         }
 
-    def op(position: int) -> dict[str, Any]:
-        box, entry = boxes[position], entries[position]
+    def op(position: int, entry: Entry) -> Facts:
         return {
-            "name": box.title,
-            "inputs": [ids[x] for x in box.inputs],
-            "outputs": [ids[x] for x in box.outputs],
-            "roles": calls.roles(entry),
-            "settings": calls.settings(entry),
-            "rule": rules.setdefault(calls.rule(entry), len(rules)),
-            "ran": position in run.ran,
+            "name": printable(entry.name),
+            "inputs": [ids[x] for x in entry.inputs],
+            "outputs": [ids[x] for x in entry.outputs],
+            "roles": calls[position].roles(),
+            "settings": calls[position].settings(),
+            "rule": rules.setdefault(calls[position].rule(), len(rules)),
+            "ran": position - first in run.ran,
         }
 
-    def group(one: Group) -> Any:
-        if not one.children and one is not root:
-            return one.start - first
+    def group(one: Group) -> Facts:
         kind = "" if one.module is None else printable(type(one.module).__name__)
         path = paths.get(id(one.module), kind)
         step = f"{'step' if one.in_time else 'repeat'} {one.step}"
-        inside = [x for x in one.children if x.stop > first and x.start < first + len(boxes)]
+        inside = [x for x in one.children if x.stop > first and x.start < first + len(part.entries)]
         return {
             "title": step if one.step else path,
             "detail": path if one.step else kind * (kind != path),
             "step": one.step,
-            "children": list(map(group, inside)),
+            "children": [group(x) if x.children else x.start - first for x in inside],
         }
 
     states = [
@@ -81,16 +75,18 @@ def gather(g: Graph, part: Part, output: Tensor | None, grad: ArrayLike | None) 
         for loop in loops
         for name, state in zip(names.state_names(loop), loop.states, strict=True)
     ]
+    fused = dict.fromkeys(entries[at].inputs[0] for at in part.entries if calls[at].is_recurrent())
+    norms = {x: map(norm, run.gradients[x]) for x in fused if x in run.gradients}
     return {
         "notes": notes,
         "first": first,
         "output": None if run.output is None else labels[run.output],
         "replayed": run.replayed,
-        "tensors": list(map(tensor, ids)),
-        "ops": list(map(op, boxes)),
+        "tensors": [tensor(x) for x in ids],
+        "ops": [op(position, entry) for position, entry in part.entries.items()],
         "tree": group(root),
         "states": states,
-        "sequences": [(ids[x], [number(norm(at)) for at in dx]) for x, dx in run.finished.items()],
+        "sequences": [(ids[x], list(map(number, by_step))) for x, by_step in norms.items()],
         "rules": list(rules),
         "pictures": list(pictures.found),
     }

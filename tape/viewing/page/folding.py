@@ -5,13 +5,15 @@ is used again and again, with the same ops in between.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tape.core import Entry, Tensor
+
+ModuleCall = tuple[object, int, int]  # a module, and where its entries start and stop
 
 _FEWEST_ENTRIES = 5  # in a loop. `x * x * x` is none
 _FEWEST_REPEATS = 8  # of a loop that carries no state. The four gates of an LSTM are none
@@ -24,14 +26,9 @@ class Group:
     start: int
     stop: int
     children: list["Group"] = field(default_factory=list)
-    module: Any = None
+    module: object = None
     step: int | None = None  # from 1
     in_time: bool = False  # whether the steps hand a state on
-
-    def walk(self) -> Iterator["Group"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
 
 
 class Loop(NamedTuple):
@@ -39,7 +36,7 @@ class Loop(NamedTuple):
     states: list[list[Tensor | None]]  # each as it is before the first step, and after every one
 
 
-def fold(entries: list[Entry], calls: list[tuple[Any, int, int]]) -> tuple[Group, list[Loop]]:
+def fold(entries: list[Entry], calls: Iterable[ModuleCall]) -> tuple[Group, list[Loop]]:
     """The tree of groups, and the loops in it. `calls` are in the order in which they ended."""
     ends = defaultdict(list)
     for module, start, stop in calls:
@@ -64,9 +61,8 @@ def _fold_loops(group: Group, entries: list[Entry]) -> Iterator[Loop]:
     kinds = [id(x.module) if x.children else _kind(entries[x.start]) for x in items]
     uses = defaultdict(list)
     for at, item in enumerate(items):
-        for weight in (
-            [None] if item.children else map(_weight, enumerate(entries[item.start].inputs))
-        ):
+        weights = [None] if item.children else _weights(entries[item.start])
+        for weight in weights:
             uses[kinds[at], weight].append(at)
     repeated = [found for found in uses.values() if len(found) > 1]
     repeated.sort(key=lambda found: (1 - len(found)) * (found[-1] - found[-2]))  # longest first
@@ -100,11 +96,11 @@ def _kind(entry: Entry) -> Hashable:
     return str(entry.name), len(entry.outputs)
 
 
-def _weight(use: tuple[int, Tensor]) -> Hashable:
-    """What is equal in two uses of one weight. An array is wrapped anew for each use."""
-    slot, x = use
-    is_array = not x.requires_grad and not x.is_leaf and x.ndim > 1
-    return slot, hash(x.data.tobytes()) if is_array else id(x)
+def _weights(entry: Entry) -> Iterator[Hashable]:
+    """For each input, what is equal in two uses of it. An array is wrapped anew for each use."""
+    for slot, x in enumerate(entry.inputs):
+        is_array = not x.requires_grad and not x.is_leaf and x.ndim > 1
+        yield slot, hash(x.data.tobytes()) if is_array else id(x)
 
 
 def _cuts(uses: list[int], kinds: list[Hashable]) -> list[int] | None:

@@ -1,27 +1,47 @@
 """The page's names for modules and tensors, which say where in the model each belongs."""
 
+import inspect
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from tape.core import Entry, Tensor
-from tape.nn.module import Module, members
-from tape.viewing.labels import is_number, printable
+from tape.state.references import is_module
+from tape.viewing.labels import distinct, label_tensors, printable, result_names
 from tape.viewing.page.folding import Loop
 
 
-def module_paths(modules: list[Any]) -> dict[int, str]:
+def module_paths(called: Iterable[object]) -> dict[int, str]:
     """The path of each module and parameter, by its id. Outermost modules go by their class."""
-    inside = {id(m): (m, list(members(m))) for m in modules if isinstance(m, Module)}
-    owned = {id(part) for _, parts in inside.values() for _, part in parts}
-    roots = [found for key, found in inside.items() if key not in owned]
+    modules = {id(module): module for module in called if is_module(module)}
+    members = {key: list(_members(module)) for key, module in modules.items()}
+    owned: set[int] = set()
+    for key in reversed(modules):  # an owner's call ends last, and its layers may link back to it
+        if key not in owned:
+            owned.update(id(member) for _, member in members[key])
+    roots = [key for key in modules if key not in owned]
     paths: dict[int, str] = {}
     seen: Counter[str] = Counter()
-    for root, parts in roots:
-        name = paths[id(root)] = _numbered(printable(type(root).__name__), seen)
-        is_all = len(roots) == 1 and any(isinstance(part, Module) for _, part in parts)
-        for path, part in parts:
-            paths.setdefault(id(part), printable(path if is_all else f"{name}.{path}"))
+    for root in roots:
+        name = paths[root] = distinct(printable(type(modules[root]).__name__), seen)
+        is_whole_model = len(roots) == 1 and any(is_module(x) for _, x in members[root])
+        for path, member in members[root]:
+            paths.setdefault(id(member), printable(path if is_whole_model else f"{name}.{path}"))
     return paths
+
+
+def _members(owner: object, above: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+    """The modules and leaves in a module or a container, at any depth, by path."""
+    above = *above, id(owner)
+    if is_module(owner):
+        owner = vars(owner)
+    elif isinstance(owner, list | tuple):
+        owner = dict(enumerate(owner))
+    for key, x in owner.items() if isinstance(owner, Mapping) else ():
+        x = inspect.unwrap(x, stop=is_module) if callable(x) else x  # `tape.compile(cell)`
+        if id(x) not in above:  # or it is a link to an owner
+            if is_module(x) or (isinstance(x, Tensor) and x.is_leaf):
+                yield str(key), x
+            yield from ((f"{key}.{path}", member) for path, member in _members(x, above))
 
 
 def state_names(loop: Loop) -> list[str]:
@@ -34,45 +54,29 @@ def state_names(loop: Loop) -> list[str]:
     return names
 
 
-def tensor_names(
-    entries: list[Entry], loops: list[Loop], paths: dict[int, str], plain: dict[Tensor, str]
+def tensor_labels(
+    entries: list[Entry], loops: list[Loop], paths: dict[int, str]
 ) -> dict[Tensor, str]:
     """A parameter goes by its path, and a result with no name by its op. `h@2` is h in step 2."""
-    times = {at: s.step for loop in loops for s in loop.steps for at in range(s.start, s.stop)}
-    states = {
-        x: f"{name}@{t}"
-        for loop in loops
-        for name, state in zip(state_names(loop), loop.states, strict=True)
-        for t, x in enumerate(state)
-        if x is not None
-    }
-    tensors = {x for entry in entries for x in (*entry.inputs, *entry.outputs)}
-    given = Counter(printable(x.name) for x in tensors if x.name)
-    ops = Counter((str(entry.name), times.get(at)) for at, entry in enumerate(entries))
-    counts: Counter[tuple[str, int | None]] = Counter()
-    seen: Counter[str] = Counter()
+    times = [""] * len(entries)
+    for step in (step for loop in loops for step in loop.steps):
+        times[step.start : step.stop] = [f"@{step.step}"] * (step.stop - step.start)
+
+    # Each kind of name replaces those before it: the op's, a state's, the user's, and a path.
     names: dict[Tensor, str] = {}
-    for at, entry in enumerate(entries):
-        key = str(entry.name), times.get(at)
-        counts[key] += 1
-        op = printable(entry.name) + (str(counts[key]) if ops[key] > 1 else "")
-        time = f"@{times[at]}" if at in times else ""
-        results = {y: f".{i}" * (len(entry.outputs) > 1) for i, y in enumerate(entry.outputs)}
-        for x in (*entry.inputs, *entry.outputs):
-            if x in names:
-                continue
-            if id(x) in paths:
-                name = paths[id(x)]
-            elif x.name:
-                name = printable(x.name) + time * (given[printable(x.name)] > 1)
-            elif x in states or x in results:
-                name = states.get(x) or op + results[x] + time
-            else:
-                name = plain[x] if x.requires_grad else plain[x].replace("c", "const")
-            names[x] = plain[x] if is_number(x) else _numbered(name, seen)
-    return names
-
-
-def _numbered(name: str, seen: Counter[str]) -> str:
-    seen[name] += 1
-    return name if seen[name] == 1 else f"{name}#{seen[name]}"
+    first_times: dict[Tensor, str] = {}
+    ops = [(printable(entry.name), time) for entry, time in zip(entries, times, strict=True)]
+    totals, counts = Counter(ops), Counter[tuple[str, str]]()
+    for entry, (op, time) in zip(entries, ops, strict=True):
+        counts[op, time] += 1
+        stem = f"{op}{counts[op, time]}" if totals[op, time] > 1 else op
+        names |= {y: name + time for y, name in result_names(entry, stem).items()}
+        first_times |= {x: time for x in (*entry.inputs, *entry.outputs) if x not in first_times}
+    for loop in loops:
+        for name, state in zip(state_names(loop), loop.states, strict=True):
+            names |= {x: f"{name}@{t}" for t, x in enumerate(state) if x is not None}
+    given = {x: printable(x.name) for x in first_times if x.name}
+    bearers = Counter(given.values())
+    names |= {x: name + first_times[x] if bearers[name] > 1 else name for x, name in given.items()}
+    names |= {x: paths[id(x)] for x in first_times if id(x) in paths}
+    return label_tensors(entries, names, constant="const")  # `c0` would look like a state

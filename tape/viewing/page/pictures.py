@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tape.kernels import Array
-from tape.viewing.labels import norm, number
+from tape.viewing.labels import largest_finite, norm, number
 
 _MOST_NUMBERS = 64
 _SHADES = 12  # on each side of zero. As letters, "a" is the lowest, "m" zero and "z" not finite
@@ -34,10 +34,7 @@ class Pictures:
 
 def picture(values: Array, side: int) -> Picture:
     matrix = values.reshape(-1, values.shape[-1]) if values.size > 1 else values.reshape(-1, 1)
-    sizes = np.abs(matrix)
-    largest = float(sizes.max(initial=0))
-    if not np.isfinite(largest):
-        largest = float(sizes[np.isfinite(sizes)].max(initial=0))
+    largest = largest_finite(matrix)
     summary = number(norm(values)), number(largest)
     if values.size <= _MOST_NUMBERS:
         numbers = " ".join(map(number, matrix.ravel().tolist()))

@@ -5,20 +5,20 @@ by the forward pass (`probabilities[labels] -= 1`), and would be wrong the secon
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from tape.core import Tape, Tensor, gradients
+from tape.core import Entry, Tensor, gradients
 from tape.state.snapshot import Snapshot
 from tape.viewing.debugging import bare_closure
 
 
 @contextlib.contextmanager
-def restoring(tape: Tape) -> Iterator[Snapshot]:
-    """Inside this block the tape's gradients start from nothing. After it, all is as it was."""
+def restoring(entries: Iterable[Entry]) -> Iterator[Snapshot]:
+    """Inside this block their gradients start from nothing. After it, all is as it was."""
     with gradients.lock:
         gradients.settle_all()
         snapshot = Snapshot()
-        for entry in tape:
+        for entry in entries:
             for thing in (*entry.inputs, *entry.outputs, bare_closure(entry)):
                 snapshot.keep(thing)
         try:
