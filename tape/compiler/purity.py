@@ -27,7 +27,6 @@ _OURS = {"compiler", "core", "graph", "kernels", "losses", "nn", "ops", "sparse"
 _OURS |= {"callers", "derivatives", "plain_graph", "tracing", "trees"}
 _IMPURE_MODULES = (
     "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.threads", "tape.nn.init",
-    "tape.nn.metering",
 )  # fmt: skip
 _IMPURE: list[Any] = [__import__, breakpoint, compile, dir, eval, exec, globals, input, locals]
 _IMPURE += [open, print, type, np.datetime64, np.info, np.show_config]
