@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from tape import tracing
@@ -78,9 +77,7 @@ def summed_to(dx: Array, shape: tuple[int, ...], weights: Array | None = None) -
 
 
 def gradient_like(like: Array, dx: ArrayLike, broadcast: bool) -> Array:
-    """`dx` as a plain array of the shape and dtype of `like`. Mostly it is one already."""
-    if type(dx) is ndarray and dx.dtype is like.dtype and dx.shape == like.shape:
-        return dx
+    """`dx` as a plain array of the shape and dtype of `like`."""
     dx = summed_to(real(dx), like.shape) if broadcast else dx
     return gradient_for(dx, like.shape, "accumulate").astype(like.dtype)
 

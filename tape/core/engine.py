@@ -9,7 +9,7 @@ made it, so its gradient is complete by the time that op's closure runs.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, overload
 
-import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from tape.core import arrays, gradients
@@ -51,7 +51,9 @@ class Tensor(Operators):
             return
         if at is not None:
             return gradients.add_at(self, at, dx)
-        dx = arrays.gradient_like(self.array, dx, broadcast)
+        like = self.array
+        if type(dx) is not ndarray or dx.shape != like.shape or dx.dtype is not like.dtype:
+            dx = arrays.gradient_like(like, dx, broadcast)  # or raises, if it does not fit
         if self._grad is None:
             self._grad = dx if fresh else dx.copy()
         else:
@@ -87,7 +89,7 @@ class Tape(CheckedTape[Tensor]):
     def wrap(self, array: Value, requires_grad: bool = False) -> Tensor:
         """A result of this tape around an array, without the copy and checks of `Tensor(...)`."""
         y = object.__new__(self.result_type)
-        y.array = array if type(array) is np.ndarray else arrays.result(array)
+        y.array = array if type(array) is ndarray else arrays.result(array)
         y.requires_grad, y._origin = requires_grad, self._pass
         y.name = y._grad = None
         y._reached = y._lent = False
