@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tape import tracing
 from tape.kernels import Array, workspace
+from tape.tracing.trace import DType
 
-DType = np.dtype[Any]
 Value = Array | np.generic  # NumPy returns scalars in place of 0-d arrays
 Arrays = tuple[Array, ...]
 Index = Any  # whatever NumPy takes between square brackets

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tape.core import arrays, lending
-from tape.core.arrays import FLOAT32, FLOAT64, DType, Value
+from tape.core.arrays import FLOAT32, FLOAT64, Value
 from tape.core.fields import Pass, Shaped, described
 from tape.core.gradients import Gradient
 from tape.core.watching import Watcher
 from tape.core.writes import Backward, Leaves, Writes, reads
 from tape.kernels import Array
+from tape.tracing.trace import DType
 
 T = TypeVar("T", bound=Gradient)  # `Tensor`, which stands above this file
 Other = TypeVar("Other")

@@ -110,7 +110,7 @@ class Traced(Symbol, NDArrayOperatorsMixin):
 
     def __getitem__(self, given: Any) -> Any:
         key, arrays = primitives.split_key(given)
-        y = primitives.index(self, *arrays, key=key)
+        y: Any = primitives.index(self, *arrays, key=key)
         if not (y.shape or Ellipsis in key):
             return _as_number(y)
         is_slice = all(isinstance(x, Traced) and x._is_number for x in arrays)

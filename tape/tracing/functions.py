@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from tape.kernels import Array
 from tape.tracing import fused, primitives
-from tape.tracing.trace import Shape, Symbol, Untraceable, as_array, deepest
+from tape.tracing.trace import Axis, Shape, Symbol, Untraceable, as_array, deepest
 
 _PYTHON_TYPES: dict[str, Any] = {"b": primitives.BOOL, "i": int, "f": float}
 # Python's arithmetic differs from NumPy's on booleans, large integers and negative powers.
@@ -94,7 +96,9 @@ def where(condition: Any, *sides: Any) -> Any:
     return primitives.where(cast(condition, bool), *[cast(x, dtype) for x in sides])
 
 
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def clip(
+    a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Array:
     for function, *bounds in (np.maximum, a_min, min), (np.minimum, a_max, max):
         for bound in bounds:
             a = a if bound is None else function(a, bound)
@@ -106,7 +110,7 @@ def _sizes(given: Any) -> Shape:
     return tuple(map(operator.index, given if is_several else [given]))
 
 
-def axes_of(x: Any, axis: Any) -> Shape:
+def axes_of(x: Array, axis: Axis) -> Shape:
     """The axes that `axis` names, counted from the front; None names all."""
     axes = range(x.ndim) if axis is None else _sizes(axis)
     if not all(-x.ndim <= one < x.ndim for one in axes):
@@ -142,13 +146,13 @@ def broadcast_to(array: Any, shape: Any) -> Any:
     return y
 
 
-def concatenate(arrays: Any, axis: Any = 0) -> Any:
+def concatenate(arrays: Any, axis: Axis = 0) -> Array:
     xs = [as_array(x) if axis is not None else np.ravel(x) for x in arrays]
     dtype = np.result_type(*{x.dtype for x in xs})
     return primitives.concatenate(*[cast(x, dtype) for x in xs], axis=axes_of(xs[0], axis or 0)[0])
 
 
-def stack(arrays: Any, axis: int = 0) -> Any:
+def stack(arrays: Any, axis: int = 0) -> Array:
     xs = [as_array(x) for x in arrays]
     if len({x.shape for x in xs}) > 1:
         raise ValueError("all input arrays must have the same shape")
@@ -157,7 +161,7 @@ def stack(arrays: Any, axis: int = 0) -> Any:
 
 
 def _splitting(function: Callable[..., Any]) -> Callable[..., Any]:
-    def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Any]:
         before = (slice(None),) * axes_of(ary, axis)[0]
         parts = function(np.arange(ary.shape[axis]), indices_or_sections)
         return [ary[(*before, slice(*(p[[0, -1]] + (0, 1) if len(p) else (0, 0))))] for p in parts]
@@ -183,7 +187,7 @@ def _moving(function: Callable[..., Any]) -> Callable[..., Any]:
 _COPYING_MODES = None, "constant", "edge", "reflect", "symmetric", "wrap"
 
 
-def pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
+def pad(array: Array, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
     if mode != "constant" or np.ndim(value := options.get("constant_values", 0)):
         return _moving(np.pad)(array, pad_width, mode=mode, **options)
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
@@ -192,32 +196,34 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> A
     return y
 
 
-def flip(m: Any, axis: Any = None) -> Any:
+def flip(m: Array, axis: Axis = None) -> Array:
     return m[tuple(slice(None, None, -1 if i in axes_of(m, axis) else 1) for i in range(m.ndim))]
 
 
-def take(a: Any, indices: Any, axis: int | None = None) -> Any:
+def take(a: Array, indices: Array, axis: int | None = None) -> Array:
     a, axis = (np.ravel(a), 0) if axis is None else (a, axes_of(a, axis)[0])
     key, arrays = primitives.split_key((*[slice(None)] * axis, indices))
     return primitives.index(a, *arrays, key=key)
 
 
-def _along_axis(x: Any, indices: Any, axis: int) -> tuple[Any, ...]:
-    key = list(np.indices(x.shape, sparse=True))
+def _along_axis(x: Array, indices: Array, axis: int) -> tuple[Any, ...]:
+    key: list[Array] = list(np.indices(x.shape, sparse=True))
     key[axis] = indices
     return tuple(key)
 
 
-def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+def take_along_axis(arr: Array, indices: Array, axis: int = -1) -> Array:
     key, arrays = primitives.split_key(_along_axis(arr, indices, axis))
     return primitives.index(arr, *arrays, key=key)
 
 
-def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+def put_along_axis(arr: Array, indices: Array, values: Any, axis: int) -> None:
     arr[_along_axis(arr, indices, axis)] = values
 
 
-def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, **_: Any) -> Any:
+def full_like(
+    a: Any, fill_value: Any, dtype: DTypeLike | None = None, shape: Any = None, **_: Any
+) -> Any:
     trace = deepest([a, fill_value])
     assert trace is not None
     value = cast(fill_value, a.dtype if dtype is None else dtype)
@@ -229,17 +235,17 @@ def _filled(value: int) -> Callable[..., Any]:
     return lambda a, dtype=None, **options: full_like(a, value, dtype, **options)
 
 
-def round(a: Any, decimals: int = 0) -> Any:
+def round(a: Array, decimals: int = 0) -> Array:
     y = np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
     return y.astype(a.dtype)
 
 
-def _copy(a: Any, order: str = "K") -> Any:
+def _copy(a: Array, order: str = "K") -> Array:
     """An array, even of a number."""
     return a.reshape(a.shape).copy()
 
 
-def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def diff(a: Array, n: int = 1, axis: int = -1) -> Array:
     for _ in range(n):
         x = np.moveaxis(a, axis, 0)
         a = np.moveaxis(x[1:] != x[:-1] if a.dtype == bool else x[1:] - x[:-1], 0, axis)

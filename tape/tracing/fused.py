@@ -17,7 +17,7 @@ from tape.kernels import Array, blas, elementary, entrywise, products, rows, thr
 from tape.kernels.arrays import transpose
 from tape.kernels.jit import inlined
 from tape.tracing import primitives
-from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
+from tape.tracing.trace import DType, Form, Primitive, Shape, Symbol, deepest
 
 _empty, _array, _contiguous = np.empty, np.asarray, np.ascontiguousarray  # `np.` is slow
 SMALL = 1 << 10  # entries, up to which the cost of a call matters more than that of the work
@@ -147,10 +147,10 @@ def where(condition: Any, a: Any, b: Any) -> Array:
     return np.where(condition, a, b)  # type: ignore[no-any-return]
 
 
-def copied(x: Any) -> Array:
+def copied(x: Array) -> Array:
     """`x.copy()`, which for a large transposed array would miss the cache at every entry."""
     if x.size <= 16 * SMALL or type(x) is not ndarray or not 2 <= (view := x.squeeze()).ndim <= 4:
-        return x.copy()  # type: ignore[no-any-return]
+        return x.copy()
     order = np.argsort(view.strides)[::-1]
     if order[-1] == view.ndim - 1 or not (dense := view.transpose(order)).flags.c_contiguous:
         return x.copy()
@@ -161,12 +161,12 @@ def copied(x: Any) -> Array:
     return y
 
 
-def dense(x: Array, dtype: np.dtype[Any]) -> Array:
+def dense(x: Array, dtype: DType) -> Array:
     """For a kernel: contiguous, and not read-only, for which it would be compiled again."""
     return x.astype(dtype, "C", copy=type(x) is ndarray and not x.flags.carray)
 
 
-def picked(x: Any, key: Any) -> Array:
+def picked(x: Array, key: Any) -> Array:
     """A copy of x[key]."""
     if type(key) is int or type(key) is slice or type(x) is not ndarray:
         return x[key].copy()  # type: ignore[no-any-return]
@@ -177,12 +177,12 @@ def picked(x: Any, key: Any) -> Array:
     return y if y.base is None and y.flags.carray else y.copy()  # type: ignore[no-any-return]
 
 
-def product(a: Any, b: Any, out: Any = None, bias: Any = None) -> Array:
+def product(a: Array, b: Array, out: Array | None = None, bias: Array | None = None) -> Array:
     """a @ b + bias for matrices of one dtype, or stacks of them. `out` offers a matrix's memory."""
     if type(a) is type(b) is ndarray and a.ndim == b.ndim == 2:
         return blas.product(a, b, out if type(out) is ndarray else None, bias)
     y = primitives.matmul(a, b)
-    return y if bias is None else y + bias  # type: ignore[no-any-return]
+    return y if bias is None else y + bias
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -201,7 +201,7 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return y
 
 
-def add_vecmat(x: Any, matrix: Any, out: Any) -> None:
+def add_vecmat(x: Array, matrix: Array, out: Array) -> None:
     """out += x @ matrix, with the least overhead."""
     if type(out) is not ndarray or matrix.shape != x.shape + out.shape:
         out += x @ matrix
@@ -215,7 +215,7 @@ plus_product = primitives.updating("plus_product", lambda y, a, b: blas.add_prod
 plus_product.twin = lambda y, a, b: y + product(a, b)
 
 
-def add_product(a: Any, b: Any, out: Any) -> None:
+def add_product(a: Array, b: Array, out: Array) -> None:
     """out += a @ b, for matrices."""
     if type(out) is not ndarray:
         out[...] = plus_product(out, a, b)
@@ -223,11 +223,11 @@ def add_product(a: Any, b: Any, out: Any) -> None:
         blas.add_product(a, b, out)
 
 
-def take_rows(table: Any, ids: Any) -> Array:
+def take_rows(table: Array, ids: Array) -> Array:
     """A copy of table[ids]. NumPy would not tell us of traced ids into a plain table."""
     if type(table) is type(ids) is ndarray:
         return table.take(ids, 0)
-    return primitives.index(table, ids, key=(primitives.ARRAY,))  # type: ignore[no-any-return]
+    return primitives.index(table, ids, key=(primitives.ARRAY,))
 
 
 def add_at(out: Array, ids: Array, values: Array) -> None:
@@ -235,7 +235,7 @@ def add_at(out: Array, ids: Array, values: Array) -> None:
     (rows.add_at if type(out) is ndarray else np.add.at)(out, ids, values)
 
 
-def one_hot(ids: Array, classes: int, dtype: np.dtype[Any]) -> Array:
+def one_hot(ids: Array, classes: int, dtype: DType) -> Array:
     """A 1 at each id, and 0 elsewhere. The row of an id of −1 is all 0."""
     if ids.size * classes <= SMALL or type(ids) is not ndarray:
         return (ids[..., None] == np.arange(classes)).astype(dtype)  # type: ignore[no-any-return]
@@ -271,11 +271,11 @@ def _in_range(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Arra
 in_range = Primitive("in_range", _in_range, lambda x, **_: (x.shape, x.dtype), effect=True)
 
 
-def checked_ids(ids: Any, count: int, refuse: Callable[[int], NoReturn]) -> Array:
+def checked_ids(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
     """The ids, if all are in range(count). Otherwise `refuse` gets the first that is not."""
     if type(ids) is ndarray:
         return _in_range(ids, count, refuse)
-    return in_range(ids, count=count, refuse=refuse)  # type: ignore[no-any-return]
+    return in_range(ids, count=count, refuse=refuse)
 
 
 def _run(*arrays: Array, function: Any, form: Form | None) -> Any:
@@ -328,14 +328,14 @@ def check(rule: Callable[..., object], *args: Any) -> None:
 unset = Primitive("unset", np.empty, lambda shape, dtype: (shape, dtype))
 
 
-def empty(shape: Shape, like: Any, scratch: bool = False) -> Array:
+def empty(shape: Shape, like: Array, scratch: bool = False) -> Array:
     """An array for a kernel to fill, of the dtype and trace of `like`. No user sees `scratch`."""
     if type(like) is not ndarray and isinstance(like, Symbol):
-        return like.trace.apply(unset, (), {"shape": shape, "dtype": like.dtype})  # type: ignore[no-any-return]
+        return like.trace.apply(unset, (), {"shape": shape, "dtype": like.dtype})
     return (workspace.empty if scratch else _empty)(shape, like.dtype)
 
 
-def zeros(shape: Shape, like: Any) -> Array:
+def zeros(shape: Shape, like: Array) -> Array:
     """In float64, for a kernel to add up in, and of the trace of `like`."""
     return np.zeros(shape) if type(like) is ndarray else np.zeros_like(like, float, shape=shape)
 

@@ -107,7 +107,7 @@ put = updating("put", lambda x, y, *arrays, key: operator.setitem(x, joined_key(
 add_at = updating("add_at", lambda x, y, *arrays, key: rows.add_at(x, joined_key(key, arrays), y))
 
 
-def _reduced(x: Any, axes: Shape) -> Shape:
+def _reduced(x: Array, axes: Shape) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
@@ -134,7 +134,7 @@ def _matmul(a: Array, b: Array) -> Array:
     return blas.product(a, b) if is_ours else blas.on_one_thread(a, b)
 
 
-def _matmul_form(a: Any, b: Any) -> Form:
+def _matmul_form(a: Array, b: Array) -> Form:
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"matmul: the inner sizes of {a.shape} and {b.shape} differ")
     return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype

@@ -6,70 +6,85 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from tape.kernels import Array
 from tape.tracing import along, fused, primitives
 from tape.tracing.functions import axes_of, cast, result_type
-from tape.tracing.trace import Primitive, Untraceable, as_array
+from tape.tracing.trace import Axis, Untraceable, as_array
 
 
-def _reduce(primitive: Primitive, x: Any, axis: Any, keepdims: bool, **params: Any) -> Any:
+def _reduce(
+    primitive: Callable[..., Array], x: Array, axis: Axis, keepdims: bool, **params: object
+) -> Array:
     axes = tuple(sorted(axes_of(x, axis)))
     y = primitive(x, axes=axes, **params)
     return y if keepdims else y.reshape([n for i, n in enumerate(y.shape) if i not in axes])
 
 
-def sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def sum(
+    a: Array, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Array:
     dtype = np.zeros(0, a.dtype).sum(dtype=dtype).dtype
     a = a if a.dtype.kind == dtype.kind == "f" else cast(a, dtype)
     return _reduce(primitives.sum, a, axis, keepdims, dtype=dtype)
 
 
-def _count(a: Any, axis: Any) -> int:
+def _count(a: Array, axis: Axis) -> int:
     return math.prod(a.shape[one] for one in axes_of(a, axis))
 
 
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(
+    a: Array, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Array:
     dtype = dtype or (a.dtype if a.dtype.kind == "f" else np.float64)
     return sum(a, axis, dtype, keepdims=keepdims) / _count(a, axis)
 
 
-def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, **keep: bool) -> Any:
+def var(
+    a: Array,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+) -> Array:
     centred = a - mean(a, axis, dtype, keepdims=True)
-    return sum(centred * centred, axis, **keep) / (_count(a, axis) - ddof)
+    return sum(centred * centred, axis, keepdims=keepdims) / (_count(a, axis) - ddof)
 
 
-def max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def max(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
     if not _count(a, axis):
         raise ValueError("an empty array has no largest or smallest entry")
     return _reduce(primitives.max, a, axis, keepdims)
 
 
-def _reversed(a: Any) -> Any:
+def _reversed(a: Array) -> Array:
     """Entries whose order is the opposite."""
     return -a if a.dtype.kind == "f" else ~a
 
 
-def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def min(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
     return _reversed(max(_reversed(a), axis, keepdims=keepdims))
 
 
-def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmax(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
     if axis is None:
         return primitives.argmax(a.ravel(), axis=0).reshape((1,) * a.ndim if keepdims else ())
     y = primitives.argmax(a, axis=axes_of(a, axis)[0])
     return y if keepdims else y.squeeze(axis)
 
 
-def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+def cumsum(a: Array, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
     a = cast(a, np.zeros(0, a.dtype).sum(dtype=dtype).dtype)
     a, axis = (a.ravel(), 0) if axis is None else (a, axes_of(a, axis)[0])
     return primitives.cumsum(a, axis=axis)
 
 
-def prod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def prod(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Any:
     """By halves, so that its derivatives hold where an entry is 0."""
 
-    def halve(x: Any, axes: tuple[int, ...]) -> Any:
+    def halve(x: Array, axes: tuple[int, ...]) -> Array:
         for one in axes:
             x = np.moveaxis(x, one, 0)
             while (half := len(x) // 2) > 0:
@@ -77,17 +92,17 @@ def prod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
             x = np.moveaxis(x if len(x) else np.ones_like(x, shape=(1, *x.shape[1:])), 0, one)
         return x
 
-    return _reduce(halve, a * 1, axis, keepdims)  # type: ignore[arg-type]
+    return _reduce(halve, a * 1, axis, keepdims)
 
 
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
     is_vector = len(axes_of(x, axis)) == 1
     if ord not in (None, 2 if is_vector else "fro"):
         raise Untraceable(f"np.linalg.norm with ord={ord!r}")
     return np.sqrt(sum(x * x, axis, keepdims=keepdims))
 
 
-def matmul(a: Any, b: Any) -> Any:
+def matmul(a: Array, b: Array) -> Array:
     dtype = result_type(a, b)
     a, b = cast(a, dtype), cast(b, dtype)
     if not (a.ndim and b.ndim):
@@ -97,7 +112,7 @@ def matmul(a: Any, b: Any) -> Any:
     return y.reshape(y.shape[:-2] + a.shape[-2:-1] + b.shape[1:][-1:])
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
     a, b = as_array(a), as_array(b)
     left, right = (range(-axes, 0), range(axes)) if type(axes) is int else axes
     left, right = axes_of(a, left), axes_of(b, right)
@@ -110,7 +125,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return matmul(rows, columns).reshape(outer + b.shape[n:])
 
 
-def dot(a: Any, b: Any) -> Any:
+def dot(a: Array, b: Array) -> Array:
     if not (np.ndim(a) and np.ndim(b)):
         return np.multiply(a, b)
     return tensordot(a, b, (-1, -2 if np.ndim(b) > 1 else 0))
@@ -129,14 +144,14 @@ def spelled_out(equation: str, ndims: list[int]) -> tuple[list[str], str]:
     return inputs, result.replace("...", spare[: np.max(extra)][::-1])
 
 
-def einsum(equation: str, *operands: Any, optimize: Any = False) -> Any:
+def einsum(equation: str, *operands: Any, optimize: Any = False) -> Array:
     xs: list[Any] = [as_array(x) for x in operands]
     terms, result = spelled_out(equation, [x.ndim for x in xs])
     y = contracted(terms, result, xs)
     return xs[0].as_view(y) if len(xs) == 1 and len(set(terms[0])) == len(result) > 0 else y
 
 
-def contracted(terms: list[str], result: str, xs: list[Any]) -> Any:
+def contracted(terms: list[str], result: str, xs: list[Any]) -> Array:
     """An einsum of plain or traced arrays: two at a time, each pair as one stack of products."""
     y, letters = _reduced_to(xs[0], terms[0], result + "".join(terms[1:]))
     for position in range(1, len(xs)):
@@ -158,7 +173,7 @@ def contracted(terms: list[str], result: str, xs: list[Any]) -> Any:
     return y if letters == result else fused.copied(y.transpose(list(map(letters.index, result))))
 
 
-def _reduced_to(x: Any, term: str, needed: str) -> tuple[Any, str]:
+def _reduced_to(x: Array, term: str, needed: str) -> tuple[Any, str]:
     """The diagonal along letters that occur twice, summed over those that are not needed."""
     if len(term) != x.ndim:
         raise ValueError(f"einsum: the letters {term!r} do not fit the shape {x.shape}")
@@ -170,7 +185,7 @@ def _reduced_to(x: Any, term: str, needed: str) -> tuple[Any, str]:
     return x, "".join(c for c in letters if c in needed)
 
 
-def _grouped(x: Any, letters: str, sizes: dict[str, int], *groups: list[str]) -> Any:
+def _grouped(x: Array, letters: str, sizes: dict[str, int], *groups: list[str]) -> Array:
     shape = tuple(sizes[c] for c in letters)
     x = x if x.shape == shape else np.broadcast_to(x, shape).copy()
     x = x.transpose([letters.index(c) for group in groups for c in group])

@@ -11,7 +11,9 @@ import numpy as np
 from tape.kernels import Array
 
 Shape = tuple[int, ...]
-Form = tuple[Shape, np.dtype[Any]]
+DType = np.dtype[Any]
+Axis = int | Sequence[int] | None
+Form = tuple[Shape, DType]
 
 
 class Untraceable(BaseException):
@@ -55,7 +57,7 @@ class Symbol:
     __slots__ = ("dtype", "shape", "trace", "weak")
     trace: Trace
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: DType
     weak: bool
     value: Any
 
@@ -72,14 +74,14 @@ class Primitive:
     update: Callable[..., Any] | None = None  # the same, in the memory of the first input
     effect: bool = False  # whether it must run even if its result is unused or known
 
-    def __call__(self, *inputs: Any, **params: Any) -> Any:
+    def __call__(self, *inputs: object, **params: object) -> Array:
+        """To the type checker, as to ops, a traced array is an `Array`."""
         trace = deepest(inputs)
-        if trace is None:
-            return self.function(*inputs, **params)
-        return trace.apply(self, inputs, params)
+        y: Array = trace.apply(self, inputs, params) if trace else self.function(*inputs, **params)
+        return y
 
 
-def deepest(values: Sequence[Any]) -> Trace | None:
+def deepest(values: Sequence[object]) -> Trace | None:
     """The innermost trace that any of the values belongs to."""
     found = None
     for x in values:
@@ -88,21 +90,21 @@ def deepest(values: Sequence[Any]) -> Trace | None:
     return found
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: object) -> bool:
     """Whether `x` is a traced array."""
     return isinstance(x, Symbol)
 
 
-def is_left_over(x: Any) -> bool:
+def is_left_over(x: object) -> bool:
     return isinstance(x, Symbol) and x.trace.is_over
 
 
-def runs_kernels(x: Any) -> bool:
+def runs_kernels(x: object) -> bool:
     """Whether `launch` can take `x`. If not, the op must be composed from others."""
     return not isinstance(x, Symbol) or x.trace.runs_kernels
 
 
-def as_array(x: Any) -> Array:
+def as_array(x: object) -> Array:
     """`np.asarray(x)`, but that a traced array stays one, and a list that holds any becomes one."""
     if isinstance(x, Symbol) and not x.trace.is_over:
         return np.copy(x) if x.weak else x  # type: ignore[call-overload, return-value]
