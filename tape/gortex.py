@@ -10,11 +10,11 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tape.core import Tensor
+from tape.core import Operand, Tensor
 from tape.core import arrays as conversions
 from tape.files import atomic_write
 from tape.kernels import Array
@@ -38,7 +38,7 @@ def load(path: str | os.PathLike[str], tables: Iterable[str] | None = None) -> d
 
 def save(
     path: str | os.PathLike[str],
-    arrays: Mapping[str, Any] | Module,
+    arrays: Mapping[str, Operand] | Module,
     tables: Iterable[str] | None = None,
 ) -> None:
     """Write vectors and matrices, or a module's, as float32. A failed save keeps the old file."""
@@ -47,16 +47,17 @@ def save(
         raise TypeError("gortex.save: takes a module, or a mapping of names (text) to arrays")
     try:
         chosen = _tables(tables, named)
-        entries = [_encode(name, named[name], name in chosen) for name in sorted(named)]
+        values = {name: x.data if isinstance(x, Tensor) else x for name, x in named.items()}
+        entries = [_encode(name, values[name], name in chosen) for name in sorted(values)]
         if tables is None:
-            _require_no_matrix(named)
+            _require_no_matrix(values)
     except (TypeError, ValueError) as error:
         raise type(error)(f"gortex.save: {error}") from None
     with atomic_write(path) as file:
         file.write(f"{{{','.join(entries)}}}\n".encode())
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def _parse(content: bytes) -> dict[str, object]:
     try:  # given bytes, json detects UTF-8, UTF-16 and a byte-order mark
         entries = json.loads(content, object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -66,14 +67,14 @@ def _parse(content: bytes) -> dict[str, Any]:
     return entries
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise ValueError(f"the name {name!r} occurs {count} times")
     return dict(pairs)
 
 
-def _tables(tables: Iterable[str] | None, named: Mapping[str, Any]) -> list[str]:
+def _tables(tables: Iterable[str] | None, named: Mapping[str, object]) -> list[str]:
     chosen = [tables] if isinstance(tables, str) else [] if tables is None else list(tables)
     for name in chosen:
         if name not in named:
@@ -81,17 +82,16 @@ def _tables(tables: Iterable[str] | None, named: Mapping[str, Any]) -> list[str]
     return chosen
 
 
-def _require_no_matrix(named: Mapping[str, Any]) -> None:
+def _require_no_matrix(named: Mapping[str, ArrayLike]) -> None:
     """Any of them might be a table, which the order of a matrix would scramble."""
-    shapes = {name: np.shape(a.data if isinstance(a, Tensor) else a) for name, a in named.items()}
-    if matrices := [name for name, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]:
+    if matrices := [name for name, a in named.items() if np.ndim(a) == 2 and min(np.shape(a)) > 1]:
         raise ValueError(
             "gortex stores an embedding table in another order than a matrix; say which of "
             f"{reprlib.repr(matrices)} are tables with tables=[...], or pass tables=[] for none"
         )
 
 
-def _decode(name: str, entry: Any, is_table: bool) -> Array:
+def _decode(name: str, entry: object, is_table: bool) -> Array:
     if not isinstance(entry, dict) or not {"Rows", "Columns", "W"} <= entry.keys():
         raise ValueError(f"{name!r} must be an object with Rows, Columns and W")
     rows, columns, values = _count(name, entry, "Rows"), _count(name, entry, "Columns"), entry["W"]
@@ -103,16 +103,16 @@ def _decode(name: str, entry: Any, is_table: bool) -> Array:
     return _float32(name, values).reshape(shape)
 
 
-def _count(name: str, entry: dict[str, Any], key: str) -> int:
-    count = entry[key]
-    if type(count) not in (int, float) or count < 0 or count % 1 != 0:  # some tools write 3.0
+def _count(name: str, entry: dict[str, object], key: str) -> int:
+    count = entry[key]  # some tools write 3.0
+    if not (type(count) is int or type(count) is float) or count < 0 or count % 1 != 0:
         raise ValueError(f"{key} of {name!r} must be a count, not {reprlib.repr(count)}")
     return int(count)
 
 
-def _encode(name: str, value: Any, is_table: bool) -> str:
+def _encode(name: str, value: ArrayLike, is_table: bool) -> str:
     try:
-        given = conversions.real(value.data if isinstance(value, Tensor) else value)
+        given = conversions.real(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name!r}: {error}") from None
     if given.ndim > 2 or (is_table and given.ndim != 2):
@@ -124,7 +124,7 @@ def _encode(name: str, value: Any, is_table: bool) -> str:
     return f'{json.dumps(name)}:{{"Rows":{rows},"Columns":{columns},"W":[{numbers}]}}'
 
 
-def _float32(name: str, values: Any) -> Array:
+def _float32(name: str, values: ArrayLike) -> Array:
     """gortex holds float32, and its JSON has no way to write NaN or infinity."""
     try:
         with np.errstate(over="ignore"):

@@ -1,7 +1,5 @@
 """Multi-head attention, on `dot_product_attention`."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -9,9 +7,9 @@ from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn import init
 from tape.nn.building import Builder, Seed
+from tape.nn.inputs import real_steps
 from tape.nn.layers import Linear
 from tape.nn.module import Module
-from tape.nn.recurrent import real_steps
 from tape.ops import checks
 from tape.ops.attending import boolean_mask
 from tape.ops.checks import shape_of
@@ -54,9 +52,7 @@ class MultiheadAttention(Module):
         self.vdim = D if vdim is None else build.size("vdim", vdim)
 
         def weight(name: str, *shape: int) -> Tensor:
-            tensor = build.full(name, shape, 0)
-            init.xavier_uniform(tensor, rng=build.rng)
-            return tensor
+            return init.xavier_uniform(build.full(name, shape, 0), rng=build.rng)
 
         if self.kdim == self.vdim == D:
             self.in_proj_weight = weight("in_proj_weight", 3 * D, D)
@@ -72,8 +68,9 @@ class MultiheadAttention(Module):
 
     def forward(
         self, g: Graph, query: Operand, key: Operand | None = None, value: Operand | None = None,
-        *, lengths: ArrayLike | None = None, mask: Any = None, bias: Operand | None = None,
-        causal: bool = False, cache: tuple[Operand, Operand] | None = None, append: bool = True,
+        *, lengths: ArrayLike | None = None, mask: Operand | None = None,
+        bias: Operand | None = None, causal: bool = False,
+        cache: tuple[Operand, Operand] | None = None, append: bool = True,
     ) -> tuple[Tensor, Cache]:  # fmt: skip
         if not append and (cache is None or key is not None):
             raise TypeError(
@@ -84,15 +81,17 @@ class MultiheadAttention(Module):
         is_self = append and key is None
         given = [query] if key is None else [query, key, key if value is None else value]
         xs = list(g.operands(self.out_proj.weight, *given)[1:])  # constants take the layer's dtype
-        T, batch, old = self._sizes(xs * 3 if is_self else xs, cache, mask=mask, bias=bias)
-        S = old + len(xs[-1]) * append
+        batch = self._batch(xs * 3 if is_self else xs, mask=mask, bias=bias)
+        old = 0 if cache is None else self._cached_steps(cache, batch)
+        T, S = len(xs[0]), old + len(xs[-1]) * append
         if lengths is not None:
             real = real_steps(g, _NAME, lengths, S, batch)  # (S, B)
             new = real[old:, ..., None]
             for i in [0] if is_self else range(1, len(xs)):  # 0·NaN would spoil a weight's gradient
                 xs[i] = g.where(new, xs[i], 0)
             seen = real.T.reshape(*batch, 1, 1, S)
-            mask = seen if mask is None else _both(g, mask, seen)
+            checks.common_shape(f"{_NAME}'s mask", shape_of(mask), seen.shape)
+            mask = seen if mask is None else np.logical_and(seen, boolean_mask(g, mask))
         q, *pair = self._projected(g, xs * 3 if is_self else xs)
         if cache is not None:
             cached = g.operands(q, *cache)[1:]
@@ -113,8 +112,8 @@ class MultiheadAttention(Module):
         parts = [g.linear(x, weights[i], biases[i]) for i, x in enumerate(xs)]
         return [g.reshape(x, (*x.shape[:-1], self.num_heads, -1)) for x in parts]
 
-    def _sizes(self, xs: list[Tensor], cache: Any, **more: Any) -> tuple[int, tuple[int, ...], int]:
-        """T, the batch axis and the cached steps, once nothing is seen to broadcast by mistake."""
+    def _batch(self, xs: list[Tensor], **more: Operand | None) -> tuple[int, ...]:
+        """The batch axis, if any, once nothing is seen to broadcast by mistake."""
         batch, widths = xs[0].shape[1:-1][:1], (self.embed_dim, self.kdim, self.vdim)
         for name, x, width in zip(("query", "key", "value"), xs, widths, strict=False):
             if x.shape[1:] != (*batch, width):
@@ -128,8 +127,9 @@ class MultiheadAttention(Module):
                     f"{_NAME}: a {name} of shape {shape_of(scores)} could be for each example or "
                     "for each head; give it four axes, (batch or 1, heads or 1, queries, keys)"
                 )
-        if cache is None:
-            return len(xs[0]), batch, 0
+        return batch
+
+    def _cached_steps(self, cache: object, batch: tuple[int, ...]) -> int:
         step = (*batch, self.num_heads, self.embed_dim // self.num_heads)
         shapes = [shape_of(x) for x in cache] if isinstance(cache, tuple | list) else []
         if len(shapes) != 2 or shapes[0] != shapes[1] or shapes[0][1:] != step:
@@ -137,10 +137,4 @@ class MultiheadAttention(Module):
                 f"{_NAME}: the cache must be a pair of keys and values, each of shape "
                 f"{('steps', *step)}, not {shapes or type(cache).__name__}"
             )
-        return len(xs[0]), batch, shapes[0][0]
-
-
-def _both(g: Graph, mask: Any, seen: Any) -> Any:
-    """True where the user's mask and `seen` both are."""
-    checks.common_shape(f"{_NAME}'s mask", shape_of(mask), seen.shape)
-    return np.logical_and(seen, boolean_mask(g, mask))
+        return shapes[0][0]

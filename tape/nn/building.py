@@ -1,7 +1,5 @@
 """What the layers' constructors share: checks of their options, and new weights."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -25,15 +23,15 @@ class Builder:
         except TypeError as error:
             raise TypeError(f"{self.layer}: {error}") from None
 
-    def size(self, name: str, value: Any, least: int = 1) -> int:
+    def size(self, name: str, value: object, least: int = 1) -> int:
         return checks.whole_number(self.layer, name, value, least)
 
-    def flag(self, name: str, value: Any) -> bool:
+    def flag(self, name: str, value: object) -> bool:
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{self.layer}: {name} must be True or False, not {value!r}")
         return bool(value)
 
-    def choice(self, name: str, value: Any, options: tuple[str, ...]) -> str:
+    def choice(self, name: str, value: object, options: tuple[str, ...]) -> str:
         if not isinstance(value, str) or value not in options:
             known = ", ".join(map(repr, options))
             raise ValueError(f"{self.layer}: {name} must be one of {known}, not {value!r}")

@@ -1,6 +1,5 @@
 """A linear-chain conditional random field (Lafferty et al. 2001)."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn.building import Builder, Seed
+from tape.nn.inputs import real_steps
 from tape.nn.module import Module
 from tape.ops import checks
 
@@ -39,31 +39,30 @@ class CRF(Module):
         x, transitions, start, end = g.operands(
             scores, self.transitions, self.start_transitions, self.end_transitions
         )
-        shape, counts = x.shape[:-1], self._lengths(g, x.shape, lengths)
+        shape, live = x.shape[:-1], self._real_steps(g, x.shape, lengths)
         if checks.shape_of(tags) != shape:
             raise ValueError(
                 f"CRF: the tags have shape {checks.shape_of(tags)}, but scores of shape {x.shape} "
                 f"need {shape}"
             )
-        T, B, K = len(x), len(counts), self.num_tags
+        (T, B), K = live.shape, self.num_tags
         times, examples = np.arange(T)[:, None], np.arange(B)
-        live, last = times < counts, (np.clip(counts - 1, 0, T - 1), examples)
+        last = np.maximum(live.sum(0) - 1, 0), examples
         path = np.maximum(checks.ids_below("CRF", "tag", tags, K, live.reshape(shape)), 0)
         path = path.reshape(T, B)
-        x = g.where(live[..., None], g.reshape(x, (T, B, K)), 0)
+        with g:
+            x = g.where(live[..., None], x.reshape(T, B, K), 0)
+            moves = g.where(live[1:], transitions[path[:-1], path[1:]], 0)
+            ends = start[path[0]] + end[path[last]]
+            given = x[times, examples, path].sum(0) + moves.sum(0) + ends
 
-        moves = g.where(live[1:], g.index(transitions, (path[:-1], path[1:])), 0)
-        ends = g.add(g.index(start, path[0]), g.index(end, path[last]))
-        given = g.add(g.add(g.sum(g.index(x, (times, examples, path)), 0), g.sum(moves, 0)), ends)
-
-        first, *rest = g.split(x, T, axis=0)
-        alphas = [g.add(first, start)]  # (1, B, K): the paths so far that end in each tag
-        for step in rest:
-            arrivals = g.add(g.reshape(alphas[-1], (B, K, 1)), transitions)
-            alphas.append(g.add(g.logsumexp(arrivals, 1), step))
-        every = g.logsumexp(g.add(g.index(g.concat(alphas, 0), last), end), 1)
-        every = g.maximum(every, np.finfo(x.dtype).min)  # if all are banned, inf and not NaN
-        return g.reshape(g.where(counts > 0, g.sub(every, given), 0), shape[1:])
+            first, *rest = g.split(x, T, axis=0)
+            alphas = [first + start]  # (1, B, K): the paths so far that end in each tag
+            for step in rest:
+                alphas.append(g.logsumexp(alphas[-1].reshape(B, K, 1) + transitions, 1) + step)
+            every = g.logsumexp(g.concat(alphas, 0)[last] + end, 1)
+            every = g.maximum(every, np.finfo(x.dtype).min)  # if all are banned, inf and not NaN
+            return g.where(live[0], every - given, 0).reshape(shape[1:])
 
     def decode(self, scores: Operand, lengths: ArrayLike | None = None) -> list[Any]:
         """A list of each example's best tags, by Viterbi's algorithm; for one example, its tags."""
@@ -71,8 +70,8 @@ class CRF(Module):
             np.asarray(one.data if isinstance(one, Tensor) else one, np.float64)
             for one in (scores, self.transitions, self.start_transitions, self.end_transitions)
         )
-        counts, is_batch = self._lengths(Graph(record=False), x.shape, lengths), x.ndim == 3
-        live = np.arange(len(x))[:, None, None] < counts[:, None]
+        live, is_batch = self._real_steps(Graph(record=False), x.shape, lengths), x.ndim == 3
+        counts, live = live.sum(0), live[..., None]
         x = np.where(live, x if is_batch else x[:, None], 0)
         best, sources = x[0] + start, np.zeros(x.shape, np.intp)
         for t in range(1, counts.max(initial=0)):
@@ -88,20 +87,13 @@ class CRF(Module):
             paths.append(path[::-1])
         return paths if is_batch else paths[0]
 
-    def _lengths(self, g: Graph, shape: tuple[int, ...], lengths: ArrayLike | None) -> Array:
-        """Each example's number of steps, once the scores' shape is seen to fit."""
+    def _real_steps(self, g: Graph, shape: tuple[int, ...], lengths: ArrayLike | None) -> Array:
+        """Which steps are no padding, (T, B), once the scores' shape is seen to fit."""
         if len(shape) not in (2, 3) or shape[-1] != self.num_tags or not shape[0]:
             raise ValueError(
                 f"CRF: the scores have shape {shape}, but they must be (time, batch, "
                 f"{self.num_tags}) or (time, {self.num_tags}), with at least one step"
             )
-        if lengths is None:
-            return np.full(shape[1:-1], shape[0]).ravel()
-        counts = checks.integers("CRF", "length", lengths)
-        if counts.shape != shape[1:-1]:
-            raise ValueError(
-                f"CRF: the lengths have shape {counts.shape}, but scores of shape {shape}, time "
-                f"first, need {shape[1:-1]}"
-            )
-        g.check_values(partial(checks.require_lengths, "CRF", shape[0]), counts)
-        return counts.ravel()
+        T, batch = shape[0], shape[1:-1]
+        live = real_steps(g, "CRF", np.full(batch, T) if lengths is None else lengths, T, batch)
+        return live if batch else live[:, None]

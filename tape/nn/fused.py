@@ -11,8 +11,9 @@ directions:
 One example may come without the batch axis. `dropout` acts between layers.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar, Generic
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,17 +22,26 @@ from tape import callers
 from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
+from tape.nn.inputs import GivenState, State, parts_of, real_steps, state_of
 from tape.nn.module import Module
-from tape.nn.recurrent import real_steps
 from tape.ops import checks, selection
 from tape.ops.checks import shape_of
 
 
-class _Stack(Module):
+class _Stack(Module, Generic[State]):
     """The weights of each layer and direction, and the loop over them."""
 
     _gates: ClassVar[int]
     _sources: ClassVar[tuple[str, ...]] = "ih", "hh"  # the gates read the input and the state
+    _state_names: ClassVar[tuple[str, ...]] = ("h",)
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1,
+        *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
+        rng: Seed = None, dtype: DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        build = Builder(self, rng, dtype)
+        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
 
     def _build(
         self, build: Builder, input_size: int, hidden_size: int, num_layers: int,
@@ -63,56 +73,63 @@ class _Stack(Module):
                 for name, shape in zip(self._names[-1], shapes.values(), strict=True):
                     setattr(self, name, build.uniform(name, shape, H))
 
-    def _run(
-        self, g: Graph, op: Any, x: Any, firsts: list[Any], lengths: Any, table: Any, **options: Any
-    ) -> tuple[Tensor, list[Any]]:
-        """The top layer's output, and the last state of each layer and direction."""
-        lasts: list[Any] = []
+    def forward(
+        self, g: Graph, x: Operand, state: GivenState = None, lengths: ArrayLike | None = None,
+        *, table: Operand | None = None,
+    ) -> tuple[Tensor, State]:  # fmt: skip
+        firsts, op = self._first_state(g, state, shape_of(x), table), self._op(g)
+        lasts: list[tuple[Tensor, ...]] = []  # for each row of the state, its parts
         for layer in range(self.num_layers):
             if layer and self.dropout:
                 x = g.dropout(x, self.dropout)
             outputs = []
             for reverse in (False, True)[: 1 + self.bidirectional]:
                 row = len(lasts)
+                weights = [getattr(self, name) for name in self._names[row]]
+                first = state_of([g.index(part, row) for part in firsts]) if firsts else None
                 y, last = op(
-                    x, *[getattr(self, name) for name in self._names[row]], state=firsts[row],
-                    lengths=lengths, reverse=reverse, table=table, **options,
-                )  # fmt: skip
+                    x, *weights, state=first, lengths=lengths, reverse=reverse, table=table
+                )
                 outputs.append(y)
-                lasts.append(last)
-            x, table = g.concat(outputs) if self.bidirectional else outputs[0], None
-        return x, lasts
+                lasts.append(last if isinstance(last, tuple) else (last,))
+            x = y = g.concat(outputs) if self.bidirectional else outputs[0]
+            table = None  # the layers above the first read no ids
+        return y, state_of([_stacked(g, rows) for rows in zip(*lasts, strict=True)])
 
-    def _rows(self, g: Graph, state: Any, x: Any, table: Any) -> list[Any]:
-        """A state's part for each layer and direction, once x and the state are seen to fit."""
+    def _op(self, g: Graph) -> Callable[..., tuple[Tensor, State]]:
+        """The op that runs one layer in one direction."""
+        raise NotImplementedError
+
+    def _first_state(
+        self, g: Graph, state: GivenState, shape: tuple[int, ...], table: Operand | None
+    ) -> list[Tensor]:
+        """The parts of a state, once it and an x of this shape are seen to fit."""
         if isinstance(table, Module):
             raise TypeError(f"{type(self).__name__}: table= takes a matrix: `embedding.weight`")
-        shape, count = shape_of(x), len(self._names)
         steps = shape[:-1] if table is None else shape
         if table is None and (len(steps) not in (1, 2) or shape[-1] != self.input_size):
             raise ValueError(
                 f"{type(self).__name__}: x has shape {shape}, but it must be "
                 f"(time, batch, {self.input_size}) or (time, {self.input_size})"
             )
-        if state is None:
-            return [None] * count
-        if isinstance(state, tuple):
-            raise TypeError(f"{type(self).__name__}: expected one array as a state, not a tuple")
-        if shape_of(state) != (needed := (count, *steps[1:], self.hidden_size)):
-            raise ValueError(
-                f"{type(self).__name__}: a state has shape {shape_of(state)}, but x of shape "
-                f"{shape} needs {needed}, with a row for each layer and direction"
-            )
-        if not isinstance(state, Tensor):  # a constant takes the layer's dtype
-            state, _ = g.operands(state, getattr(self, self._names[0][0]))
-        return [g.index(state, row) for row in range(count)]
+        parts = []
+        for part in parts_of(self, state, self._state_names):
+            if shape_of(part) != (needed := (len(self._names), *steps[1:], self.hidden_size)):
+                raise ValueError(
+                    f"{type(self).__name__}: a state has shape {shape_of(part)}, but x of shape "
+                    f"{shape} needs {needed}, with a row for each layer and direction"
+                )
+            if not isinstance(part, Tensor):  # a constant takes the layer's dtype
+                part, _ = g.operands(part, getattr(self, self._names[0][0]))
+            parts.append(part)
+        return parts
 
 
-def _stacked(g: Graph, rows: list[Tensor]) -> Tensor:
+def _stacked(g: Graph, rows: tuple[Tensor, ...]) -> Tensor:
     return g.stack(rows) if len(rows) > 1 else g.reshape(rows[0], (1, *rows[0].shape))  # quicker
 
 
-class RNN(_Stack):
+class RNN(_Stack[Tensor]):
     """h = φ(W_ih x + b_ih + W_hh h + b_hh) over a sequence, where φ is "tanh" or "relu".
 
     >>> y, h = tape.nn.RNN(3, 4, num_layers=2)(Graph(), np.ones((10, 5, 3)))
@@ -131,16 +148,11 @@ class RNN(_Stack):
         self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
         self.nonlinearity = build.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
 
-    def forward(
-        self, g: Graph, x: Operand, state: Operand | None = None, lengths: ArrayLike | None = None,
-        *, table: Operand | None = None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        firsts = self._rows(g, state, x, table)
-        y, lasts = self._run(g, g.rnn, x, firsts, lengths, table, nonlinearity=self.nonlinearity)
-        return y, _stacked(g, lasts)
+    def _op(self, g: Graph) -> Callable[..., tuple[Tensor, Tensor]]:
+        return partial(g.rnn, nonlinearity=self.nonlinearity)
 
 
-class GRU(_Stack):
+class GRU(_Stack[Tensor]):
     """The equations of `GRUCell` over a sequence.
 
     >>> y, h = tape.nn.GRU(3, 4, bidirectional=True)(Graph(), np.ones((10, 3)))
@@ -150,23 +162,11 @@ class GRU(_Stack):
 
     _gates = 3
 
-    def __init__(
-        self, input_size: int, hidden_size: int, num_layers: int = 1,
-        *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
-        rng: Seed = None, dtype: DTypeLike = np.float32,
-    ) -> None:  # fmt: skip
-        build = Builder(self, rng, dtype)
-        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
-
-    def forward(
-        self, g: Graph, x: Operand, state: Operand | None = None, lengths: ArrayLike | None = None,
-        *, table: Operand | None = None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        y, lasts = self._run(g, g.gru, x, self._rows(g, state, x, table), lengths, table)
-        return y, _stacked(g, lasts)
+    def _op(self, g: Graph) -> Callable[..., tuple[Tensor, Tensor]]:
+        return g.gru
 
 
-class MinGRU(_Stack):
+class MinGRU(_Stack[Tensor]):
     """The minimal GRU (Feng et al. 2024). Its gate does not read h, so time is one `linear_scan`.
 
         z, u = σ and the identity of (W_ih x + b_ih)
@@ -181,35 +181,22 @@ class MinGRU(_Stack):
 
     _gates, _sources = 2, ("ih",)
 
-    def __init__(
-        self, input_size: int, hidden_size: int, num_layers: int = 1,
-        *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
-        rng: Seed = None, dtype: DTypeLike = np.float32,
-    ) -> None:  # fmt: skip
-        build = Builder(self, rng, dtype)
-        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
-
-    def forward(
-        self, g: Graph, x: Operand, state: Operand | None = None, lengths: ArrayLike | None = None,
-        *, table: Operand | None = None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        firsts = self._rows(g, state, x, table)
-        steps = shape_of(x)[: -1 if table is None else None]
-        if len(steps) not in (1, 2) or not steps[0]:
-            raise ValueError(
-                f"MinGRU: x has shape {shape_of(x)}, but it needs at least one step, "
-                "and at most one batch axis"
-            )
-        y, lasts = self._run(g, partial(_min_gru, g), x, firsts, lengths, table)
-        return y, _stacked(g, lasts)
+    def _op(self, g: Graph) -> Callable[..., tuple[Tensor, Tensor]]:
+        return partial(_min_gru, g)
 
 
 def _min_gru(
-    g: Graph, x: Any, *weights: Tensor, state: Any, lengths: Any, reverse: bool, table: Any
-) -> tuple[Tensor, Tensor]:
+    g: Graph, x: Operand, *weights: Tensor,
+    state: Tensor | None, lengths: ArrayLike | None, reverse: bool, table: Operand | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """One layer in one direction. At padding z is 0, which passes the state on."""
-    T, *batch = shape_of(x)[: -1 if table is None else None]
-    real = None if lengths is None else real_steps(g, "MinGRU", lengths, T, tuple(batch))
+    steps = shape_of(x)[: -1 if table is None else None]
+    if len(steps) not in (1, 2) or not steps[0]:
+        raise ValueError(
+            f"MinGRU: x has shape {shape_of(x)}, but it needs at least one step, "
+            "and at most one batch axis"
+        )
+    real = None if lengths is None else real_steps(g, "MinGRU", lengths, steps[0], steps[1:])
     if table is not None:
         ids = checks.integers("MinGRU", "id", x)
         ids = ids if real is None else np.where(real, ids, 0)
@@ -228,7 +215,7 @@ def _min_gru(
     return unpadded(in_order(h)), g.index(h, -1)
 
 
-class LSTM(_Stack):
+class LSTM(_Stack[tuple[Tensor, Tensor]]):
     """The equations of `LSTMCell` over a sequence. `forget_bias` starts the forget gates' bias.
 
     >>> y, (h, c) = tape.nn.LSTM(3, 4)(Graph(), np.ones((10, 2, 3)), lengths=[10, 7])
@@ -236,7 +223,7 @@ class LSTM(_Stack):
     ((10, 2, 4), (1, 2, 4), (1, 2, 4))
     """
 
-    _gates = 4
+    _gates, _state_names = 4, ("h", "c")
 
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1,
@@ -249,15 +236,5 @@ class LSTM(_Stack):
             biases = [getattr(self, name) for name in names[2:]] or [None, None]
             build.set_forget_bias(forget_bias, *biases)
 
-    def forward(
-        self, g: Graph, x: Operand, state: tuple[Operand, Operand] | None = None,
-        lengths: ArrayLike | None = None, *, table: Operand | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:  # fmt: skip
-        if state is None:
-            firsts = self._rows(g, None, x, table)
-        elif isinstance(state, tuple | list) and len(state) == 2:
-            firsts = list(zip(*[self._rows(g, part, x, table) for part in state], strict=True))
-        else:
-            raise TypeError(f"LSTM: the state must be a pair (h, c), not {type(state).__name__}")
-        y, lasts = self._run(g, g.lstm, x, firsts, lengths, table)
-        return y, (_stacked(g, [h for h, _ in lasts]), _stacked(g, [c for _, c in lasts]))
+    def _op(self, g: Graph) -> Callable[..., tuple[Tensor, tuple[Tensor, Tensor]]]:
+        return g.lstm

@@ -5,7 +5,6 @@
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn.building import Seed, generator
 from tape.nn.layers import Conv1d, Linear
-from tape.nn.module import Module, members
+from tape.nn.members import members
+from tape.nn.module import M, Module
 from tape.ops import checks
 
 __all__ = ["lsuv", "normal", "orthogonal", "uniform", "xavier_normal", "xavier_uniform"]
@@ -69,8 +69,8 @@ def orthogonal(tensor: Tensor, gain: float = 1.0, *, blocks: int = 1, rng: Seed 
 
 
 def lsuv(
-    module: Module, *inputs: Any, tolerance: float = 0.01, attempts: int = 10, rng: Seed = None
-) -> Module:
+    module: M, *inputs: object, tolerance: float = 0.01, attempts: int = 10, rng: Seed = None
+) -> M:
     """Layer-sequential unit variance (Mishkin and Matas 2016), on a typical batch of inputs.
 
     Each `Linear` and `Conv1d` that `module(g, *inputs)` uses, unless frozen, gets an orthogonal
@@ -119,7 +119,7 @@ def lsuv(
     return module
 
 
-def _outputs(module: Module, inputs: tuple[Any, ...]) -> dict[Tensor, list[Array]]:
+def _outputs(module: Module, inputs: tuple[object, ...]) -> dict[Tensor, list[Array]]:
     """What each weight's products give in one forward pass, in the order of first use."""
     found: dict[Tensor, list[Array]] = {}
 
@@ -129,9 +129,9 @@ def _outputs(module: Module, inputs: tuple[Any, ...]) -> dict[Tensor, list[Array
                 found.setdefault(entry.inputs[1], []).append(entry.outputs[0].data.ravel())
             return entry
 
-    with Graph(record=False, rng=np.random.default_rng(0)) as g:
-        g.watcher = Noting()
-        module(g, *inputs)
+    g = Graph(record=False, rng=np.random.default_rng(0))
+    g.watcher = Noting()
+    module(g, *inputs)
     return found
 
 

@@ -1,7 +1,6 @@
 """Layers without a state. Each is called as `layer(g, x)`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -9,10 +8,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
+from tape.nn.inputs import check_features
 from tape.nn.module import Module
 from tape.ops import checks, selection
 from tape.ops.checks import shape_of
 from tape.ops.convolution import Padding, checked_padding
+from tape.sparse import SparseTensor
 
 Activation = str | Callable[[Graph, Tensor], Tensor] | None
 ACTIVATIONS = (
@@ -80,11 +81,7 @@ class Embedding(Module):
         values = build.rng.standard_normal((V, self.embedding_dim))
         if self.padding_idx is not None:
             values[self.padding_idx] = 0
-        kind = Tensor
-        if sparse:
-            from tape.sparse import SparseTensor
-
-            kind = SparseTensor
+        kind = SparseTensor if sparse else Tensor
         self.weight = kind(values, dtype=build.dtype, name="weight")
 
     @property
@@ -123,7 +120,7 @@ class ElementwiseMultiplication(Module):
         self.bias = build.full("bias", (self.size,), 0)
 
     def forward(self, g: Graph, x: Operand) -> Tensor:
-        check_features(self, x, (self.size,))
+        check_features(self, shape_of(x), (self.size,))
         return activate(g, self.activation, g.add(g.mul(x, self.weight), self.bias))
 
 
@@ -147,7 +144,7 @@ class LayerNorm(Module):
         self.bias = build.full("bias", shape, 0) if build.flag("bias", bias) and scaled else None
 
     def forward(self, g: Graph, x: Operand) -> Tensor:
-        check_features(self, x, self.normalized_shape)
+        check_features(self, shape_of(x), self.normalized_shape)
         axes = tuple(range(-len(self.normalized_shape), 0))
         return g.instance_norm(x, axes, self.eps, self.weight, self.bias)
 
@@ -172,7 +169,7 @@ class RMSNorm(Module):
         self.weight = build.full("weight", shape, 1) if scaled else None
 
     def forward(self, g: Graph, x: Operand) -> Tensor:
-        check_features(self, x, self.normalized_shape)
+        check_features(self, shape_of(x), self.normalized_shape)
         x = g.operands(x, *[] if self.weight is None else [self.weight])[0]
         eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
         # x beside −x has a mean of 0, so their variance is the mean square.
@@ -198,8 +195,6 @@ class Conv1d(Module):
     (10, 8)
     """
 
-    groups = 1  # for a module that was pickled without it
-
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: int, stride: int = 1,
         *, padding: Padding = "valid", dilation: int = 1, groups: int = 1, bias: bool = True,
@@ -224,12 +219,3 @@ class Conv1d(Module):
     def forward(self, g: Graph, x: Operand) -> Tensor:
         settings = self.stride, self.dilation, self.padding, self.groups
         return g.conv1d(x, self.weight, self.bias, *settings)
-
-
-def check_features(layer: Module, x: Any, features: tuple[int, ...]) -> None:
-    """Refuse an input of another width, which might broadcast."""
-    if shape_of(x)[-len(features) :] != features:
-        raise ValueError(
-            f"{type(layer).__name__}: x has shape {shape_of(x)}, "
-            f"but it must be (..., {', '.join(map(str, features))})"
-        )

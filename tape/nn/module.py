@@ -1,29 +1,25 @@
-"""`Module`: an object that owns weights, and finds them in its attributes."""
+"""`Module`: an object that is called with a graph, and whose weights are saved and loaded."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import dataclasses
-import functools
-from collections import deque
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tape.core import Tape, Tensor, arrays, gradients, interrupts, lending
+from tape.core import Operand, Tape, Tensor, arrays, gradients, interrupts, lending
 from tape.core.operators import Habit
 from tape.graph import Graph
 from tape.kernels import Array
+from tape.nn import loading
+from tape.nn.members import Owner, forget, leaves_and_results, members, survey
 from tape.state.rebinding import rebound
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 M = TypeVar("M", bound="Module")
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
 
 
 class Parameters(list[Tensor]):
@@ -32,15 +28,13 @@ class Parameters(list[Tensor]):
     names: Mapping[Tensor, str] = {}
 
 
-class _Known:
-    """The leaves that a module has been seen to hold, by path. No walk looks into this class."""
+class _HasForward(Protocol[P, R]):
+    """Through this, an editor sees that a module is called as its `forward` is."""
 
-    def __init__(self, leaves: dict[str, Tensor]) -> None:
-        self.weights = {path: x for path, x in leaves.items() if x.requires_grad}
-        self.states = {path: x for path, x in leaves.items() if not x.requires_grad}
+    def forward(self, g: Graph, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
-class Module:
+class Module(Owner):
     """The base of layers and models. A subclass sets attributes, and defines `forward(g, ...)`.
 
     Its parameters are the leaf tensors in its attributes, in any depth of modules, lists, tuples
@@ -67,31 +61,16 @@ class Module:
         requires_grad_ = Habit("set `requires_grad` on each tensor in `module.parameters()`")
         register_buffer = Habit("set an attribute to `Tensor(values, requires_grad=False)`")
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Have `__init__` note the tensors that a new module holds, so that none gets lost."""
-        super().__init_subclass__(**kwargs)
-        if init := vars(cls).get("__init__"):
-
-            @functools.wraps(init)
-            def noting(self: Module, /, *args: Any, **kwargs: Any) -> None:
-                init(self, *args, **kwargs)
-                with contextlib.suppress(TypeError, ValueError):  # `parameters` will say so
-                    vars(self)["_known"] = _Known(_tensors(self)[0])
-
-            cls.__init__ = noting  # type: ignore[method-assign, assignment]
-
-    def __call__(self, g: Graph, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _HasForward[P, R], g: Graph, *args: P.args, **kwargs: P.kwargs) -> R:
         if isinstance(g, Graph):
             try:
-                return g.call_module(self, args, kwargs)
+                result: R = g.call_module(self, args, kwargs)
+                return result
             except TypeError as error:
-                code = getattr(getattr(self, "forward", None), "__code__", None)
-                if code is None or code.co_argcount != 1 + len(args) or "g" in code.co_varnames:
+                if not _lacks_graph(self.forward, args, kwargs):
                     raise
-                if "positional argument" not in str(error) or "forward()" not in str(error):
-                    raise
-                cure = "`forward` takes the graph first, as in `def forward(self, g, x)`"
-                raise TypeError(f"{type(self).__name__}: {cure}") from error
+                cure = "It is given the graph first, as in `def forward(self, g, x)`"
+                raise TypeError(f"{error}. {cure}") from error
         if not isinstance(g, Tape):
             raise TypeError(
                 f"{type(self).__name__}: the first argument must be a Graph, not "
@@ -115,7 +94,7 @@ class Module:
 
     def parameters(self) -> list[Tensor]:
         """Each tensor once, frozen ones too."""
-        leaves = self._survey()[0]
+        leaves = survey(self)[0]
         found = Parameters(dict.fromkeys(leaves.values()))
         # A tied tensor gets the least of its names, whichever was declared first.
         found.names = {leaves[name]: name for name in sorted(leaves, reverse=True)}
@@ -124,7 +103,7 @@ class Module:
     def named_parameters(self) -> dict[str, Tensor]:
         """Each tensor once, under the first path that leads to it, such as "layers.0.weight"."""
         first: dict[Tensor, str] = {}
-        for name, tensor in self._survey()[0].items():
+        for name, tensor in survey(self)[0].items():
             first.setdefault(tensor, name)
         return {name: tensor for tensor, name in first.items()}
 
@@ -138,7 +117,7 @@ class Module:
         """Convert the parameters and their gradients in place, and return this module."""
         wanted = arrays.float_dtype(dtype)
         values = {
-            tensor: _converted("astype", name, tensor.data, wanted)
+            tensor: loading.converted("astype", name, tensor.data, wanted)
             for name, tensor in self.named_parameters().items()
             if tensor.dtype != wanted
         }
@@ -160,12 +139,12 @@ class Module:
         A frozen tensor that `forward` has replaced by a result has the result's values, if they
         are of its shape, and else its first ones.
         """
-        tensors, carried = self._survey()
+        tensors, carried = survey(self)
         for name, (first, now) in carried.items():
             tensors[name] = now if now.shape == first.shape else first
         return {name: tensor.data.copy() for name, tensor in tensors.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, Operand], *, strict: bool = True) -> None:
         """Copy values into the parameters, in their own dtype. After an error, none has changed.
 
         A tied parameter needs only one of its names. With `strict=False`, names that only one side
@@ -176,32 +155,18 @@ class Module:
                 f"load_state_dict: takes a mapping of names to arrays, not {type(state).__name__}; "
                 "`tape.load(path)` reads one from a file"
             )
-        tensors, carried = self._survey()
+        tensors, carried = survey(self)
         tensors |= {name: first for name, (first, _) in carried.items() if name in state}
-        _check_names(tensors, state, strict)
-        values: dict[Tensor, tuple[str, Array]] = {}
-        for name, tensor in tensors.items():
-            if name not in state:
-                continue
-            value = _converted("load_state_dict", name, state[name], tensor.dtype)
-            if value.shape != tensor.shape:
-                raise ValueError(
-                    f"load_state_dict: {name} has shape {value.shape}, "
-                    f"but the module needs {tensor.shape}"
-                )
-            other, earlier = values.setdefault(tensor, (name, value))
-            if other != name and not np.array_equal(earlier, value, equal_nan=True):
-                raise ValueError(
-                    f"load_state_dict: {other} and {name} are one tied tensor in this module, "
-                    "but their values differ; leave one of them out"
-                )
-            if name not in carried and not np.asarray(tensor.data).flags.writeable:
-                raise ValueError(f"load_state_dict: {name} is read-only; give it a copy as .data")
-        modules = [self, *[x for _, x in members(self) if isinstance(x, Module)]] if carried else []
-        new: dict[int, Any] = {id(module): module for module in modules}
-        for first, now in carried.values():  # others may hold the result, so it is replaced
+        values = loading.new_values(tensors, state, strict)
+        new: dict[int, object] = {}  # others may hold a carried result, so it is replaced
+        for first, now in carried.values():
             if first in values:
                 new[id(now)] = Tape(record=False).wrap(values.pop(first)[1])
+        for tensor, (name, _) in values.items():
+            if not np.asarray(tensor.data).flags.writeable:
+                raise ValueError(f"load_state_dict: {name} is read-only; give it a copy as .data")
+        modules = [self, *[x for _, x in members(self) if isinstance(x, Module)]] if new else []
+        new |= {id(module): module for module in modules}
         attributes = [(vars(m), {k: rebound(x, new) for k, x in vars(m).items()}) for m in modules]
 
         def load() -> None:
@@ -226,8 +191,9 @@ class Module:
         >>> layer.weight.grad.tolist()
         [[6.0]]
         """
-        (leaves, results), new = _tensors(self), dict[int, Any]()
+        leaves, results = leaves_and_results(self)
         own = leaves | results
+        new: dict[int, object] = {}  # by the id of what each stands for
         for name, tensor in tensors.items():
             if name not in own:
                 raise ValueError(
@@ -237,160 +203,33 @@ class Module:
                 raise TypeError(
                     f"with_parameters: {name} must be a Tensor, not {type(tensor).__name__}"
                 )
-            if tensor.shape != own[name].shape:
-                raise ValueError(
-                    f"with_parameters: {name} has shape {tensor.shape}, "
-                    f"but the module needs {own[name].shape}"
-                )
+            loading.require_shape("with_parameters", name, tensor, own[name])
             if new.setdefault(id(own[name]), tensor) is not tensor:
                 raise ValueError(f"with_parameters: {name} is tied to another that was given too")
         twin: M = rebound(self, new)
         for part in new.values():
             if isinstance(part, Module):  # these hold results on purpose
-                vars(part)["_known"] = _Known({})
+                forget(part)
         return twin
 
-    def _survey(self) -> tuple[dict[str, Tensor], dict[str, tuple[Tensor, Tensor]]]:
-        """The parameters by path; and the frozen tensors that gave way to results, with these."""
-        leaves, results = _tensors(self)
-        known = copy.copy(vars(self).get("_known") or _Known({}))
-        before = _inner_weights(self) | known.weights if results else known.weights
-        known.weights = {p: x for p, x in leaves.items() if x.requires_grad or p in before}
-        if lending.recorder.get() is None:  # a compiled function that asks has no side effect
-            vars(self)["_known"] = known
-        carried, lost, held = {}, [], set(leaves.values()) if results else ()
-        for path, result in results.items():
-            if path in known.states and not known.states[path].requires_grad:
-                if known.states[path] not in held:
-                    carried[path] = known.states[path], result
-            elif path in before and known.weights.setdefault(path, before[path]) not in held:
-                lost.append(path)
-        if lost:  # to keep the old tensor would be wrong if the result was meant as its update
-            raise RuntimeError(
-                f"{type(self).__name__}: the parameter {lost[0]} has been replaced by an op's "
-                "result, which cannot be saved or trained. To compute with the result, write "
-                f"`module.with_parameters({{{lost[0]!r}: result}})`; to update the parameter, "
-                "assign to its `.data`; if it is a carried state, make it with requires_grad=False"
-            )
-        return leaves, carried
+
+def _lacks_graph(
+    forward: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> bool:
+    """Whether `forward` takes these arguments, and has no room for a graph before them."""
+
+    def takes(*given: object) -> bool:
+        try:
+            inspect.signature(forward).bind(*given, **kwargs)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    return takes(*args) and not takes(Graph, *args)
 
 
-_PLAIN = int, float, str, type(None), _Known
-
-
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: object) -> bool:
     """Whether it is a number, a string, or a tuple of sizes."""
     if type(value) is tuple and value:
         return all(type(x) is int for x in value)
     return isinstance(value, int | float | str)
-
-
-def _inner_weights(module: Module) -> dict[str, Tensor]:
-    """The weights that the modules in this one have been seen to hold, by its own paths."""
-    return {
-        f"{prefix}.{path}": x
-        for prefix, part in members(module)
-        if isinstance(part, Module) and "_known" in vars(part)
-        for path, x in vars(part)["_known"].weights.items()
-    }
-
-
-def _tensors(module: Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Every path that leads to a leaf, and every one that leads to a result."""
-    leaves: dict[str, Tensor] = {}
-    results: dict[str, Tensor] = {}
-    hidden: dict[str, Tensor] = {}
-    for name, part in members(module, results=True, hidden=hidden):
-        if isinstance(part, Tensor):
-            if not part.is_leaf:
-                results[name] = part
-            elif leaves.setdefault(name, part) is not part:
-                raise ValueError(f"{type(module).__name__}: two parameters have the name {name!r}")
-    for name, tensor in hidden.items():
-        if tensor.is_leaf and tensor.requires_grad and tensor not in set(leaves.values()):
-            raise TypeError(
-                f"{type(module).__name__}: {name} lies in a dataclass, a namespace or a deque, "
-                "where it would be neither saved nor trained; use a Module, a list or a dict, "
-                "or make it with requires_grad=False"
-            )
-    return leaves, results
-
-
-def members(
-    module: Module, nested: bool = True, results: bool = False,
-    hidden: dict[str, Tensor] | None = None,
-) -> Iterator[tuple[str, Tensor | Module]]:  # fmt: skip
-    """The leaf tensors and modules in a module, by path; if `nested`, those in its modules too.
-
-    `hidden` gets the tensors in containers that hold no parameters.
-    """
-
-    def walk(items: Any, prefix: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-        for key, value in items:
-            if isinstance(value, Tensor):
-                if results or value.is_leaf:
-                    yield f"{prefix}{key}", value
-                continue
-            if isinstance(value, _PLAIN) or id(value) in above:  # or a link to an owner
-                continue
-            if callable(value) and isinstance(inner := getattr(value, "__wrapped__", None), Module):
-                value = inner  # `tape.compile(cell)`
-                if id(value) in above:
-                    continue
-            path, inside = f"{prefix}{key}", (*above, id(value))
-            if isinstance(value, Module):
-                yield path, value
-                if nested:
-                    yield from walk(vars(value).items(), f"{path}.", inside)
-            elif isinstance(value, Mapping):
-                yield from walk(value.items(), f"{path}.", inside)
-            elif isinstance(value, list | tuple):
-                yield from walk(enumerate(value), f"{path}.", inside)
-            elif isinstance(value, set | frozenset) and any(
-                isinstance(x, Module) or x.is_leaf for _, x in walk(enumerate(value), "", inside)
-            ):
-                raise TypeError(
-                    f"{type(module).__name__}: {path} is a set, whose order would give its "
-                    "parameters other names in each run; use a list or a dict"
-                )
-            elif hidden is not None and (fields := _fields(value)):
-                found = walk(fields, f"{path}.", inside)
-                hidden.update((name, x) for name, x in found if isinstance(x, Tensor))
-
-    return walk(vars(module).items(), "", (id(module),))
-
-
-def _fields(value: Any) -> list[tuple[Any, Any]]:
-    """What a dataclass, a namespace or a deque holds, by name."""
-    if isinstance(value, deque):
-        return list(enumerate(value))
-    if isinstance(value, SimpleNamespace):
-        return list(vars(value).items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(x.name, getattr(value, x.name, None)) for x in dataclasses.fields(value)]
-    return []
-
-
-def _converted(caller: str, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    """A copy of a parameter's values in `dtype`, which must be able to hold them."""
-    try:
-        with np.errstate(over="raise"):
-            return arrays.floats(value.data if isinstance(value, Tensor) else value, dtype)
-    except FloatingPointError:
-        raise ValueError(f"{caller}: {name} holds a number too large for {dtype}") from None
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{caller}: {name}: {error}") from None
-
-
-def _check_names(tensors: dict[str, Tensor], state: Mapping[str, Any], strict: bool) -> None:
-    given = {tensor for name, tensor in tensors.items() if name in state}
-    missing = [name for name, tensor in tensors.items() if tensor not in given]
-    unexpected = [name for name in state if name not in tensors]
-    problems = [
-        f"{what} {', '.join(map(repr, names[:8]))}"
-        + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        for what, names in (("the state lacks", missing), ("the module has no", unexpected))
-        if names
-    ]
-    if problems and (strict or not given):  # loading nothing at all is never what was meant
-        raise ValueError(f"load_state_dict: {'; '.join(problems)}")

@@ -1,21 +1,24 @@
 """`Recurrent`: any cell, run over a sequence."""
 
 from collections.abc import Callable
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tape import trees
+from tape.compiler.compiled import Compiled
 from tape.compiler.scanning import safely_padded
 from tape.core import Operand, Tensor, op
 from tape.graph import Graph
-from tape.nn.module import Module, members
-from tape.ops import checks
-from tape.ops.checks import shape_of
+from tape.kernels import Array
+from tape.nn.inputs import real_steps
+from tape.nn.members import first_tensor
+from tape.nn.module import Module
 from tape.tracing import is_traced
+
+Cell = Callable[..., tuple[Tensor, Any]]  # its state may have any form
+Order = slice | tuple[Array, ...]
 
 
 class Recurrent(Module):
@@ -35,9 +38,7 @@ class Recurrent(Module):
     ((10, 2, 4), (2, 4))
     """
 
-    reverse = False  # for a module that was pickled without it
-
-    def __init__(self, cell: Callable[..., tuple[Tensor, Any]], reverse: bool = False) -> None:
+    def __init__(self, cell: Cell, reverse: bool = False) -> None:
         if isinstance(cell, type) or not callable(cell):
             raise TypeError(f"Recurrent: takes a cell, such as GRUCell(3, 4), not {cell!r}")
         if not isinstance(reverse, bool | np.bool_):
@@ -47,18 +48,18 @@ class Recurrent(Module):
     def forward(
         self, g: Graph, x: Operand, state: Any = None, lengths: ArrayLike | None = None
     ) -> tuple[Tensor, Any]:
-        weights = (w for _, w in members(self, results=True) if isinstance(w, Tensor))
-        x = g.operands(x, *islice(weights, 1))[0]  # a constant takes the cell's dtype
+        weight = first_tensor(self)
+        x = g.operands(x, *[] if weight is None else [weight])[0]  # a constant takes its dtype
         if x.ndim < 2 or len(x) == 0:
             raise ValueError(
                 f"Recurrent: x has shape {x.shape}, but it must be (time, batch, features) or "
                 "(time, features), with at least one step"
             )
         valid, order = _schedule(g, lengths, x, self.reverse)
-        if hasattr(self.cell, "run_over_time"):  # it is compiled
+        if isinstance(self.cell, Compiled):
             result = self.cell.run_over_time(g, _step, x, state, valid, order)
             if result is not None:
-                return result  # type: ignore[no-any-return]
+                return result
         if valid is not None:
             x = _select(g, valid, x, _padding(g, g.stop_gradient(x), valid))
         if self.reverse:
@@ -68,16 +69,18 @@ class Recurrent(Module):
             mask = None if valid is None or (t == 0 and all_start) else valid[t]
             y, state = _step(self.cell, g, g.index(x, t), mask, state)
             outputs.append(y)
-        y = g.stack(outputs) if valid is None else _select(g, valid, g.stack(outputs), 0)
+        y = g.stack(outputs) if valid is None else _select(g, valid, g.stack(outputs))
         return g.index(y, order) if self.reverse else y, state
 
 
 @op
-def _padding(g: Graph, constant: Tensor, valid: Any) -> Tensor:
+def _padding(g: Graph, constant: Tensor, valid: Array) -> Tensor:
     return g.record("padding", safely_padded(g.data_of(constant), valid), (), None)
 
 
-def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tensor, Any]:
+def _step(
+    cell: Cell, g: Graph, x: Tensor, valid: Array | None, state: object
+) -> tuple[Tensor, object]:
     """One call of the cell. An example that is not `valid` keeps its state."""
     result = cell(g, x, state)
     if not (isinstance(result, tuple) and len(result) == 2):
@@ -89,19 +92,9 @@ def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tenso
     return y, _select_state(g, valid, new, state)
 
 
-def real_steps(g: Graph, layer: str, lengths: Any, T: int, batch: tuple[int, ...]) -> Any:
-    """Which of T steps are no padding: (T, B), or (T,) where there is no batch axis."""
-    if shape_of(lengths) not in ([batch] if batch else [(), (1,)]):
-        raise ValueError(
-            f"{layer}: lengths has shape {shape_of(lengths)}, but a batch of shape {batch} "
-            "needs one length for each example"
-        )
-    g.check_values(partial(checks.require_lengths, layer, T), lengths)
-    counts = checks.integers(layer, "length", g.data_of(lengths)).reshape(batch)
-    return np.arange(T).reshape(T, *[1] * len(batch)) < counts
-
-
-def _schedule(g: Graph, lengths: Any, x: Tensor, reverse: bool) -> tuple[Any, Any]:
+def _schedule(
+    g: Graph, lengths: ArrayLike | None, x: Tensor, reverse: bool
+) -> tuple[Array | None, Order]:
     """Which steps are no padding, (T, B) or (T,); and the index that puts x in reading order."""
     T, batch = len(x), x.shape[1:-1][:1]
     if lengths is None:
@@ -113,33 +106,30 @@ def _schedule(g: Graph, lengths: Any, x: Tensor, reverse: bool) -> tuple[Any, An
     return valid, (np.where(valid, valid.sum(0) - 1 - steps, steps), *map(np.arange, batch))
 
 
-def _select_state(g: Graph, valid: Any, new: Any, old: Any) -> Any:
+def _select_state(g: Graph, valid: Array, new: object, old: object) -> object:
     """`_select` for each part of a state. A dict's parts are paired by key."""
-    now, before = _by_keys(new), _by_keys(old)
-    before = dict.fromkeys(now) if old is None else before
+    now = _by_keys(new)
+    before = dict.fromkeys(now) if old is None else _by_keys(old)
     if now.keys() != before.keys():
         raise ValueError("Recurrent: with lengths, a cell's state must have one form at every step")
-    parts = (_select(g, valid, part, before[keys]) for keys, part in now.items())
+    parts = (None if x is None else _select(g, valid, x, before[keys]) for keys, x in now.items())
     return trees.mapped(lambda _: next(parts), new)
 
 
-def _by_keys(state: Any) -> dict[tuple[Any, ...], Any]:
+def _by_keys(state: object) -> dict[tuple[object, ...], Tensor | None]:
     parts, structure = trees.flatten(state)
     keys = [tuple(key for _, key in path) for path in trees.paths(structure)]
     return dict(zip(keys, parts, strict=True))
 
 
-def _select(g: Graph, valid: Any, new: Any, old: Any) -> Any:
-    """`new` where `valid`, which covers its first axes, and `old` elsewhere."""
-    if new is None:
-        return None
+def _select(g: Graph, valid: Array, new: Tensor, old: Operand | None = None) -> Tensor:
+    """`new` where `valid`, which covers its first axes, and `old` or else 0 elsewhere."""
     _require_batch_first(new, valid)
-    return g.where(
-        valid.reshape(valid.shape + (1,) * (new.ndim - valid.ndim)), new, 0 if old is None else old
-    )
+    valid = valid.reshape(valid.shape + (1,) * (new.ndim - valid.ndim))
+    return g.where(valid, new, 0 if old is None else old)
 
 
-def _require_batch_first(new: Any, valid: Any) -> None:
+def _require_batch_first(new: object, valid: Array) -> None:
     if not isinstance(new, Tensor) or new.shape[: valid.ndim] != valid.shape:
         found = f"one of shape {new.shape}" if isinstance(new, Tensor) else type(new).__name__
         raise ValueError(

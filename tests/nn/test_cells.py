@@ -169,6 +169,14 @@ def test_a_float32_cell_stays_float32_and_a_seed_repeats(name):
 
 
 @EVERY_CELL
+def test_forward_records_on_its_own_graph_inside_another(name):
+    cell, x = make(name), random(2)
+    with Graph() as other:
+        h, _ = cell.forward(Graph(), x)
+    assert len(other) == 0 and h.data.tolist() == cell(Graph(), x)[0].data.tolist()
+
+
+@EVERY_CELL
 def test_a_wrong_input_or_state_is_named(name):
     cell = make(name)
     _, state = cell(Graph(record=False), np.ones((1, 2)))

@@ -123,7 +123,7 @@ def test_a_banned_path_costs_infinity_and_is_never_decoded():
         ((2, 1, 3), [[0], [0]], [3], ValueError, "lengths must be from 0 to"),
         ((2, 1, 3), [[0], [0]], [-1], ValueError, "lengths must be from 0 to"),
         ((2, 1, 3), [[0], [0]], [[True], [True]], TypeError, "each length must be an integer"),
-        ((2, 1, 3), [[0], [0]], [2, 2], ValueError, r"lengths have shape \(2,\)"),
+        ((2, 1, 3), [[0], [0]], [2, 2], ValueError, r"lengths has shape \(2,\)"),
     ],
 )
 def test_a_mistake_is_refused(way, shape, tags, lengths, error, message):

@@ -47,7 +47,7 @@ def test_parameters_that_could_not_be_saved_by_name_are_refused():
     with pytest.raises(ValueError, match=r"two parameters have the name 'more\.1'"):
         model.parameters()
     model.more = {nn.Linear(1, 1)}
-    with pytest.raises(TypeError, match="more is a set"):
+    with pytest.raises(TypeError, match=r"more\.0\.weight lies in a set"):
         model.parameters()
 
 
@@ -151,6 +151,21 @@ def test_a_call_without_a_graph_or_a_forward_says_so():
         nn.Module()(Graph())
 
 
+def test_only_a_forward_with_no_room_for_the_graph_is_told_so():
+    class Mine(nn.Module):
+        def forward(self, graph, x, scale=1):
+            raise TypeError("forward() takes 1 positional argument")
+
+    class Forgetful(nn.Module):
+        def forward(self, x, scale=1):
+            return x
+
+    with pytest.raises(TypeError, match=r"positional argument$"):
+        Mine()(Graph(), 1, 2)
+    with pytest.raises(TypeError, match=r"def forward\(self, g, x\)"):
+        Forgetful()(Graph(), 1, scale=2)
+
+
 @pytest.mark.parametrize(
     "use", [nn.Module.state_dict, nn.Module.parameters, lambda m: optim.clip_grad_norm(m, 1)]
 )
@@ -175,7 +190,8 @@ def test_a_parameter_lost_in_a_layer_that_was_added_later_is_an_error():
 
 
 @pytest.mark.parametrize(
-    "box", [lambda w: deque([w]), lambda w: SimpleNamespace(w=w), make_dataclass("Box", ["w"])]
+    "box",
+    [lambda w: {w}, lambda w: deque([w]), lambda w: SimpleNamespace(w=w), make_dataclass("B", "w")],
 )
 def test_a_weight_that_a_container_would_hide_is_an_error(box):
     model, weight = nn.Module(), Tensor(1)
@@ -222,4 +238,5 @@ def test_a_state_that_a_new_module_lacks_is_not_saved():
     model = Model()
     model.last = Tensor(np.zeros((2, 4)), requires_grad=False)
     model.parameters()
-    Model().load_state_dict(with_gradients(model).state_dict())
+    assert "last" in model.state_dict()
+    assert with_gradients(model).state_dict().keys() == Model().state_dict().keys()
