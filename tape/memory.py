@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike
 
 from tape import optim
 from tape.core import Tensor, gradients
+from tape.nn.members import members
 from tape.nn.metering import Meter
-from tape.nn.module import Module, members
+from tape.nn.module import Module
 from tape.ops import checks
 from tape.sparse import SparseTensor
 from tape.viewing.columns import Table

@@ -187,7 +187,8 @@ class Walk:
             owner = frame.f_locals.get(one.variable)
             path = reach.objects.get(id(owner), (None, one.variable))[1]
             if reads_all and not one.attributes and id(owner) in reach.objects:
-                reach.all_attributes(owner, path, frame.f_globals["__name__"] == "tape.nn.module")
+                only_tensors = frame.f_globals["__name__"] in ("tape.nn.module", "tape.nn.members")
+                reach.all_attributes(owner, path, only_tensors)
             reach.chain(owner, one.attributes, path, is_ours=True)
             self._assigned |= dict.fromkeys(one.attributes[-1:] * one.assigns, reach.place)
         return self._on_our_line

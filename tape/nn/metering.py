@@ -18,7 +18,8 @@ from tape import trees
 from tape.core import Tensor
 from tape.graph import Graph
 from tape.kernels import workspace
-from tape.nn.module import Module, members
+from tape.nn.members import members
+from tape.nn.module import Module
 
 
 class Meter:

@@ -4,7 +4,8 @@ from collections import Counter
 from typing import Any
 
 from tape.core import Entry, Tensor
-from tape.nn.module import Module, members
+from tape.nn.members import members
+from tape.nn.module import Module
 from tape.viewing.labels import is_number, printable
 from tape.viewing.page.folding import Loop
 
