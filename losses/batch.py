@@ -1,14 +1,62 @@
 """What all losses share: shapes, weights, masks and reductions."""
 
+import functools
+import inspect
 import math
-from typing import Literal, get_args
+from collections.abc import Callable
+from typing import Literal, Protocol, get_args
 
 from tape.core import Operand, Tensor
+from tape.core.watching import composite
 from tape.graph import Graph
 from tape.losses import domains
 
 Reduction = Literal["none", "sum", "mean", "batchmean"]
 _REDUCTIONS = get_args(Reduction)
+Formula = Callable[[Graph, Tensor, Tensor], Tensor]
+
+
+class Loss(Protocol):
+    """How a loss is called."""
+
+    def __call__(
+        self, g: Graph, prediction: Operand, target: Operand, *, weights: Operand | None = None,
+        mask: Operand | None = None, reduction: Reduction = ...,
+    ) -> Tensor: ...  # fmt: skip
+
+
+def loss(
+    default: Reduction,
+    *,
+    predictions: domains.Domain | None = None,
+    targets: domains.Domain | None = None,
+    per_example: bool = False,
+) -> Callable[[Formula], Loss]:
+    """Make a loss of `formula(g, a, y)`, which gives a value for each entry and may use operators.
+
+    `default` is its reduction. If `per_example`, an example's weighted entries add up to one term.
+    """
+
+    def decorate(formula: Formula) -> Loss:
+        def whole(
+            g: Graph, prediction: Operand, target: Operand, *, weights: Operand | None = None,
+            mask: Operand | None = None, reduction: Reduction = default,
+        ) -> Tensor:  # fmt: skip
+            a, y, batch = prepare(
+                g, formula.__name__, prediction, target, weights, mask, reduction, per_example
+            )
+            if predictions is not None:
+                batch.require("prediction", a, predictions)
+            if targets is not None:
+                batch.require("target", y, targets)
+            with g:
+                entries = formula(g, a, y)
+                return batch.reduce(batch.weigh(entries).sum(-1) if per_example else entries)
+
+        whole.__signature__ = inspect.signature(whole)  # type: ignore[attr-defined]
+        return composite(functools.wraps(formula)(whole))  # its name and text, not its parameters
+
+    return decorate
 
 
 class Batch:
@@ -30,8 +78,7 @@ class Batch:
     ) -> None:
         self.g, self.name, self.shape = g, name, prediction.shape
         self.reduction, self.per_example = reduction, per_example
-        if reduction not in _REDUCTIONS:
-            raise ValueError(f"{name}: reduction must be one of {_REDUCTIONS}, not {reduction!r}")
+        require_reduction(name, reduction)
         if per_example and self.shape[-1:] in ((), (0,)):
             raise ValueError(
                 f"{name}: the prediction has shape {self.shape}, but needs a last axis of outputs"
@@ -55,13 +102,14 @@ class Batch:
         """The mask, in the shape of the terms."""
         g, examples = self.g, self.shape[:-1]
         _, mask = g.operands(prediction, given)
-        if mask.shape not in (examples, (*examples, 1), self.shape):
+        is_for_examples = mask.shape in (examples, (*examples, 1))
+        if not is_for_examples and mask.shape != self.shape:
             raise ValueError(
                 f"{self.name}: the mask has shape {mask.shape}, but a prediction of shape "
                 f"{self.shape} needs {examples}, one value for each example"
                 + ("" if self.per_example else f", or {self.shape}, one for each entry")
             )
-        if self.per_example and mask.shape not in (examples, (*examples, 1)):
+        if not is_for_examples and self.per_example:
             raise ValueError(
                 f"{self.name}: a per-output mask {mask.shape} cannot apply, because all outputs of "
                 f"an example make one term together. Pass a per-example mask of shape {examples}"
@@ -76,7 +124,7 @@ class Batch:
 
     def require(self, what: str, values: Tensor, domain: domains.Domain) -> None:
         """Raise an error if any of the values is outside the domain."""
-        self.g.check_values(domain.rule(self.name, what), values)
+        self.g.check_values(functools.partial(domain.check, self.name, what), values)
 
     def inputs(self, a: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The formula's two inputs, with 1 wherever they are masked out.
@@ -108,10 +156,10 @@ class Batch:
             terms = g.mul(g.where(mask, terms, 0), mask)
         if self.reduction == "none":
             return terms
-        if self.reduction == "mean" and mask is None:
-            return g.mean(terms) if terms.ndim else terms
-        if self.reduction == "mean" and mask is not None:  # divide first: the sum may overflow
-            count = g.sum(mask)
+        if self.reduction == "mean":
+            if mask is None:
+                return g.mean(terms) if terms.ndim else terms
+            count = g.sum(mask)  # divide first: the sum may overflow
             terms = g.div(terms, g.where(count, count, 1))  # all masked: 0 / 1
         elif self.reduction == "batchmean" and (examples := math.prod(self.shape[:-1])) > 1:
             terms = g.div(terms, examples)
@@ -132,3 +180,8 @@ def prepare(
     a, y = g.operands(prediction, target)
     batch = Batch(g, name, a, weights, mask, reduction, per_example)
     return *batch.inputs(a, y), batch
+
+
+def require_reduction(name: str, reduction: Reduction) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"{name}: reduction must be one of {_REDUCTIONS}, not {reduction!r}")

@@ -1,6 +1,5 @@
 """The two cross-entropies."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,19 +96,17 @@ def binary_cross_entropy(
     """
     name = "binary_cross_entropy"
     _check_settings(name, from_logits, label_smoothing, eps)
-    if not from_logits and eps is None:
-        found = logits_of(g, prediction, "sigmoid")
-        prediction, from_logits = (prediction, False) if found is None else (found, True)
+    if not from_logits and eps is None and (z := logits_of(g, prediction, "sigmoid")) is not None:
+        prediction, from_logits = z, True
     a, y, batch = prepare(g, name, prediction, target, weights, mask, reduction)
     batch.require("target", y, domains.ZERO_TO_ONE)
     y = _smoothed(g, y, label_smoothing, classes=2)
-    if from_logits:  # two positive parts: softplus(z) − y·z would round a small loss to 0
-        yes, no = share(g, y, g.softplus(g.neg(a))), share(g, g.sub(1, y), g.softplus(a))
-    else:
+    with g:
+        if from_logits:  # two positive parts: softplus(z) − y·z would round a small loss to 0
+            return batch.reduce(share(g, y, g.softplus(-a)) + share(g, 1 - y, g.softplus(a)))
         batch.require("prediction", a, domains.PREDICTED_PROBABILITY)
-        not_y, not_a = batch.inputs(g.sub(1, y), g.sub(1, a))  # which are 0 under the mask
-        yes, no = _surprise(g, name, y, a, eps), _surprise(g, name, not_y, not_a, eps)
-    return batch.reduce(g.add(yes, no))
+        not_y, not_a = batch.inputs(1 - y, 1 - a)  # which are 0 under the mask
+        return batch.reduce(_surprise(g, name, y, a, eps) + _surprise(g, name, not_y, not_a, eps))
 
 
 def _check_settings(
@@ -131,5 +128,5 @@ def _surprise(g: Graph, name: str, y: Tensor, p: Tensor, eps: float | None) -> T
     if eps is None:
         eps = float(np.finfo(p.dtype).tiny)
         cure = "Pass logits and from_logits=True, or give eps= to clip on purpose"
-        g.check_values(partial(require_unrounded, name, cure), y, p)
+        require_unrounded(g, name, y, p, cure)
     return g.neg(g.xlogy(y, g.clip(p, eps, 1 - eps)))

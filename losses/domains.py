@@ -19,18 +19,14 @@ class Domain(NamedTuple):
     holds: Callable[[Array], Array]
     advice: str = ""
 
-    def rule(self, loss: str, what: str) -> Callable[[Array], None]:
-        """A rule for `Graph.check_values`, whose error shows the first value outside the set."""
-
-        def check(values: Array) -> None:
-            inside = self.holds(values)
-            if not inside.all():
-                raise ValueError(
-                    f"{loss}: the {what} must be {self.words}, but found {values[~inside][0]!s}"
-                    + (self.advice and f". {self.advice}")
-                )
-
-        return check
+    def check(self, loss: str, what: str, values: Array) -> None:
+        """Raise an error that shows the first value outside the set."""
+        inside = self.holds(values)
+        if not inside.all():
+            raise ValueError(
+                f"{loss}: the {what} must be {self.words}, but found {values[~inside][0]!s}"
+                + (self.advice and f". {self.advice}")
+            )
 
 
 FINITE = Domain("finite", np.isfinite)

@@ -27,13 +27,17 @@ def logits_of(g: Graph, p: Operand, link: str) -> Tensor | None:
     return z
 
 
-def require_unrounded(name: str, cure: str, y: Array, p: Array) -> None:
+def require_unrounded(g: Graph, loss: str, y: Tensor, p: Tensor, cure: str) -> None:
     """For when the logits are out of reach."""
-    if y[p < np.finfo(p.dtype).tiny].any():
-        raise ValueError(
-            f"{name}: the probability of a target has been rounded to 0, so its loss and gradient "
-            f"are lost. {cure}"
-        )
+
+    def check(y: Array, p: Array) -> None:
+        if y[p < np.finfo(p.dtype).tiny].any():
+            raise ValueError(
+                f"{loss}: the probability of a target has been rounded to 0, so its loss and "
+                f"gradient are lost. {cure}"
+            )
+
+    g.check_values(check, y, p)
 
 
 def share(g: Graph, y: Tensor, cost: Tensor) -> Tensor:

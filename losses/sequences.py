@@ -1,14 +1,12 @@
 """The loss of a sequence of labels whose places in time are not known."""
 
-from typing import get_args
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tape.core import Operand, Tensor
 from tape.core.watching import composite
 from tape.graph import Graph
-from tape.losses.batch import Reduction
+from tape.losses.batch import Reduction, require_reduction
 from tape.ops import checks
 
 
@@ -32,8 +30,7 @@ def ctc(
     >>> round(tape.losses.ctc(Graph(), log_probs, [[1]], [2], [1]).item(), 3)  # −ln 0.55
     0.598
     """
-    if reduction not in get_args(Reduction):
-        raise ValueError(f"ctc: reduction must be one of {get_args(Reduction)}, not {reduction!r}")
+    require_reduction("ctc", reduction)
     terms = g.ctc(log_probs, targets, input_lengths, target_lengths, blank)
     if reduction == "none":
         return terms
