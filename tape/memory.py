@@ -20,7 +20,8 @@ from tape import optim, trees
 from tape.core import Tensor, gradients
 from tape.graph import Graph
 from tape.kernels import workspace
-from tape.nn.module import Module, members
+from tape.nn.members import members
+from tape.nn.module import Module
 from tape.ops import checks
 from tape.optim import Optimizer
 from tape.sparse import SparseTensor

@@ -60,3 +60,9 @@ def test_a_module_may_still_use_those_names():
 def test_a_keyword_is_answered_with_ours(call, ours):
     with Graph() as g, pytest.raises(TypeError, match=ours):
         call(g, Tensor([1, 2]))
+
+
+@pytest.mark.parametrize("owner", [Tensor, Tensor(1), nn.Linear(1, 1)])
+def test_dir_lists_only_what_is_there(owner):
+    assert "zero_grad" in dir(owner)
+    assert not {"backward", "cuda", "eval", "to"} & set(dir(owner))

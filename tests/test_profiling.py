@@ -56,7 +56,7 @@ def test_a_composed_op_is_not_charged_for_its_parts(spend, monkeypatch):
         spend(5)
         return x.sum(axes, keepdims=True)
 
-    monkeypatch.setattr("tape.ops.reductions.total", slow_total)
+    monkeypatch.setattr("tape.tracing.divided_total", slow_total)
     costs = tape.profile(lambda g: g.attention(Tensor([[1.0]]), [1.0]))
     assert (costs["attention"].calls, costs["attention"].forward, costs["sum"].forward) == (1, 0, 5)
 

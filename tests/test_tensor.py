@@ -360,3 +360,7 @@ def test_a_function_that_adds_to_its_argument_can_be_checked():
     x = Tensor([0.3, 0.5], dtype=np.float64)
     assert tape.gradcheck(residual, x)
     np.testing.assert_allclose(tape.grad(residual)(x), 2 - np.tanh(x.data) ** 2)
+
+
+def test_an_op_on_numbers_and_lists_alone_is_float32():
+    assert Graph().add(1, 2).dtype == Graph().sqrt([2.0]).dtype == np.float32

@@ -1,6 +1,6 @@
 """What a tape refuses, and why. Each rule stops a gradient from being silently wrong."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -188,9 +188,7 @@ def _common_dtype(values: Sequence[object], mine: Pass) -> DType:
                 f"{described(x)} has dtype {dtype}; an array assigned to `.data`, or recorded by "
                 "an op, must hold floats: float32 or float64"
             )
-    found: Container[object] = (
-        wanted or {x.dtype for x in tensors} or [*map(arrays.own_dtype, values)]
-    )
+    found = {arrays.own_dtype(x) for x in [*wanted.values()] or tensors or values}
     return FLOAT64 if FLOAT64 in found else FLOAT32
 
 
