@@ -1,6 +1,7 @@
 """Picking rows by id, and entries by size."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,21 @@ def padded_lookup(g: Tape, table: Tensor, ids: ArrayLike, padding_idx: int | Non
 
 @op
 def _padding(g: Tape, rows: Tensor) -> Tensor:
-    """`stop_gradient`, under a name that tells `gradcheck` to hold these values constant."""
-    values: Array = g.data_of(rows)
-    return g.record("padding", values.copy(), (), None)
+    return as_padding(g, g.data_of(rows).copy())
+
+
+def as_padding(g: Tape, values: Array) -> Tensor:
+    """Record a constant that stands in for padding, which no nudge of `gradcheck` will move."""
+    return g.record("padding", values, (), _no_gradient)
+
+
+def _no_gradient(dy: Array) -> None:
+    """The closure of padding, by which it is known."""
+
+
+def is_padding(backward: Callable[..., None] | None) -> bool:
+    """Whether this closure is that of `as_padding`, on this graph or on one inside it."""
+    return backward is not None and inspect.unwrap(backward) is _no_gradient
 
 
 def padding_row(table: Any) -> int | None:

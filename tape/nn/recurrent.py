@@ -13,7 +13,7 @@ from tape.compiler.scanning import safely_padded
 from tape.core import Operand, Tensor, op
 from tape.graph import Graph
 from tape.nn.module import Module, members
-from tape.ops import checks
+from tape.ops import checks, selection
 from tape.ops.checks import shape_of
 from tape.tracing import is_traced
 
@@ -74,7 +74,7 @@ class Recurrent(Module):
 
 @op
 def _padding(g: Graph, constant: Tensor, valid: Any) -> Tensor:
-    return g.record("padding", safely_padded(g.data_of(constant), valid), (), None)
+    return selection.as_padding(g, safely_padded(g.data_of(constant), valid))
 
 
 def _step(cell: Any, g: Graph, x: Tensor, valid: Any, state: Any) -> tuple[Tensor, Any]:
