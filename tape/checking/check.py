@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from tape import trees
-from tape.checking import diagnosis, differences
+from tape.checking import blame, causes, differences
 from tape.checking.differences import Tolerance
 from tape.checking.each_op import OpCheck
-from tape.checking.report import Finding, GradientError, Report
-from tape.checking.runs import BackwardError, Float64Graph, Problem, Promotion, RunLog, as_tuple
-from tape.checking.whole import Backward, Comparison
+from tape.checking.log import BackwardError, RunLog
+from tape.checking.problem import Float64Graph, Params, Problem, Promotion, as_tuple
+from tape.checking.report import GradientError, Report
+from tape.checking.whole import BackwardPass, Comparison
 from tape.core import Tensor
 from tape.derivatives.nested import InnerGraph, reporting
 from tape.graph import Graph
@@ -23,9 +23,9 @@ _REPEATS = 8  # more runs at the same point, since two flips of a coin often agr
 
 
 def gradcheck(
-    fn: Callable[..., Any],
-    *inputs: Any,
-    params: Any = (),
+    fn: Callable[..., object],
+    *inputs: object,
+    params: Params | None = (),
     rtol: float = 1e-5,
     atol: float = 0.0,
     max_entries: int = 2000,
@@ -63,7 +63,7 @@ def gradcheck(
             if order == 2 and report.passed:
                 report = _both(report, _check(_gradient_of(problem), tolerance, max_entries))
     except BackwardError as error:
-        raise GradientError(Report(findings=(diagnosis.raised(error),))) from error.__cause__
+        raise GradientError(Report(findings=(causes.raised(error),))) from error.__cause__
     finally:
         promotion.undo()
     if not report.passed:
@@ -75,57 +75,28 @@ def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
     # This first run meets the tensors that fn closes over; only later ones are all in float64.
     problem.run(Float64Graph(problem, check_domains=True), problem.point)
     earlier, log = RunLog(problem, problem.point), RunLog(problem, problem.point)
-    obstacle = diagnosis.unrepeatable(earlier, log) or log.overwritten
-    if obstacle := obstacle or diagnosis.unusable_output(log):
+    obstacle = blame.unrepeatable(earlier, log) or log.overwritten
+    if obstacle := obstacle or blame.unusable_output(log):
         return Report(findings=(obstacle,))
 
     rng = np.random.default_rng([problem.seed, 1])  # unrelated to the function's own noise
-    run = Backward(log, differences.weights_for(rng, log.results))
+    run = BackwardPass(log, differences.weights_for(rng, log.results))
     by_entry = sum(x.size for x in problem.point) <= max_entries
     comparisons = [Comparison(run, i, tolerance, by_entry, rng) for i in range(len(problem.point))]
     per_op = OpCheck(run, tolerance, rng)
     wrong = [one for one in comparisons if one.is_wrong]
-    findings = _explain(wrong, per_op) if wrong else per_op.findings
-    findings = findings or _unchecked(comparisons, per_op)
+    findings = blame.reasons(wrong, per_op) if wrong else per_op.findings
+    findings = findings or blame.unchecked(comparisons, per_op)
     for _ in range(_REPEATS if findings or by_entry else 1):
-        if obstacle := diagnosis.unrepeatable(earlier, RunLog(problem, problem.point)):
+        if obstacle := blame.unrepeatable(earlier, RunLog(problem, problem.point)):
             return Report(findings=(obstacle,))
     rows = tuple(one.row for one in comparisons)
     return Report(rows, tuple(findings), tuple(_notes(run, comparisons, per_op)))
 
 
-def _explain(wrong: list[Comparison], per_op: OpCheck) -> list[Finding]:
-    """The reasons for wrong gradients. There is always at least one."""
-    findings = [f for one in wrong if not one.is_finite for f in diagnosis.sources_of_nan(one)]
-    for one in wrong:
-        if one.is_finite and not per_op.findings:
-            per_op.follow(one.run, one.number, *one.line())
-    findings = findings + per_op.findings or diagnosis.despite_right_ops(wrong, per_op.kinked)
-    distinct = {(finding.op, finding.places): finding for finding in reversed(findings)}
-    return sorted(distinct.values(), key=lambda finding: -(finding.position or 0))
-
-
-def _unchecked(comparisons: list[Comparison], per_op: OpCheck) -> list[Finding]:
-    """Nothing was found wrong, which is only a pass if something was found right."""
-    if all(one.row.status == "unused" for one in comparisons):
-        message = (
-            "The output depends on none of the tensors to check, so nothing was checked. "
-            "Does fn use its arguments, and are `params` the tensors that it uses?"
-        )
-        return [Finding("nothing checked", message)]
-    hidden = [one.row.name for one in comparisons if not one.is_resolved and one.is_used]
-    if hidden and per_op.undecided:
-        message = (
-            f"Nothing could be checked for {', '.join(hidden)}: rounding or the edge of a domain "
-            "hides this op's slope at every step. Check at values of a more moderate size."
-        )
-        return [per_op.undecided[0].finding("nothing checked", message)]
-    return []
-
-
-def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> list[str]:
+def _notes(run: BackwardPass, comparisons: list[Comparison], per_op: OpCheck) -> list[str]:
     rows = [one.row for one in comparisons]
-    by_entry, ops = rows[0].method == "entries", len(run.calls)
+    by_entry, ops = rows[0].method == "entries", len(run.ops)
     entries = counted(sum(row.entries for row in rows), "entry", "entries")
     some = f"{ops - len(per_op.undecided)} of " if per_op.undecided else ""
     how = "one by one" if by_entry else "along random directions"
@@ -135,8 +106,8 @@ def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> lis
         notes.append(f"{shown} the gradient of a randomly weighted sum of the outputs.")
     if run.epsilon > differences.EPSILON:
         notes.append("An op works in float32, whose rounding may hide an error of 1% or so.")
-    for x, name in run.problem.named.items():
-        if run.problem.padding and (padding := selection.padding_row(x)) is not None:
+    for x, name in run.log.problem.names.items():
+        if run.log.problem.padding and (padding := selection.padding_row(x)) is not None:
             notes.append(f"Row {padding} of {name} is padding: a lookup reads it as a constant.")
     if infinite := sum(int(np.isinf(y).sum()) for y in run.log.results):
         notes.append(f"Left out {counted(infinite, 'infinite output', 'infinite outputs')}.")
@@ -146,7 +117,7 @@ def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> lis
             which = counted(n, "entry", "entries") if by_entry else "some entries"
             notes += [f"{row.name} has {which} {what}."] if n else []
     if per_op.kinked and any(row.kinks for row in rows):
-        kinked = [f"{call.name} (entry {call.position})" for call in per_op.kinked[::-1]]
+        kinked = [f"{op.name} (entry {op.position})" for op in per_op.kinked[::-1]]
         notes.append(f"At a kink: {', '.join(kinked[:5])}{', ...' * (len(kinked) > 5)}.")
     if per_op.findings and not any(one.is_wrong for one in comparisons):
         notes.append("These gradients are right despite the mistake; others may not be.")
@@ -155,7 +126,8 @@ def _notes(run: Backward, comparisons: list[Comparison], per_op: OpCheck) -> lis
 
 def _gradient_of(problem: Problem) -> Problem:
     """The backward pass, as a function of the checked tensors and of dy, to check in its turn."""
-    names = [f"{x}#{i}" if problem.names.count(x) > 1 else x for i, x in enumerate(problem.names)]
+    names = list(problem.names.values())
+    names = [f"{name}#{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
     def gradient(g: Graph, dy: Tensor | tuple[Tensor, ...]) -> dict[str, Tensor]:
         with InnerGraph(g) as inner, reporting("gradcheck"):

@@ -147,6 +147,11 @@ def _alike(values: list[float], share: float) -> bool:
     return all(abs(value - values[-1]) <= share * abs(values[-1]) for value in values)
 
 
+def same(a: Array, b: Array) -> bool:
+    """Whether two arrays are equal, with NaN equal to itself."""
+    return a.shape == b.shape and bool((a == b).all() or np.array_equal(a, b, equal_nan=True))
+
+
 def finite(x: Array) -> Array:
     """`x`, with 0 in place of NaN and the infinities."""
     return np.where(np.isfinite(x), x, 0.0)
@@ -189,6 +194,11 @@ def signs(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Random numbers of either sign, none so small that an entry would go unseen."""
     draws = rng.uniform(-1, 1, shape)
     return np.asarray(draws + np.copysign(0.5, draws))
+
+
+def direction(rng: np.random.Generator, x: Array, scaling: str) -> Array:
+    """A random direction in which to move `x`."""
+    return signs(rng, x.shape) * units(x, scaling)
 
 
 def weights_for(rng: np.random.Generator, ys: list[Array]) -> list[Array]:
@@ -279,8 +289,7 @@ class WeightedSum:
     def search(self, rng: np.random.Generator) -> tuple[Judgement, int | None]:
         """Judge all the entries at once, and if one is wrong, find it."""
         for scaling in SCALINGS:
-            direction = signs(rng, self.point.shape) * self.units(scaling)
-            found, flat = self.search_along(direction)
+            found, flat = self.search_along(direction(rng, self.point, scaling))
             if found.verdict is not Verdict.UNRESOLVED:
                 break
         return found, flat
@@ -309,8 +318,10 @@ class WeightedSum:
         numeric = FiniteDifferences(lambda t: self._rise(self.point + t * direction), self.noise)
         return numeric.judge(*claim_along([self.gradient], [direction]), self.tolerance)
 
-    def derivative(self, flat: int, step: float) -> tuple[int, str, float, float] | None:
-        """The one ∂y[i]/∂x[flat] behind a wrong entry, if any: which y, i, the claim, the truth."""
+    def derivative(
+        self, flat: int, step: float, names: list[str]
+    ) -> tuple[str, float, float] | None:
+        """The one ∂y[i]/∂x[flat] behind a wrong entry, if any: "y[i]", the claim and the truth."""
         weights, outputs = joined(self.dys), parted(np.arange(joined(self.dys).size), self.dys)
 
         def claim(entries: Array | int, dy: Array) -> float:
@@ -331,7 +342,7 @@ class WeightedSum:
             return None
         which = next(k for k, part in enumerate(outputs) if i in part)
         index = np.argwhere(outputs[which] == i)[0].tolist()
-        return which, str(index or ""), found + 0.0, truth + 0.0
+        return names[which] + str(index or ""), found + 0.0, truth + 0.0
 
     def _narrow(self, direction: Array, found: Judgement) -> int:
         def miss(entries: Array) -> float:

@@ -9,14 +9,15 @@ runs give a central difference for every op on the tape.
 from __future__ import annotations
 
 import contextlib
-import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tape.checking import differences
-from tape.checking.differences import Judgement, Tolerance, Verdict, WeightedSum
-from tape.checking.runs import Call, Closure, Float64Graph, Problem, RunLog, as_tuple, same
+from tape.checking.differences import Tolerance, Verdict, WeightedSum, norm, same, signs
+from tape.checking.log import Closure, LoggedOp, RunLog, bound_again
+from tape.checking.problem import Backward, Float64Graph, as_tuple
+from tape.checking.report import Finding
 from tape.core import Operand, Tensor, gradients
 from tape.kernels import Array
 
@@ -27,33 +28,34 @@ class _Finished(BaseException):
     """Ends a run early. No Exception, so that the function's own handlers let it through."""
 
 
-class Isolated:
-    """An op as it ran on inputs of our choosing. `backward` notes what else its closure does."""
+class IsolatedOp:
+    """An op as it ran on inputs of our choosing."""
 
     def __init__(
-        self, problem: Problem, call: Call, inputs: tuple[Tensor, ...],
-        outputs: tuple[Tensor, ...], backward: Any,
+        self, op: LoggedOp, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...],
+        backward: Backward, checked: dict[Tensor, str],
     ) -> None:  # fmt: skip
-        self._problem, self._call, self._inputs, self._outputs = problem, call, inputs, outputs
-        self.closure = Closure(backward)
-        self._seen = [(x, x.data) for x in (*inputs, *outputs)]
+        self.op, self.closure, self._outputs = op, Closure(backward), outputs
         self.results = [y.data.copy() for y in outputs]
+        self._seen = {x: x.data for x in (*inputs, *outputs)}
+        self._live = {i: x for i, x in zip(op.inputs, inputs, strict=True) if i in op.varying}
+        self._checked = checked
 
     def is_finite(self) -> bool:
         """Whether all that the op read and made is finite."""
-        return all(np.isfinite(values).all() for _, values in self._seen)
+        return all(np.isfinite(values).all() for values in self._seen.values())
 
     def backward(self, dys: list[Array], start: Values | None = None) -> Values:
-        """Run the closure, once, on gradients that are clear or that hold `start`."""
-        pairs = zip(self._call.inputs, self._inputs, strict=True)
-        live = {number: x for number, x in pairs if number in self._call.varying}
-        others = {}  # that a user's closure might reach, and should leave alone
-        if self.closure.is_users:
-            named = (self._problem.named | self.closure.tensors()).items()
-            others = {x: name for x, name in named if x not in {*self._inputs, *self._outputs}}
+        """Run the closure once, on gradients that are clear or that hold `start`.
+
+        It notes what else the closure has done, for `side_effects`.
+        """
+        live = self._live
+        reachable = self._checked | self.closure.tensors if self.closure.is_users else {}
+        others = {x: name for x, name in reachable.items() if x not in self._seen}
         with gradients.lock:
             earlier = {x: x.grad.copy() for x in others if x.has_grad}  # the closure may read one
-            for x, values in self._seen:
+            for x, values in self._seen.items():
                 x.data = values
                 gradients.forget(x)
             before = {number: x.data.copy() for number, x in live.items()}
@@ -62,21 +64,67 @@ class Isolated:
             for y, dy in zip(self._outputs, dys, strict=True):
                 y.grad = dy  # a closure may read this in place of its argument
             given = [y.grad for y in self._outputs]
-            self._call.run(self.closure, *given)
+            self.op.run(self.closure, *given)
         found = {number: x.grad for number, x in live.items()}
-        self.changes_dy = not all(map(same, given, dys))
+        self._changes_dy = not all(map(same, given, dys))
         kept = {x for x, grad in earlier.items() if same(x.grad, grad)}
-        self.unlisted = [name for x, name in others.items() if x.has_grad and x not in kept]
-        self.overwritten = [i for i, x in live.items() if not same(x.data, before[i])]
+        self._unlisted = [name for x, name in others.items() if x.has_grad and x not in kept]
+        self._overwritten = [i for i, x in live.items() if not same(x.data, before[i])]
         for number, x in live.items():
-            if number in self.overwritten:
+            if number in self._overwritten:
                 x.data[...] = before[number]
             gradients.forget(x)
         return found
 
+    def side_effects(
+        self, twin: IsolatedOp, dys: list[Array], dxs: Values, rng: np.random.Generator
+    ) -> Iterator[Finding]:
+        """What the closure did that it should not have, when it gave `dxs`. The gravest is first.
+
+        Some mistakes spoil nothing until a value is used twice, so it runs again on gradients that
+        are not clear. That takes a twin, as a closure may be good for one call only.
+        """
+        op = self.op
+        start = {i: signs(rng, dx.shape) * (norm([dx]) or 1.0) for i, dx in dxs.items()}
+        after = twin.backward(dys, start)
+        rebound = [name for name in self.closure.rebound() if name in op.names]
+        if rebound and (self._unlisted or self._changes_dy):
+            yield op.finding("rebound", bound_again(rebound))
+        if self._unlisted:
+            yield op.leaves_out(self._unlisted)
+        if self._changes_dy:
+            fact = "It changes `dy`, which is the result's own `.grad` and may be read again."
+            yield op.finding("overwrites", f"{fact} Write `dy = dy * 2` for `dy *= 2`, or copy it.")
+        for number in self._overwritten:
+            fact = f"It overwrites the values of {op.input(number)}"
+            yield op.finding("overwrites", f"{fact}, which other closures need: write to a copy.")
+        for number, dx in dxs.items():
+            slack, gradient = 1e-5 * np.abs(start[number]), f"the gradient of {op.input(number)}"
+            lost = np.abs(after[number] - start[number] - dx) > slack
+            if lost.any() and (np.abs(after[number] - dx) <= slack)[lost].all():
+                harm = "loses the share of any other use of that value: call `accumulate`."
+                fact = f"It assigns {gradient} instead of adding to it"
+                yield op.finding("assigns", f"{fact}, which {harm}")
+            if lost.any():
+                why = "it changes what is already there, or draws random numbers again."
+                yield op.finding("not added", f"What it adds to {gradient} varies: {why}")
+
+    def not_finite(self, dxs: Values) -> Finding | None:
+        """The first NaN or infinity among these gradients of its inputs."""
+        for number, dx in dxs.items():
+            for flat in np.flatnonzero(~np.isfinite(dx)):
+                return self.op.finding(
+                    "not finite",
+                    f"From a finite dy it makes a gradient of {dx.flat[flat]}, where "
+                    f"{self.op.input(number)} is {self._seen[self._live[number]].flat[flat]:.6g}. "
+                    "If the op has no slope there, keep that value away from it, even in a branch "
+                    "that `where` drops.",
+                )
+        return None
+
 
 class Rerun(Float64Graph):
-    """A run in which the ops of `calls` read `values` in place of their inputs.
+    """A run in which `ops` read `values` in place of their inputs.
 
     It stops after the last of them, unless it is to be `complete`. It must be if closures are to
     run, as later code may spoil what they have saved, or bind their variables again.
@@ -86,19 +134,18 @@ class Rerun(Float64Graph):
     """
 
     def __init__(
-        self, log: RunLog, calls: list[Call], values: Values, complete: bool, early: bool = False
-    ) -> None:
+        self, log: RunLog, ops: Iterable[LoggedOp], values: Values, complete: bool = True,
+        early: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__(log.problem)
-        self.ops: dict[int, Isolated] = {}  # by call index; one that could not run is missing
-        self._log, self._values, self._early = log, values, early
-        self._wanted = {call.index for call in calls}
-        self._last = None if complete else max(self._wanted)
-        self._tensors = list(log.problem.tensors)
-        self._index, self._asks = 0, 0  # the next call, and its `operands` calls so far
-        self._swapped: list[tuple[Tensor, Array]] = []
-        point = log.values[: len(self._tensors)]
+        self.isolated: dict[LoggedOp, IsolatedOp] = {}  # one that could not run is missing
+        self._log, self._values, self._complete, self._early = log, values, complete, early
+        self._wanted, self._coming = set(ops), log.ops[::-1]  # the next op is the last in the list
+        self._tensors, self._asks = list(log.problem.tensors), 0  # `operands` calls of the next op
+        self._swapped: dict[Tensor, Array] = {}
+        point = [values.get(i, x) if early else x for i, x in enumerate(log.point)]
         with contextlib.suppress(_Finished, Exception):  # a nudge may leave an op's domain
-            log.problem.run(self, [values.get(i, x) if early else x for i, x in enumerate(point)])
+            log.problem.run(self, point)
 
     def __enter__(self) -> Rerun:
         self._nudge()
@@ -110,35 +157,34 @@ class Rerun(Float64Graph):
         self._nudge()
         return tensors
 
-    def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
+    def record(self, name: str, value: Any, inputs: tuple[Tensor, ...], backward: Backward) -> Any:
         result = super().record(name, value, inputs, backward)
-        call, outputs = self._log.calls[self._index], as_tuple(result)
-        shapes = [self._log.values[number].shape for number in call.outputs]
-        if name != call.name or shapes != [y.shape for y in outputs]:
+        op, outputs, logged = self._coming.pop(), as_tuple(result), self._log.values
+        if name != op.name or [logged[i].shape for i in op.outputs] != [y.shape for y in outputs]:
             raise _Finished  # the function has taken another branch
         # If its constants are not as logged, the op is not to answer for the rise.
-        is_steady = (same(inputs[slot].data, x) for slot, x in call.constants.items())
-        if self._index in self._wanted and all(is_steady):
-            self.ops[self._index] = Isolated(self.problem, call, tuple(inputs), outputs, backward)
-        if self._index == self._last:
+        if op in self._wanted and all(same(inputs[i].data, x) for i, x in op.constants.items()):
+            self.isolated[op] = IsolatedOp(op, inputs, outputs, backward, self.problem.names)
+        self._wanted.discard(op)
+        if not self._wanted and not self._complete:
             raise _Finished
-        while self._swapped:
-            x, values = self._swapped.pop()
+        for x, values in self._swapped.items():
             x.data = values
-        for number, y in zip(call.outputs, outputs, strict=True):
+        for number, y in zip(op.outputs, outputs, strict=True):
             if not self._early or number in self._values:
-                y.data = np.array(self._values[number] if self._early else self._log.values[number])
+                y.data = np.array(self._values[number] if self._early else logged[number])
         self._tensors += outputs
-        self._index, self._asks = self._index + 1, 0
+        self._swapped, self._asks = {}, 0
         self._nudge()
         return result
 
     def _nudge(self) -> None:
-        if self._index in self._wanted and not self._early:
-            for number, cue in self._log.calls[self._index].varying.items():
+        """Swap in those inputs of the next op that it is about to read."""
+        if self._wanted and not self._early and (op := self._coming[-1]) in self._wanted:
+            for number, cue in op.varying.items():
                 if cue == self._asks:
                     x = self._tensors[number]
-                    self._swapped.append((x, x.data))
+                    self._swapped.setdefault(x, x.data)
                     x.data = np.asarray(self._values[number])
 
 
@@ -147,51 +193,53 @@ class Nudge(NamedTuple):
 
     point: Values
     direction: Values
-    dys: dict[int, list[Array]]
+    dys: dict[LoggedOp, list[Array]]
 
-    def noise(self, call: Call, op: Isolated, gradients: Values) -> float:
-        """The rounding error of the op's weighted sum, from its results and from its inputs."""
-        felt = [dy * y for dy, y in zip(self.dys[call.index], op.results, strict=True)]
-        felt += [gradients[number] * self.point[number] for number in call.varying]
-        return call.epsilon * differences.norm(felt)
+    def noise(self, alone: IsolatedOp, dxs: Values) -> float:
+        """The rounding error of an op's weighted sum, from its results and from its inputs."""
+        felt = [dy * y for dy, y in zip(self.dys[alone.op], alone.results, strict=True)]
+        return alone.op.epsilon * norm(felt + [dx * self.point[i] for i, dx in dxs.items()])
 
 
 class Suspect:
-    """One op by itself, and the `verdict` on it. If that is WRONG, `error` says where."""
+    """One op by itself, judged one input after another, up to the first that is wrong.
 
-    error: tuple[int, WeightedSum, Judgement, int | None]  # which input, and which entry of it
+    That input is `number`, and `sum` a function of it. `found` is what is wrong, at entry `flat`.
+    """
 
     def __init__(
-        self, log: RunLog, call: Call, nudge: Nudge, tolerance: Tolerance, early: bool
+        self, log: RunLog, op: LoggedOp, nudge: Nudge, tolerance: Tolerance, early: bool
     ) -> None:
-        self.rerun = functools.partial(Rerun, log, [call], early=early)
-        self.call, self.dys, self._nudge = call, nudge.dys[call.index], nudge
-        self._tolerance = tolerance.at(call.epsilon)
-        self.inputs = {i: nudge.point[i] for i in call.varying}
+        self.op, self.dys, self.inputs = op, nudge.dys[op], {i: nudge.point[i] for i in op.varying}
+        self._log, self._nudge, self._tolerance, self._early = log, nudge, tolerance, early
         self.verdict, self.has_moved = Verdict.RIGHT, False
         for number in self.inputs:
-            if (f := self.function(self.inputs, number, self.dys)) is None:
+            self.number = number
+            if (f := self.function(self.inputs, self.dys)) is None:
                 self.verdict = Verdict.UNRESOLVED
                 break
-            found, flat = f.search_along(nudge.direction[number])
+            self.sum, (self.found, self.flat) = f, f.search_along(nudge.direction[number])
             self.has_moved |= f.has_moved
-            self.verdict = self.verdict if found.verdict is Verdict.RIGHT else found.verdict
-            if found.verdict is Verdict.WRONG:
-                self.error = number, f, found, flat
+            if self.found.verdict is not Verdict.RIGHT:
+                self.verdict = self.found.verdict
+            if self.verdict is Verdict.WRONG:
                 break
 
-    def op(self, changed: Values | None = None, complete: bool = True) -> Isolated:
-        """A new run, with some inputs changed. It raises `KeyError` if the op cannot take them."""
-        return self.rerun(self.inputs | (changed or {}), complete).ops[self.call.index]
+    def rerun(self, changed: Values | None = None, complete: bool = True) -> Rerun:
+        return Rerun(self._log, [self.op], self.inputs | (changed or {}), complete, self._early)
 
-    def function(self, inputs: Values, number: int, dys: list[Array]) -> WeightedSum | None:
-        """The op's weighted sum, as a function of one input."""
-        if (start := self.rerun(inputs, True).ops.get(self.call.index)) is None:
+    def alone(self, changed: Values | None = None, complete: bool = True) -> IsolatedOp:
+        """A new run, with some inputs changed. It raises `KeyError` if the op cannot take them."""
+        return self.rerun(changed, complete).isolated[self.op]
+
+    def function(self, inputs: Values, dys: list[Array]) -> WeightedSum | None:
+        """The op's weighted sum, as a function of the input `number`."""
+        if (start := self.rerun(inputs).isolated.get(self.op)) is None:
             return None
-        gradients = start.backward(dys)
+        number, dxs = self.number, start.backward(dys)
         return WeightedSum(
-            lambda x: self.op({**inputs, number: x}, complete=False).results,
-            lambda dys: self.op(inputs).backward(dys)[number],
-            inputs[number], start.results, dys, gradients[number],
-            self._nudge.noise(self.call, start, gradients), self._tolerance,
+            lambda x: self.alone(inputs | {number: x}, complete=False).results,
+            lambda dys: self.alone(inputs).backward(dys)[number],
+            inputs[number], start.results, dys, dxs[number],
+            self._nudge.noise(start, dxs), self._tolerance.at(self.op.epsilon),
         )  # fmt: skip

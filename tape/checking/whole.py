@@ -1,58 +1,43 @@
 """The gradient of the whole function against finite differences, one tensor at a time."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tape.checking import differences
 from tape.checking.differences import Judgement, Tolerance, Verdict, WeightedSum
+from tape.checking.log import RunLog
+from tape.checking.problem import Float64Graph
 from tape.checking.report import Row
-from tape.checking.runs import Call, Float64Graph, RunLog
 from tape.kernels import Array
 
 
-class Backward:
-    """A logged run, and its backward pass from a randomly weighted sum of the outputs."""
+class BackwardPass:
+    """That of a logged run, from a randomly weighted sum of its outputs."""
 
     def __init__(self, log: RunLog, weights: list[Array]) -> None:
-        self.problem, self.log, self.weights = log.problem, log, weights
-        self.point = log.values[: len(log.problem.tensors)]
-        outputs = [Float64Graph.operands(log, y)[0] for y in log.outputs]
-
-        def seed(_: Array) -> None:
-            for y, dy in zip(outputs, weights, strict=True):
-                y.accumulate(dy)
-
-        total = Float64Graph.record(log, "gradcheck", np.zeros(()), tuple(outputs), seed)
-        if total.requires_grad:
-            log.backward(total)
-        self.gradients = [x.grad.copy() for x in log.tensors]
+        self.log, self.weights, self.gradients = log, weights, log.gradients(weights)
+        self.ops = [op for op in log.needed if op.varying]  # from a checked tensor to an output
+        self.connected = {log.numbers.get(y) for y in log.outputs}
+        self.connected.update(*[[*op.varying, *(op.unlisted or ())] for op in self.ops])
 
         # Each value is rounded, and its gradient says how much the sum feels that.
         felt = [dy * y for dy, y in zip(weights, log.results, strict=True)]
         felt += [self.gradients[i] * log.values[i] for i in log.live]
-        self.epsilon = max([differences.EPSILON, *[c.epsilon for c in log.calls if c.varying]])
+        self.epsilon = max([differences.EPSILON, *[op.epsilon for op in log.ops if op.varying]])
         self._noise = self.epsilon * differences.norm(felt)
-
-        # The ops that lead from a checked tensor to an output, whatever their closures did.
-        needed = {log.number(y) for y in log.outputs}
-        self.calls: list[Call] = []
-        for call in reversed(log.calls):
-            if call.varying and not needed.isdisjoint(call.outputs):
-                self.calls.append(call)
-                needed.update(call.varying)
-        self.connected = needed.union(*[call.unlisted or () for call in self.calls])
 
     def moved(self, number: int, values: Array) -> list[Array]:
         """The point, with new values for one of its tensors."""
-        return [values if i == number else x for i, x in enumerate(self.point)]
+        return [values if i == number else x for i, x in enumerate(self.log.point)]
 
     def function(self, number: int, tolerance: Tolerance) -> WeightedSum:
         """The weighted sum as a function of one checked tensor."""
-        problem, point = self.problem, self.point
+        problem, point = self.log.problem, self.log.point
         return WeightedSum(
             lambda x: [y.data for y in problem.run(Float64Graph(problem), self.moved(number, x))],
-            lambda dys: Backward(RunLog(problem, point), dys).gradients[number],
+            lambda dys: RunLog(problem, point).gradients(dys)[number],
             point[number], self.log.results, self.weights, self.gradients[number], self._noise,
             tolerance.at(self.epsilon),
         )  # fmt: skip
@@ -62,7 +47,7 @@ class Comparison:
     """The verdict on one tensor's gradient: its `row` of the report, and a `line` that fails."""
 
     def __init__(
-        self, run: Backward, number: int, tolerance: Tolerance, by_entry: bool,
+        self, run: BackwardPass, number: int, tolerance: Tolerance, by_entry: bool,
         rng: np.random.Generator,
     ) -> None:  # fmt: skip
         self.run, self.number, self._tolerance, self._rng = run, number, tolerance, rng
@@ -82,6 +67,7 @@ class Comparison:
         self.is_resolved = self._has(Verdict.RIGHT) and (by_entry or not self._open())
         self.row = self._row(int(movable.sum()), is_nearby=self.run is not run)
 
+    @functools.cached_property
     def line(self) -> tuple[Array, float]:
         """A small shift of the tensor that shows the error, and the error in the sum's rise."""
         flat, found = self._worst()
@@ -91,6 +77,11 @@ class Comparison:
         shift = np.zeros(self._f.point.shape)
         shift.flat[flat] = found.step
         return shift, abs(found.claim - found.estimate) * found.step
+
+    def shifted(self, sign: int) -> RunLog:
+        """A run at one end of that line."""
+        point = self.run.moved(self.number, self._f.point + sign * self.line[0])
+        return RunLog(self.run.log.problem, point)
 
     def is_right_nearby(self) -> bool:
         """Whether the error is confined to the very point that was checked."""
@@ -142,11 +133,11 @@ class Comparison:
                 elif not self._by_entry and flat is not None:
                     del self._found[flat]  # the direction speaks for it
 
-    def _nearby_runs(self) -> Iterator[Backward]:
+    def _nearby_runs(self) -> Iterator[BackwardPass]:
         for upwards in (False, True, True):  # upwards, for a domain that starts at 0
-            point = [differences.nearby(self._rng, x, upwards) for x in self.run.point]
+            point = [differences.nearby(self._rng, x, upwards) for x in self.run.log.point]
             try:
-                run = Backward(RunLog(self.run.problem, point), self.run.weights)
+                run = BackwardPass(RunLog(self.run.log.problem, point), self.run.weights)
             except Exception:  # outside the domain
                 continue
             if np.isfinite(run.gradients[self.number][np.isfinite(point[self.number])]).all():
@@ -175,16 +166,16 @@ class Comparison:
             status = "kink" if kinks else "unresolved"
         else:
             status = "ok nearby" if Verdict.UNRESOLVED in verdicts else "ok"
-        f, problem, output = self._f, self.run.problem, None
+        f, problem, output = self._f, self.run.log.problem, None
         is_scalar = len(f.dys) == 1 and f.dys[0].size == 1
         scale = 1 / f.dys[0].item() if is_scalar else 1.0  # then show the gradient itself
         claim, truth = worst.claim * scale + 0.0, worst.estimate * scale + 0.0
         is_hidden = self.is_wrong and self.is_finite and not is_scalar  # by the random weights
-        if is_hidden and flat is not None and (one := f.derivative(flat, worst.step)):
-            which, index, claim, truth = one
-            output = problem.output_names[which] + index
+        if is_hidden and flat is not None:
+            one = f.derivative(flat, worst.step, problem.output_names)
+            output, claim, truth = one or (None, claim, truth)
         return Row(
-            problem.names[self.number], f.point.shape,
+            problem.names[problem.tensors[self.number]], f.point.shape,
             "entries" if self._by_entry else "directions", count,
             None if flat is None else f.index(flat), claim, truth, status,
             kinks, 0 if self.is_wrong else len(self._open()), output,

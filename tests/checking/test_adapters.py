@@ -151,6 +151,53 @@ def test_torch_code_may_take_float32_alone(torch, order):
     assert failure(torch_op(lambda x: half.apply(net(x))), WIDE).guilty[0].kind == "factor"
 
 
+def test_float32_is_tried_whatever_the_words_of_the_refusal(torch):
+    def sine(x):
+        if x.dtype != torch.float32:
+            raise ValueError("single precision only")
+        return x.sin()
+
+    assert "works in float32" in str(tape.gradcheck(torch_op(sine), V))
+
+
+def test_an_error_that_float32_does_not_cure_is_raised(torch):
+    with pytest.raises(RuntimeError, match="in-place"):
+        tape.gradcheck(torch_op(torch.relu_), V)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        tape.gradcheck(torch_op(torch.nn.Linear(3, 2)), WIDE)
+
+
+def test_what_has_worked_in_float64_is_not_rounded_into_its_domain(torch):
+    def arcsine(x):
+        if (x > 1).any():
+            raise ValueError("a double above 1")
+        return x.asin()
+
+    op = torch_op(arcsine)
+    assert op(Graph(), np.array([0.5])).dtype == np.float64
+    with pytest.raises(ValueError, match="above 1"):
+        op(Graph(), np.array([1 + 1e-12]))
+
+
+def test_the_context_is_no_input_whatever_it_is_called(torch):
+    class Old(torch.autograd.Function):
+        forward = staticmethod(lambda context, z: 2 * z)
+        backward = staticmethod(lambda context, dy: 2 * dy)
+
+    class New(torch.autograd.Function):
+        forward = staticmethod(lambda z: 2 * z)
+        setup_context = staticmethod(lambda context, inputs, output: None)
+        backward = staticmethod(lambda context, dy: 2 * dy)
+
+    for rule in (Old, New):
+        assert [row.name for row in tape.gradcheck(torch_op(rule.apply), V).rows] == ["z"]
+
+
+def test_a_second_derivative_may_hold_an_input_constant(torch):
+    op = torch_op(lambda x, w: (x * w) ** 2)
+    assert tape.grad(tape.grad(lambda g, x: op(g, x, np.array(3.0))))(2.0) == 18
+
+
 def test_inputs_may_be_the_librarys_own_arrays(torch, jax):
     x = torch.tensor(V, requires_grad=True)
     assert tape.gradcheck(torch_op(lambda x, ids: x[ids]), x, torch.tensor([1, 1])).passed

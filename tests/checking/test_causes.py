@@ -160,6 +160,14 @@ def test_a_padding_row_passes_and_is_noted(use, order):
     assert "Row 1 of weight is padding" in str(tape.gradcheck(model, params=embed, order=order))
 
 
+def test_a_users_op_may_be_called_padding():
+    def op(factor):
+        return entrywise("padding", lambda x: np.pad(x, 1), lambda x, dy: factor * dy[1:-1])
+
+    assert tape.gradcheck(op(1), V).passed
+    assert blamed(failure(op(2), V)) == [("padding", "factor")]
+
+
 def test_padding_shelters_no_mistake_in_its_row():
     embed = nn.Embedding(4, 2, padding_idx=1, rng=0)
     assert failure(lambda g: embed(g, [1, 3]) + embed.weight.data[1], params=embed).findings

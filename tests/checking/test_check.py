@@ -1,6 +1,7 @@
 """What `gradcheck` takes, what it refuses, and what it leaves behind."""
 
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -85,6 +86,12 @@ def test_params_may_be_a_module_a_list_or_a_mapping():
         ({"head": layer}, ["head.weight", "head.bias"]),
     ]:
         assert names(tape.gradcheck(lambda g: layer(g, X), params=params)) == expected
+
+
+def test_so_may_any_object_that_has_parameters():
+    layer = nn.Linear(3, 2, rng=0)
+    holder = types.SimpleNamespace(parameters=layer.parameters)
+    assert names(tape.gradcheck(lambda g: layer(g, X), params=holder)) == ["weight", "bias"]
 
 
 def test_ids_settings_and_frozen_tensors_pass_through_unchecked():
