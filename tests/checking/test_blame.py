@@ -217,6 +217,11 @@ def test_tiny_inputs_beside_a_constant_hide_no_small_error():
     assert blamed(failure(op, X * 1e-9)) == [("mine", "factor")]
 
 
+def test_nor_does_a_cancellation_after_them():
+    op = square(lambda x, dy: 0.999 * 2 * x * dy)
+    assert blamed(failure(lambda g, x: (op(g, x) + 1e7) - 1e7, X * 1e-20)) == [("square", "factor")]
+
+
 def test_an_error_among_far_larger_terms_is_traced():
     scales = np.array([1, 1, 1, 1.01])
     op = entrywise("mine", np.tanh, lambda x, dy: dy / np.cosh(x) ** 2 * scales)

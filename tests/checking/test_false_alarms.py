@@ -17,6 +17,7 @@ AWKWARD = {
     "tiny inputs beside a constant": (lambda g, x: g.tanh(x + 0.5), X * 1e-20),
     "inputs of all sizes": (lambda g, x: g.sum(g.log(x)), np.logspace(-30, 30, 13)),
     "reciprocals of all sizes": (lambda g, x: 1 / x, np.logspace(-20, 20, 9)),
+    "tiny inputs beside a pole": (lambda g, x: g.sum(_log_square(g, x)) + 1e9, X * 1e-20),
     "huge outputs": (lambda g, x: 1e100 * g.tanh(x), X),
     "tiny outputs": (lambda g, x: 1e-200 * g.tanh(x), X),
     "outputs of all sizes": (lambda g, x: g.exp(x), np.linspace(-200, 200, 11)),
@@ -66,6 +67,7 @@ def _cos(x, dy):
 
 
 _single = entrywise("sin32", lambda x: np.sin(x.astype(np.float32)), _cos)
+_log_square = entrywise("log_square", lambda x: np.log(x * x), lambda x, dy: 2 / x * dy)
 
 
 @METHODS
