@@ -1,6 +1,7 @@
 """Picking entries by index, and rows by id. Backward adds dy where each came from."""
 
 import copy
+import inspect
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.core.arrays import Index
+from tape.core.writes import Backward
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.selection import where
@@ -133,9 +135,21 @@ def padded_lookup(g: Tape, table: Tensor, ids: ArrayLike, padding_idx: int | Non
 
 @op
 def _padding(g: Tape, rows: Tensor) -> Tensor:
-    """`stop_gradient`, under a name that tells `gradcheck` to hold these values constant."""
-    values: Array = g.data_of(rows)
-    return g.record("padding", values.copy(), (), None)
+    return as_padding(g, g.data_of(rows).copy())
+
+
+def as_padding(g: Tape, values: Array) -> Tensor:
+    """Record a constant that stands in for padding, which no nudge of `gradcheck` will move."""
+    return g.record("padding", values, (), _no_gradient)
+
+
+def _no_gradient(dy: Array) -> None:
+    """The closure of padding, by which it is known."""
+
+
+def is_padding(backward: Backward) -> bool:
+    """Whether this closure is that of `as_padding`, on this graph or on one inside it."""
+    return backward is not None and inspect.unwrap(backward) is _no_gradient
 
 
 def padding_row(table: object) -> int | None:

@@ -15,6 +15,7 @@ from tape.kernels import Array
 from tape.nn.inputs import real_steps
 from tape.nn.members import first_tensor
 from tape.nn.module import Module
+from tape.ops.indexing import as_padding
 from tape.tracing import is_traced
 
 Cell = Callable[..., tuple[Tensor, Any]]  # its state may have any form
@@ -75,7 +76,7 @@ class Recurrent(Module):
 
 @op
 def _padding(g: Graph, constant: Tensor, valid: Array) -> Tensor:
-    return g.record("padding", safely_padded(g.data_of(constant), valid), (), None)
+    return as_padding(g, safely_padded(g.data_of(constant), valid))
 
 
 def _step(
