@@ -93,9 +93,6 @@ class Promotion:
         if isinstance(x, Tensor) and x.is_leaf and key not in self._saved:
             lending.set_aside(x)
             self._saved[key] = weakref.ref(x, lambda _: self._forget(key)), attributes(x)
-            for name, value in attributes(x).items():
-                if type(value) is list:  # as a sparse gradient's rows are, which `forget` empties
-                    setattr(x, name, value.copy())
             x.data, grad = x.data.astype(np.float64, "C"), gradients.stored(x)
             gradients.forget(x)
             if grad is not None and grad.shape == x.shape and grad.any():  # a closure may read it
