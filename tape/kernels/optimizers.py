@@ -1,8 +1,9 @@
 """Each optimizer's update as one pass that also zeroes the gradient, and the passes of clipping.
 
-An update takes `weights` (R, n), the gradients `grads` (len(rows), n) of the `rows` to update, and
-its running averages in `moments` (count, R, n). A dense tensor is one row, or a few. `step` counts
-from 1, and `shared` is (lr, +1 to descend or −1 to ascend, weight_decay, l1_decay).
+The pass is written once, in `update_by`. An optimizer adds a *rule*: given a vector `d` of
+gradients and the place `at` of their moments, it updates those, and returns what to subtract from
+the weights. Its step `t` counts from 1. What it computes from numbers alone, the compiler moves out
+of the loop.
 
 An average that gets no gradient decays into the denormals, where a CPU can be a hundred times
 slower. So gradients and averages are flushed to zero, and what is too small to square counts as 0.
@@ -13,10 +14,10 @@ square is brought down to a bound.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tape.kernels import Array
 from tape.kernels.elementary import flushed
@@ -28,6 +29,7 @@ from tape.kernels.vector import (
     lanes,
     load,
     load_whole,
+    power,
     select,
     splat,
     sqrt,
@@ -36,43 +38,59 @@ from tape.kernels.vector import (
 )
 
 Settings = tuple[float, ...]
+Place = tuple[Array, int, int]  # all the moments, a row, and an index in it
+Rule = Callable[[Lanes, Place, float, int, Settings], Lanes]
 
 
 @functools.cache
-def unchecked(update: Any, dtype: np.dtype[Any], settings: int) -> Callable[..., None]:
+def update_by(rule: Rule) -> Callable[..., None]:
+    """The kernel that updates some `rows` of `weights` (R, n). A dense tensor is one row, or a few.
+
+    `grads` (len(rows), n) are those rows' gradients, and `moments` (count, R, n) the averages.
+    """
+    change = inlined(rule)
+
+    @kernel
+    def update(
+        weights: Array, grads: Array, moments: Array, rows: Array,
+        shared: Settings, settings: Settings, t: int, lr: float,
+    ) -> None:  # fmt: skip
+        maximize, weight_decay, l1_decay, decoupled = shared
+        shrink, weight_decay = (1 - lr * weight_decay, 0.0) if decoupled else (1.0, weight_decay)
+        # Once the compiler knows this, a loop looks for the end of one array and not of each.
+        if weights.shape[1] != grads.shape[1] or weights.shape[1] != moments.shape[2]:
+            raise ValueError("the rows of weights, gradients and moments differ in length")
+        for k, row in enumerate(rows):
+            w, dw = weights[row], grads[k]
+            for i in range(0, w.size, lanes(w)):
+                value, d = load(w, i), load(dw, i)
+                store(dw, i, 0)
+                if (maximize != 0) | (weight_decay != 0) | (l1_decay != 0):
+                    d = (-d if maximize else d) + l1_decay * _sign(value)
+                    d = d + weight_decay * value if weight_decay else d
+                if shrink != 1:
+                    value = flushed(shrink * value)
+                store(w, i, value - change(d, (moments, row, i), lr, t, settings))
+
+    return update
+
+
+@functools.cache
+def unchecked(rule: Rule, dtype: DTypeLike, settings: int) -> Callable[..., None]:
     """An update's compiled code, for that many settings. A call then runs no Python at all.
 
     It also skips Numba's look at the arguments, which takes longer than a small update. So the
     arrays must be of `dtype` (`rows` of intp), C-contiguous, aligned and writable.
     """
-    matrix = np.empty((0, 0), dtype)
-    sample = matrix, matrix, matrix[None], np.empty(0, np.intp), 1, (0.0,) * 4, (0.0,) * settings
+    update, matrix, rows = update_by(rule), np.empty((0, 0), dtype), np.empty(0, np.intp)
+    sample = matrix, matrix, matrix[None], rows, (0.0,) * 4, (0.0,) * settings, 1, 0.0
     update(*sample)
-    return update.get_overload(tuple(map(numba.typeof, sample)))  # type: ignore[no-any-return]
+    return update.get_overload(tuple(map(numba.typeof, sample)))  # type: ignore[attr-defined, no-any-return]
 
 
 @inlined
 def _sign(x: Lanes) -> Lanes:
     return select(x > 0, 1, select(x < 0, -1, 0))
-
-
-@inlined
-def _require_one_width(weights: Array, grads: Array, moments: Array) -> None:
-    """Once the compiler knows this, a loop looks for the end of one array and not of each."""
-    if weights.shape[1] != grads.shape[1] or weights.shape[1] != moments.shape[2]:
-        raise ValueError("the rows of weights, gradients and moments differ in length")
-
-
-@inlined
-def _take(dw: Array, i: int, w: Lanes, shared: Settings) -> Lanes:
-    """The gradient with its decay terms, leaving zeros in its place."""
-    _, direction, weight_decay, l1_decay = shared
-    d = load(dw, i)
-    store(dw, i, 0)
-    if (direction > 0) & (weight_decay == 0) & (l1_decay == 0):
-        return d
-    d = direction * d + l1_decay * _sign(w)
-    return d + weight_decay * w if weight_decay else d
 
 
 @inlined
@@ -83,174 +101,102 @@ def _least_root(like: Lanes) -> float:
 
 @inlined
 def _bounded(d: Lanes, part: float) -> Lanes:
-    """d, within a `part` of the range in which it has a square. An infinity becomes NaN.
+    """d, flushed, and within a `part` of the range in which it has a square. Infinity becomes NaN.
 
     A step divides d by a root of its squares, so the bound hardly changes it.
     """
-    bound = splat(d, part * by_dtype(d, 1e19, 1e154))
+    d, bound = flushed(d), splat(d, part * by_dtype(d, 1e19, 1e154))
     return select(abs(d) > bound, copysign(bound, d) + 0 * d, d)
 
 
 @inlined
-def _average(m: Array, i: int, keep: float, share: float, d: Lanes) -> Lanes:
-    """m ← keep·m + share·d."""
-    mean = flushed(keep * load(m, i) + share * d)
-    store(m, i, mean)
-    return mean
+def _moment(at: Place, k: int) -> Lanes:
+    moments, row, i = at
+    return load(moments[k, row], i)
 
 
 @inlined
-def _average_square(v: Array, i: int, keep: float, share: float, d: Lanes) -> Lanes:
+def _stored(at: Place, k: int, value: Lanes) -> Lanes:
+    moments, row, i = at
+    store(moments[k, row], i, value)
+    return value
+
+
+@inlined
+def _average(at: Place, k: int, keep: float, share: float, d: Lanes) -> Lanes:
+    """m ← keep·m + share·d, for the moment number k."""
+    return _stored(at, k, flushed(keep * _moment(at, k) + share * d))
+
+
+@inlined
+def _average_square(at: Place, k: int, keep: float, share: float, d: Lanes) -> Lanes:
     """v ← keep·v + share·d². Its root is what counts, so it is flushed much later than m."""
     d = select(abs(d) < _least_root(d), 0, d)
-    mean = keep * load(v, i) + (share * d) * d
-    mean = select(mean < by_dtype(d, 2e-38, 4e-308), 0, mean)
-    store(v, i, mean)
-    return mean
+    mean = keep * _moment(at, k) + (share * d) * d
+    return _stored(at, k, select(mean < by_dtype(d, 2e-38, 4e-308), 0, mean))
 
 
-@inlined
-def _signed_power(d: Lanes, power: float, dw: Array, i: int) -> Lanes:
-    """sign(d)·|d|^power. Vectors have no general power, so the lanes pass through `dw`."""
-    if power == 0.5:
-        return _sign(d) * sqrt(abs(d))
-    store(dw, i, d)
-    for j in range(i, min(i + lanes(dw), dw.size)):
-        if abs(dw[j]) > 0:
-            dw[j] = math.copysign(np.float64(abs(dw[j])) ** power, np.float64(dw[j]))
-    d = load(dw, i)
-    store(dw, i, 0)
-    return d
+def sgd(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+    """With an exponent other than 1 this is Powerball."""
+    momentum, dampening, nesterov, exponent = settings
+    if exponent != 1:
+        size = sqrt(abs(d)) if exponent == 0.5 else power(abs(d), splat(d, exponent))
+        d = select(abs(d) > 0, copysign(size, d), d)
+    d = flushed(d)
+    if momentum:
+        velocity = _average(at, 0, momentum, 1 - dampening if t > 1 else 1.0, d)
+        d = d + momentum * velocity if nesterov else velocity
+    return lr * d
 
 
-@kernel
-def sgd(
-    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
-    settings: Settings,
-) -> None:  # fmt: skip
-    """With a power other than 1 this is Powerball."""
-    lr = shared[0]
-    momentum, dampening, nesterov, power = settings
-    share = 1 - dampening if step > 1 else 1.0
-    _require_one_width(weights, grads, moments)
-    for k, row in enumerate(rows):
-        w, dw = weights[row], grads[k]
-        for i in range(0, w.size, lanes(w)):
-            value = load(w, i)
-            d = _take(dw, i, value, shared)
-            d = flushed(d if power == 1 else _signed_power(d, power, dw, i))
-            if momentum:
-                velocity = _average(moments[0, row], i, momentum, share, d)
-                d = d + momentum * velocity if nesterov else velocity
-            store(w, i, value - lr * d)
-
-
-@kernel
-def adagrad(
-    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
-    settings: Settings,
-) -> None:  # fmt: skip
+def adagrad(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
     lr_decay, initial, eps = settings
-    lr, eps = shared[0] / (1 + (step - 1) * lr_decay), max(eps, _least_root(weights))
-    _require_one_width(weights, grads, moments)
-    for k, row in enumerate(rows):
-        w, dw, v = weights[row], grads[k], moments[0, row]
-        for i in range(0, w.size, lanes(w)):
-            value = load(w, i)
-            d = _bounded(flushed(_take(dw, i, value, shared)), 1e-3)  # room for a million squares
-            squares = initial + _average_square(v, i, 1.0, 1.0, d)
-            store(w, i, value - lr * (d / (sqrt(squares) + eps)))
+    d = _bounded(d, 1e-3)  # room for a million squares
+    squares = initial + _average_square(at, 0, 1.0, 1.0, d)
+    return lr / (1 + (t - 1) * lr_decay) * (d / (sqrt(squares) + max(eps, _least_root(d))))
 
 
-@kernel
-def rmsprop(
-    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
-    settings: Settings,
-) -> None:  # fmt: skip
+def rmsprop(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
     alpha, eps, momentum, centered = settings
-    lr, eps = shared[0], max(eps, _least_root(weights))
-    _require_one_width(weights, grads, moments)
-    for k, row in enumerate(rows):
-        w, dw, v = weights[row], grads[k], moments[0, row]
-        for i in range(0, w.size, lanes(w)):
-            value = load(w, i)
-            d = _bounded(flushed(_take(dw, i, value, shared)), 1.0)
-            spread = _average_square(v, i, alpha, 1 - alpha, d)
-            if centered:
-                mean = _average(moments[-1, row], i, alpha, 1 - alpha, d)
-                mean = select(abs(mean) < _least_root(w), 0, mean)
-                spread = spread - mean * mean
-                spread = select(spread < 0, 0, spread)  # rounding can take it below
-            d = d / (sqrt(spread) + eps)
-            if momentum:
-                d = _average(moments[1, row], i, momentum, 1.0, d)
-            store(w, i, value - lr * d)
+    d = _bounded(d, 1.0)
+    spread = _average_square(at, 0, alpha, 1 - alpha, d)
+    if centered:
+        mean = _average(at, -1, alpha, 1 - alpha, d)
+        mean = select(abs(mean) < _least_root(d), 0, mean)
+        spread = spread - mean * mean
+        spread = select(spread < 0, 0, spread)  # rounding can take it below
+    d = d / (sqrt(spread) + max(eps, _least_root(d)))
+    if momentum:
+        d = _average(at, 1, momentum, 1.0, d)
+    return lr * d
 
 
-@kernel
-def adadelta(
-    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
-    settings: Settings,
-) -> None:  # fmt: skip
+def adadelta(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
     rho, eps = settings
-    lr, eps = shared[0], max(eps, _least_root(weights) ** 2)
-    _require_one_width(weights, grads, moments)
-    for k, row in enumerate(rows):
-        w, dw, v, u = weights[row], grads[k], moments[0, row], moments[1, row]
-        for i in range(0, w.size, lanes(w)):
-            value = load(w, i)
-            d = _bounded(flushed(_take(dw, i, value, shared)), 1.0)
-            d = d * (sqrt(load(u, i) + eps) / sqrt(_average_square(v, i, rho, 1 - rho, d) + eps))
-            _average_square(u, i, rho, 1 - rho, d)
-            store(w, i, value - lr * d)
+    d, eps = _bounded(d, 1.0), max(eps, _least_root(d) ** 2)
+    d = d * (sqrt(_moment(at, 1) + eps) / sqrt(_average_square(at, 0, rho, 1 - rho, d) + eps))
+    _average_square(at, 1, rho, 1 - rho, d)
+    return lr * d
 
 
-@kernel
-def adam(
-    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
-    settings: Settings,
-) -> None:  # fmt: skip
-    """With `decoupled` this is AdamW, whose decay shrinks the weight and skips the moments."""
-    lr, direction, weight_decay, l1_decay = shared
-    beta1, beta2, eps, amsgrad, decoupled = settings
-    shrink = 1 - lr * weight_decay if decoupled else 1.0
-    shared = lr, direction, 0.0 if decoupled else weight_decay, l1_decay
-    lr, eps = lr / (1 - beta1 ** float(step)), max(eps, _least_root(weights))
-    unbias = 1 / math.sqrt(1 - beta2 ** float(step))
-    _require_one_width(weights, grads, moments)
-    for k, row in enumerate(rows):
-        w, dw, m, v = weights[row], grads[k], moments[0, row], moments[1, row]
-        for i in range(0, w.size, lanes(w)):
-            value = load(w, i)
-            d = _bounded(flushed(_take(dw, i, value, shared)), 1.0)
-            mean = _average(m, i, beta1, 1 - beta1, d)
-            square = _average_square(v, i, beta2, 1 - beta2, d)
-            if amsgrad:
-                peak = load(moments[2, row], i)
-                square = select(peak > square, peak, square)
-                store(moments[2, row], i, square)
-            if shrink != 1:
-                value = flushed(shrink * value)
-            store(w, i, value - lr * (mean / (sqrt(square) * unbias + eps)))
+def adam(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+    beta1, beta2, eps, amsgrad = settings
+    lr, unbias = lr / (1 - beta1 ** float(t)), 1 / math.sqrt(1 - beta2 ** float(t))
+    d = _bounded(d, 1.0)
+    mean = _average(at, 0, beta1, 1 - beta1, d)
+    square = _average_square(at, 1, beta2, 1 - beta2, d)
+    if amsgrad:
+        peak = _moment(at, 2)
+        square = _stored(at, 2, select(peak > square, peak, square))
+    return lr * (mean / (sqrt(square) * unbias + max(eps, _least_root(d))))
 
 
-@kernel
-def sign_agreement(
-    weights: Array, grads: Array, moments: Array, rows: Array, step: int, shared: Settings,
-    settings: Settings,
-) -> None:  # fmt: skip
+def sign_agreement(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
     """PowerSign and AddSign: one factor each for sign(d)·sign(m) = −1, 0 and +1."""
-    lr = shared[0]
     beta, opposed, neutral, agreed = settings
-    _require_one_width(weights, grads, moments)
-    for k, row in enumerate(rows):
-        w, dw, m = weights[row], grads[k], moments[0, row]
-        for i in range(0, w.size, lanes(w)):
-            value = load(w, i)
-            d = flushed(_take(dw, i, value, shared))
-            agreement = _sign(d) * _average(m, i, beta, 1 - beta, d)
-            factor = select(agreement > 0, agreed, select(agreement < 0, opposed, neutral))
-            store(w, i, value - lr * factor * d)
+    d = flushed(d)
+    agreement = _sign(d) * _average(at, 0, beta, 1 - beta, d)
+    return lr * select(agreement > 0, agreed, select(agreement < 0, opposed, neutral)) * d
 
 
 @kernel

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from tape.kernels import optimizers as kernels
 from tape.optim.parameters import Params, collect, describe, has_gradient, require_floats
 from tape.optim.settings import number
 from tape.sparse import SparseTensor
+
+T = TypeVar("T")
 
 
 def clip_grad_norm(params: Params, limit: float) -> float:
@@ -35,10 +37,8 @@ def clip_grad_norm(params: Params, limit: float) -> float:
         if not 1e-140 < norm < math.inf:  # float64 squares may have underflowed or overflowed
             norm = _rescaled_norm(tensors, parts)
         if norm > limit:
-            ratio, root = (
-                limit / norm,
-                math.sqrt(limit) / math.sqrt(norm),
-            )  # the first may underflow
+            ratio = limit / norm  # which may underflow, where its root does not
+            root = math.sqrt(limit) / math.sqrt(norm)
             _apply(kernels.scale, tensors, [ratio] if ratio > 1e-300 else [root, root])
     return norm
 
@@ -74,7 +74,9 @@ def _with_gradients(caller: str, params: Params) -> list[Tensor]:
     return tensors
 
 
-def _apply(kernel: Callable[..., Any], tensors: list[Tensor], values: list[float]) -> list[Any]:
+def _apply(
+    kernel: Callable[[Array, float], T], tensors: list[Tensor], values: list[float]
+) -> list[T]:
     """Call `kernel(gradient, value)` for each pair: for all of them or, if interrupted, none.
 
     Python handles no signal within a loop that is all compiled code.

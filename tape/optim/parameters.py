@@ -1,8 +1,7 @@
-"""Finding the tensors in what users pass as `params`, and telling which have a gradient."""
+"""Finding the tensors in what users pass as `params`, and telling which can be updated."""
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,56 +14,40 @@ class HasParameters(Protocol):
     def parameters(self) -> Iterable[Tensor]: ...
 
 
-Params = Tensor | HasParameters | Iterable[Any] | Mapping[Any, Any]
+Params = Tensor | HasParameters | Mapping[Any, object] | Iterable["Params"]
+Named = dict[Tensor, str]  # leaf tensors, once each, with their names: "" for one that has none
 
 
-def collect(caller: str, params: Params) -> dict[Tensor, str]:
-    """The leaf tensors in `params`, once each, with their names: "" for one that has none.
-
-    A mapping is read in the order of its keys' text.
-    """
-    (found, _), *others = _groups(caller, params)
+def collect(caller: str, params: Params) -> Named:
+    """All the tensors in `params`. A mapping is read in the order of its keys' text."""
+    (found, _), *others = collect_groups(caller, params)
     for tensors, _ in others:
         found |= tensors
     return found
 
 
-def collect_groups(caller: str, params: Params) -> list[tuple[dict[Tensor, str], dict[str, Any]]]:
-    """The tensors and the own settings of each parameter group, which must not overlap."""
-    groups, homes = _groups(caller, params), dict[Tensor, int]()
-    for i, (tensors, _) in enumerate(groups):
-        for tensor in tensors:
-            if homes.setdefault(tensor, i) != i:
-                raise ValueError(
-                    f"{caller}: {describe(tensor)} is in the parameter groups {homes[tensor]} and "
-                    f"{i}. A tensor, also a tied one, belongs to one group"
-                )
-    return groups
-
-
-def _groups(caller: str, params: Any) -> list[tuple[dict[Tensor, str], dict[str, Any]]]:
-    """Whatever stands outside the groups is one more, with no settings of its own."""
+def collect_groups(caller: str, params: Params) -> list[tuple[Named, dict[str, object]]]:
+    """The tensors and the own keywords of each group. What stands outside them is one more."""
     if hasattr(params, "parameters"):
         params = params.parameters()
     if isinstance(params, Iterator):
         params = list(params)
-    items = params if isinstance(params, list | tuple) else [params]
-    is_group = partial(_is_group, in_list=items is params)
-    kinds = set(map(type, items))  # clipping comes here at every step
-    if not (any(issubclass(kind, Mapping) for kind in kinds) and any(map(is_group, items))):
+    items: Any = params if (in_list := isinstance(params, list | tuple)) else [params]
+    # Clipping comes here at every step, mostly with a list of tensors.
+    if not any(_is_group(item, in_list) for item in items if not isinstance(item, Tensor)):
         items = [params]
-    groups: list[tuple[dict[Tensor, str], dict[str, Any]]] = []
-    outside: dict[Tensor, str] = {}
+    groups: list[tuple[Named, dict[str, object]]] = []
+    outside: Named = {}
     for item in items:
-        if not is_group(item):
+        if _is_group(item, in_list):
+            if isinstance(item["params"], Iterator):  # or clipping by this list would find nothing
+                item["params"] = list(item["params"])
+            groups.append(({}, {key: item[key] for key in item if key != "params"}))
+            _visit(caller, item["params"], "", groups[-1][0])
+        else:
             if not outside:
                 groups.append((outside := {}, {}))
             _visit(caller, item, "", outside)
-            continue
-        if isinstance(item["params"], Iterator):  # or clipping by the same list would find nothing
-            item["params"] = list(item["params"])
-        groups.append(({}, {key: item[key] for key in item if key != "params"}))
-        _visit(caller, item["params"], "", groups[-1][0])
     if not any(tensors for tensors, _ in groups):
         raise ValueError(
             f"{caller}: there are no parameters. Pass a module or a list of tensors; "
@@ -73,19 +56,19 @@ def _groups(caller: str, params: Any) -> list[tuple[dict[Tensor, str], dict[str,
     return groups
 
 
-def _is_group(item: Any, in_list: bool) -> bool:
+def _is_group(item: object, in_list: bool) -> bool:
     """A mapping of names to tensors may have the key "params" too, but it holds no setting."""
     if not isinstance(item, Mapping) or "params" not in item:
         return False
     return (in_list and len(item) == 1) or any(_is_setting(item[k]) for k in item if k != "params")
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: object) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, numbers.Number | np.generic | np.ndarray | str | None)
 
 
-def _visit(caller: str, item: Any, path: str, found: dict[Tensor, str]) -> None:
+def _visit(caller: str, item: object, path: str, found: Named) -> None:
     if isinstance(item, Tensor):
         if not item.is_leaf:
             raise ValueError(
@@ -115,34 +98,6 @@ def _visit(caller: str, item: Any, path: str, found: dict[Tensor, str]) -> None:
             found.setdefault(part, path + (names.get(part) or str(part.name or "")))
         else:  # a position is no name
             _visit(caller, part, path, found)
-
-
-def positions(caller: str, saved: list[str], own: list[str]) -> list[int]:
-    """Where each of the names `own` stands among `saved`. Equal names keep their order.
-
-    Where names are missing the order decides, as long as no name speaks against it.
-    """
-    if _same_but_for_a_prefix(saved, own) or _same_but_for_a_prefix(own, saved):
-        pairs = zip(*(np.argsort(names, kind="stable") for names in (own, saved)), strict=True)
-        return [int(theirs) for _, theirs in sorted(pairs)]
-    shared = set(saved) & set(own) - {""}
-    for theirs, ours in zip(saved, own, strict=True):
-        short, long = sorted([theirs, ours], key=len)
-        is_other = short and not f".{long}".endswith(f".{short}")
-        has_moved = long in shared and saved.count(long) == own.count(long) and short != long
-        if is_other or has_moved:
-            raise ValueError(
-                f"{caller}: the state's names are not the parameters': it has {theirs!r} where "
-                f"the optimizer has {ours!r}. Give the optimizer a mapping from the saved names "
-                "to the tensors; or, if they are in the same order, first `del state['names']`"
-            )
-    return list(range(len(own)))
-
-
-def _same_but_for_a_prefix(inner: list[str], outer: list[str]) -> bool:
-    """Whether `outer` has the same names, perhaps as a module around their owner has them."""
-    prefix = min(outer).removesuffix(min(inner))
-    return prefix[-1:] in ("", ".") and [prefix + name for name in sorted(inner)] == sorted(outer)
 
 
 def describe(tensor: Tensor) -> str:

@@ -2,14 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol
+
+from numpy.typing import ArrayLike
 
 from tape.core import interrupts
 from tape.kernels import Array
-from tape.optim import settings as checks
-from tape.optim.base import Optimizer
+from tape.optim import states
+from tape.optim.settings import Settings, count, setting
 
 _LEAST = {"warmup": 0, "steps": 1, "every": 1, "position": 0}  # the settings that are counts
+
+
+class HasRate(Protocol):
+    """An optimizer. A schedule leaves its state there as `_schedule`, for the next one to find."""
+
+    lr: float
 
 
 class Schedule:
@@ -19,7 +27,7 @@ class Schedule:
     Call `step()` after each step of the optimizer.
     """
 
-    def __init__(self, optimizer: Optimizer, **settings: float) -> None:
+    def __init__(self, optimizer: HasRate, **settings: float) -> None:
         self._name = type(self).__name__
         if not hasattr(optimizer, "lr"):
             raise TypeError(f"{self._name}: pass an optimizer first, not {optimizer!r}")
@@ -29,7 +37,7 @@ class Schedule:
 
     def _require_peak(self, final_lr: float) -> None:
         """Refuse to take for the peak a rate that an earlier schedule is holding down."""
-        if not (earlier := self._notes().get("_schedule")) or not earlier["peak_lr"]:
+        if not (earlier := vars(self._optimizer).get("_schedule")) or not earlier["peak_lr"]:
             return
         lr, taken, warmup = self._optimizer.lr, earlier["position"] + 1, earlier["warmup"]
         if taken < warmup and lr == earlier["peak_lr"] * (taken / warmup):
@@ -44,12 +52,10 @@ class Schedule:
             "To replace the other, first assign the new peak to `optimizer.lr`"
         )
 
-    def _adopt(self, caller: str, given: Mapping[str, Any]) -> None:
+    def _adopt(self, caller: str, given: Mapping[str, object]) -> None:
         s = {
-            name: checks.count(caller, name, value, least=_LEAST[name])
-            if name in _LEAST
-            else checks.setting(caller, name, value)
-            for name, value in given.items()
+            k: count(caller, k, x, least=_LEAST[k]) if k in _LEAST else setting(caller, k, x)
+            for k, x in given.items()
         }
         if s["warmup"] > s.get("steps", math.inf):
             raise ValueError(
@@ -57,16 +63,12 @@ class Schedule:
             )
 
         def adopt() -> None:
-            self._state = self._notes()["_schedule"] = s
+            self._state = vars(self._optimizer)["_schedule"] = s
             self._optimizer.lr = self.lr_at(self.position)
 
         interrupts.complete(adopt)
 
-    def _notes(self) -> dict[str, Any]:
-        """The optimizer's attributes, among which is the state of its latest schedule."""
-        return getattr(self._optimizer, "__dict__", {})
-
-    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+    def _decayed(self, s: Settings, since: float) -> float:
         """The rate `since` steps after the warm-up."""
         raise NotImplementedError("Schedule is a base class; use LinearSchedule or another")
 
@@ -77,14 +79,14 @@ class Schedule:
 
     def lr_at(self, position: int) -> float:
         """The learning rate after `position` calls of `step`."""
-        s, position = self._state, checks.count(self._name, "position", position)
+        s, position = self._state, count(self._name, "position", position)
         if position < s["warmup"]:
             return s["peak_lr"] * ((position + 1) / s["warmup"])
         return self._decayed(s, position - s["warmup"])
 
     def step(self) -> None:
         """Set the learning rate of the optimizer's next step."""
-        if self._notes().setdefault("_schedule", self._state) is not self._state:
+        if vars(self._optimizer).setdefault("_schedule", self._state) is not self._state:
             raise RuntimeError(
                 f"{self._name}: its optimizer has been given another schedule, and each would "
                 "overwrite the other's rate. Use one: every schedule takes `warmup=`. To run two "
@@ -95,14 +97,14 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Array]:
         """The settings and the position, as arrays that `tape.save` can write."""
-        return checks.pack(self._name, self._state, version=1)
+        return states.pack(self._name, self._state, version=1)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Take over saved settings and their position, and set the optimizer's `lr` to match."""
-        caller = f"{self._name}.load_state_dict"
-        checks.require_kind(self._name, state)
-        checks.require_names(caller, state, list(self._state), exact=True)
-        self._adopt(caller, {name: state[name] for name in self._state})
+        saved = states.Reader(self._name, state)
+        given = {name: saved[name] for name in self._state}
+        saved.require_all_read()
+        self._adopt(saved.caller, given)
 
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(f'{k}={value}' for k, value in self._state.items())})"
@@ -111,14 +113,32 @@ class Schedule:
 class WarmupSchedule(Schedule):
     """A warm-up, and then the peak for ever."""
 
-    def __init__(self, optimizer: Optimizer, warmup: int) -> None:
+    def __init__(self, optimizer: HasRate, warmup: int) -> None:
         super().__init__(optimizer, warmup=warmup)
 
-    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+    def _decayed(self, s: Settings, since: float) -> float:
         return s["peak_lr"]
 
 
-class LinearSchedule(Schedule):
+class _Annealing(Schedule):
+    """From the peak to `final_lr`, along a curve that a subclass gives."""
+
+    def __init__(
+        self, optimizer: HasRate, steps: int, *, warmup: int = 0, final_lr: float = 0.0
+    ) -> None:
+        super().__init__(optimizer, steps=steps, warmup=warmup, final_lr=final_lr)
+
+    def _decayed(self, s: Settings, since: float) -> float:
+        length = s["steps"] - s["warmup"]
+        height = self._height(since / length if since < length else 1.0)
+        return height * s["peak_lr"] + (1 - height) * s["final_lr"]
+
+    def _height(self, progress: float) -> float:
+        """It falls from 1 to 0 as `progress` goes from 0 to 1."""
+        raise NotImplementedError
+
+
+class LinearSchedule(_Annealing):
     """A straight line from the peak to `final_lr`, reached after `steps` steps in all.
 
     >>> sgd = tape.optim.SGD([Tensor(0.0)], lr=1.0)
@@ -127,43 +147,24 @@ class LinearSchedule(Schedule):
     [0.5, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
-    def __init__(
-        self, optimizer: Optimizer, steps: int, *, warmup: int = 0, final_lr: float = 0.0
-    ) -> None:
-        super().__init__(optimizer, steps=steps, warmup=warmup, final_lr=final_lr)
-
-    def _decayed(self, s: Mapping[str, float], since: float) -> float:
-        return _between(s, 1 - _progress(s, since))
+    def _height(self, progress: float) -> float:
+        return 1 - progress
 
 
-class CosineSchedule(Schedule):
+class CosineSchedule(_Annealing):
     """Half a cosine wave from the peak to `final_lr`, reached after `steps` steps in all."""
 
-    def __init__(
-        self, optimizer: Optimizer, steps: int, *, warmup: int = 0, final_lr: float = 0.0
-    ) -> None:
-        super().__init__(optimizer, steps=steps, warmup=warmup, final_lr=final_lr)
-
-    def _decayed(self, s: Mapping[str, float], since: float) -> float:
-        return _between(s, (1 + math.cos(math.pi * _progress(s, since))) / 2)
+    def _height(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
 
 
 class StepSchedule(Schedule):
     """The rate is multiplied by `gamma` once in `every` steps after the warm-up."""
 
     def __init__(
-        self, optimizer: Optimizer, every: int, gamma: float = 0.1, *, warmup: int = 0
+        self, optimizer: HasRate, every: int, gamma: float = 0.1, *, warmup: int = 0
     ) -> None:
         super().__init__(optimizer, every=every, gamma=gamma, warmup=warmup)
 
-    def _decayed(self, s: Mapping[str, float], since: float) -> float:
+    def _decayed(self, s: Settings, since: float) -> float:
         return s["peak_lr"] * math.pow(s["gamma"], since // s["every"])
-
-
-def _progress(s: Mapping[str, float], since: float) -> float:
-    length = s["steps"] - s["warmup"]
-    return since / length if since < length else 1.0
-
-
-def _between(s: Mapping[str, float], height: float) -> float:
-    return height * s["peak_lr"] + (1 - height) * s["final_lr"]

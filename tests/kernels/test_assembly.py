@@ -69,5 +69,6 @@ def test_adams_update_is_vectorised():
     w, g = Tensor(np.ones(3, np.float32)), Graph()
     g.backward(g.sum(w))
     optim.Adam([w]).step()
-    single = next(types for types in optimizers.adam.signatures if types[0].dtype == numba.float32)
-    require_vectorised(optimizers.adam, single)
+    adam = optimizers.update_by(optimizers.adam)
+    single = next(types for types in adam.signatures if types[0].dtype == numba.float32)
+    require_vectorised(adam, single)

@@ -373,3 +373,33 @@ def test_read_only_weights_are_refused_and_read_only_gradients_and_moments_work(
     for w in twin.parameters():
         w.data = w.data.copy()
     np.testing.assert_equal(advance(twin, range(3)), advance(adam, range(3)))
+
+
+def test_the_settings_are_attributes_that_follow_a_load_and_a_single_group():
+    adam = optim.Adam([{"params": tensors(), "eps": 0.5}], betas=[0.1, 0.2])
+    assert (adam.eps, adam.betas, adam.amsgrad) == (0.5, (0.1, 0.2), False)
+    adam.load_state_dict(optim.Adam(tensors(), amsgrad=True).state_dict())
+    assert repr(adam) == "Adam(3 tensors, lr=0.001, eps=1e-08, amsgrad=True, betas=(0.9, 0.999))"
+    assert (adam.eps, adam.betas, adam.amsgrad) == (1e-8, (0.9, 0.999), True)
+
+
+def test_a_pickle_holds_no_compiled_code_and_a_module_may_hold_its_optimizer():
+    model = nn.Linear(2, 3, rng=0)
+    model.optimizer = optim.Adam(model)
+    advance(model.optimizer, range(2))
+    assert b"numba" not in pickle.dumps(model.optimizer)
+    assert list(model.state_dict()) == ["weight", "bias"]
+
+
+def test_a_subclass_may_have_a_constructor_of_its_own():
+    class Heavy(optim.SGD):
+        def __init__(self, params):
+            self.note = "heavy"
+            super().__init__(params, 1, momentum=0.5)
+
+    w = Tensor(0.0)
+    heavy = Heavy(w)
+    for _ in range(2):
+        w.grad = 1
+        heavy.step()
+    assert w.item() == -2.5
