@@ -331,8 +331,8 @@ def test_on_windows_a_closed_temporary_file_is_not_litter_while_its_save_lasts(p
 
     opened, real_open, unlink, replace = [], builtins.open, os.unlink, os.replace
     path.with_name(f".{path.name}.0123456789ab.tmp").touch()
-    monkeypatch.setattr(tape.files, "_WINDOWS", True)
-    monkeypatch.setattr(tape.files, "open", remembered, raising=False)
+    monkeypatch.setattr(tape.files.atomic, "_WINDOWS", True)
+    monkeypatch.setattr(tape.files.atomic, "open", remembered, raising=False)
     monkeypatch.setattr(os, "unlink", unlink_unless_open)
     monkeypatch.setattr(os, "replace", replace_after_another_save)
     tape.save(path, {"w": 2})

@@ -1,0 +1,6 @@
+"""Arrays to and from safetensors files. A save is atomic, and a load runs no code."""
+
+from tape.files.arrays import load, load_metadata, save
+from tape.files.atomic import FilePath, atomic_write
+
+__all__ = ["FilePath", "atomic_write", "load", "load_metadata", "save"]
