@@ -7,22 +7,32 @@ import os
 import sys
 import time
 import traceback
-import zlib
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, SupportsFloat, TypeVar
 
 import numpy as np
 
-from tape.core import Tensor, gradients, lending
-from tape.kernels import Array
+from tape.core import gradients, lending
+from tape.kernels import Array, workspace
 from tape.optim import settings as checks
-from tape.optim.parameters import Params, collect, has_gradient, require_floats, require_writable
+from tape.optim.parameters import (
+    Named,
+    Params,
+    collect,
+    has_gradient,
+    require_floats,
+    require_writable,
+)
 from tape.sparse import SparseTensor
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 __all__ = ["Group", "launched"]
 
 T = TypeVar("T")
+Layout = tuple[str, str, list[str]]  # of some tensors: their size in words, traits and names
 
 
 def launched() -> bool:
@@ -44,11 +54,10 @@ class Group:
     error. In a `with` block, an error on one rank ends the whole job, so that none waits for ever.
     """
 
-    def __init__(self, comm: Any = None) -> None:
+    def __init__(self, comm: Intracomm | None = None) -> None:
         self.comm = _world() if comm is None else comm
         self.rank: int = self.comm.Get_rank()
         self.size: int = self.comm.Get_size()
-        self._buffer: Array = np.empty(0, np.float32)  # kept, to spare each step its page faults
 
     def __repr__(self) -> str:
         return f"Group(rank {self.rank} of {self.size})"
@@ -102,7 +111,7 @@ class Group:
         self._exchange("gather", None)
         return list(self._for_any_size().allgather(value))
 
-    def _for_any_size(self) -> Any:
+    def _for_any_size(self) -> Intracomm:
         """The communicator, for pickles that may exceed the 2 GiB of one message."""
         from mpi4py.util import pkl5
 
@@ -120,9 +129,8 @@ class Group:
         """Give every rank the values of rank 0's parameters."""
         tensors = collect("broadcast", params)
         for tensor in tensors:
-            require_floats("broadcast", tensor)
             require_writable("broadcast", tensor)
-        _require_alike("broadcast", self._exchange("broadcast", _layout(tensors)))
+        _require_alike("broadcast", self._exchange("broadcast", _layout("broadcast", tensors)))
         lending.mark_changed(tensors)
         for tensor in tensors:
             values = np.array(tensor.data, order="C")
@@ -138,8 +146,7 @@ class Group:
         """
         caller = "average_gradients"
         tensors, weight = collect(caller, params), checks.number(caller, "weight", weight)
-        for tensor in tensors:
-            require_floats(caller, tensor)
+        layout = _layout(caller, tensors)
         with gradients.lock:
             reached = [weight > 0 and has_gradient(tensor) for tensor in tensors]
             rows = {
@@ -147,7 +154,7 @@ class Group:
                 for i, tensor in enumerate(tensors)
                 if reached[i] and isinstance(tensor, SparseTensor) and self.size > 1
             }
-            notes = self._exchange(caller, (_layout(tensors), weight, reached, rows))
+            notes = self._exchange(caller, (layout, weight, reached, rows))
             layouts, weights, all_reached, all_rows = zip(*notes, strict=True)
             _require_alike(caller, layouts)
             parts = _parts(caller, weights)
@@ -162,20 +169,16 @@ class Group:
                         if i in theirs:
                             tensor.add_rows(theirs[i][0], part * theirs[i][1])
                 elif any(flags[i] for flags in all_reached):
-                    dense.append(gradients.receiving(tensor).reshape(-1))
+                    dense.append(tensor.grad_buffer().reshape(-1))
             if dense:
                 self._add_up(dense, parts[self.rank])
 
     def _add_up(self, grads: list[Array], part: float) -> None:
         """Replace flat arrays by the sum over the ranks of `part` times them, in one all-reduce."""
         size, dtype = sum(grad.size for grad in grads), np.result_type(*{x.dtype for x in grads})
-        if self._buffer.size < 2 * size or self._buffer.dtype != dtype:
-            self._buffer = np.empty(2 * size, dtype)
-        sent, received = self._buffer[: 2 * size].reshape(2, size)
-        start = 0
-        for grad in grads:
-            np.multiply(grad, part, out=sent[start : start + grad.size])
-            start += grad.size
+        sent, received = workspace.empty((2, size), dtype)
+        np.concatenate(grads, out=sent)
+        sent *= part
         self.comm.Allreduce(sent, received)
         for grad in grads:
             grad[...], received = received[: grad.size], received[grad.size :]
@@ -192,7 +195,7 @@ class Group:
         return list(values)
 
 
-def _world() -> Any:
+def _world() -> Intracomm:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second is mpi4py without an MPI library
@@ -213,28 +216,28 @@ def _world() -> Any:
     return MPI.COMM_WORLD
 
 
-def _layout(tensors: dict[Tensor, str]) -> tuple[int, ...]:
-    """How many tensors and numbers there are; checksums of their traits, names and sorted names."""
+def _layout(caller: str, tensors: Named) -> Layout:
+    for tensor in tensors:
+        require_floats(caller, tensor)
+    size = f"{sum(t.size for t in tensors):,} numbers in {len(tensors)} tensors"
     traits = [
         (t.shape, t.dtype.char, t.requires_grad, isinstance(t, SparseTensor)) for t in tensors
     ]
-    names = list(tensors.values())
-    sums = [zlib.crc32(repr(part).encode()) for part in (traits, names, sorted(names))]
-    return len(tensors), sum(t.data.size for t in tensors), *sums
+    return size, repr(traits), list(tensors.values())
 
 
-def _require_alike(caller: str, layouts: Sequence[tuple[int, ...]]) -> None:
-    for rank, layout in enumerate(layouts):
-        if layout[3] != layouts[0][3] and layout[4] == layouts[0][4]:
+def _require_alike(caller: str, layouts: Sequence[Layout]) -> None:
+    size, traits, names = layouts[0]
+    for rank, (their_size, their_traits, their_names) in enumerate(layouts):
+        if their_names != names and sorted(their_names) == sorted(names):
             raise ValueError(
                 f"{caller}: ranks 0 and {rank} have their parameters in different orders. Declare "
                 "them in one order, or pass `model.named_parameters()`, which is read by name"
             )
-        if layout[:3] != layouts[0][:3]:
+        if their_traits != traits:
             raise ValueError(
                 f"{caller}: the parameters of ranks 0 and {rank} differ in shape, dtype, or being "
-                f"frozen or sparse: {layouts[0][1]:,} numbers in {layouts[0][0]} tensors, "
-                f"against {layout[1]:,} in {layout[0]}"
+                f"frozen or sparse: {size}, against {their_size}"
             )
 
 
