@@ -84,6 +84,12 @@ def test_powerball_steps_by_the_signed_power(power, grad, step, dtype):
     np.testing.assert_allclose(-path[0], step * 7, rtol=1e-6)
 
 
+@pytest.mark.parametrize("power", [0, 0.3, 0.5])
+def test_powerball_keeps_a_nan_and_a_zero_at_any_power(power):
+    path = run("Powerball", [0, 0, 0], [[np.nan, 0, -1]], np.float32, lr=1, power=power)
+    np.testing.assert_equal(path[0], [np.nan, 0, 1])
+
+
 def test_powerball_adds_decay_before_the_power_and_momentum_after():
     path = run("Powerball", 3, [1, 8], lr=1, weight_decay=1, momentum=0.5)
     assert path.tolist() == [3 - 2, 1 - (0.5 * 2 + 3)]
