@@ -115,8 +115,7 @@ def _layer(
             source = selection.padded_lookup(g, source, picked, padding)
     if not tracing.runs_kernels(source.array):
         weights = weight_ih, weight_hh, bias_ih, bias_hh
-        layer = getattr(type(g), "recurrent_layer", unrolled.layer)  # ONNX has nodes for these
-        return layer(g, kind, source, ids, steps, weights, states, valid, bool(reverse))
+        return unrolled.layer(g, kind, source, ids, steps, weights, states, valid, bool(reverse))
     if lengths is None:
         layout = sequence.unpadded(T, B, bool(reverse))
     else:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tape.core import Tape, Tensor
+from tape.core.watching import composite
 from tape.kernels import Array, recurrent
 from tape.ops.activations import relu, sigmoid, tanh
 from tape.ops.arithmetic import add, mul, sub, where
@@ -13,6 +14,7 @@ from tape.ops.selection import lookup
 from tape.ops.shape import reshape, split, stack
 
 
+@composite
 def layer(
     g: Tape, kind: int, source: Tensor, ids: Array | None, steps: tuple[int, ...],
     weights: tuple[Any, ...], states: list[Any], valid: Array | None, reverse: bool,
