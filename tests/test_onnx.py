@@ -203,7 +203,8 @@ KEYS = [
     np.s_[-1, ::-1], np.s_[3:0:-2, ..., None, -4], np.s_[2:2], np.s_[:, ROWS], np.s_[0, :, ROWS],
     np.s_[:, 1, ROWS], np.s_[:, GRID, ROWS], np.s_[GRID, ::-1, ROWS], np.s_[:, ROWS, None, ROWS],
     np.s_[:, ROWS, ..., ROWS], np.s_[..., GRID], np.s_[:, X[0] > 0], np.s_[None, X[..., 0] > 0, 1],
-    np.s_[np.array(1), 1:], np.s_[..., np.uint8([3, 0])],
+    np.s_[np.array(1), 1:], np.s_[..., np.uint8([3, 0])], np.s_[1, ..., X[0] > 0],
+    np.s_[..., None, X[0, :, 0] > 0, 2],
 ]  # fmt: skip
 
 

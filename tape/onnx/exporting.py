@@ -1,23 +1,22 @@
 """`export`: record a function on its examples, and write the program down."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from tape import files, trees
+from tape import trees
 from tape.callers import users_line
 from tape.compiler.recorder import Form
 from tape.compiler.recording import Failure, Recording, Use
 from tape.compiler.refusal import Refusal
 from tape.core import Tensor
+from tape.files import FilePath, atomic_write
 from tape.onnx import nodes
-from tape.onnx.recording import Exporter
+from tape.onnx.lowering import Exporter
+from tape.onnx.nodes import Named
 from tape.state.references import is_module
 from tape.tracing import Traced
 from tape.tracing.program import Node
@@ -28,9 +27,9 @@ _MOST_BYTES = (1 << 31) - 1  # of a protocol buffer
 
 
 def export(
-    fn: Callable[..., Any],
-    *examples: Any,
-    path: files.FilePath | None = None,
+    fn: Callable[..., object],
+    *examples: object,
+    path: FilePath | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -43,8 +42,8 @@ def export(
 
     What cannot be exported raises a `ValueError`. The file is replaced whole or not at all.
     """
-    if path is None and examples and isinstance(examples[-1], str | os.PathLike):
-        examples, path = examples[:-1], examples[-1]
+    if path is None and examples and isinstance(last := examples[-1], str | os.PathLike):
+        examples, path = examples[:-1], last
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{_NAME}: say where to write the model, as in path='model.onnx'")
     if isinstance(fn, type) or not callable(fn):
@@ -52,6 +51,7 @@ def export(
     metadata = {} if metadata is None else metadata
     if not isinstance(metadata, Mapping) or not _are_strings([*metadata, *metadata.values()]):
         raise TypeError(f"{_NAME}: metadata must map strings to strings")
+    taken = _chosen(input_names=input_names, output_names=output_names)
     try:
         import onnx
     except ImportError as error:
@@ -59,30 +59,33 @@ def export(
         raise ImportError(message, name="onnx") from error
 
     g = Exporter()
-    inputs, outputs, modules = _record(g, fn, examples)
-    taken: set[str] = set()
-    given = [_checked("input", input_names, inputs, taken)]
-    given += [_checked("output", output_names, outputs, taken)]
-    inputs, outputs = (
-        list(zip(names, [node for _, node in side], strict=True)) if names else _unique(side, taken)
-        for names, side in zip(given, (inputs, outputs), strict=True)
-    )
-    known = {x: name for one in modules[::-1] for name, x in one.named_parameters().items()}
-    names = _unique([(known.get(x) or x.name or "parameter", x) for x in g.closed_over], taken)
-    weights = {g.data_of(x).value: (name, np.asarray(x.array)) for name, x in names}
-
-    program = nodes.needed(g.program.nodes, [node for _, node in outputs])
-    for node in program:
-        if node in g.program.refusals:
-            raise ValueError(f"{_NAME}: {g.program.refusals[node]}")
-    _require_room(nodes.stored_bytes(program, weights))
-    model = nodes.model(onnx, program, inputs, outputs, weights, taken)
-    model.graph.name = str(getattr(fn, "__name__", type(fn).__name__))
-    model.producer_name = "tape"
-    onnx.helper.set_model_props(model, dict(metadata))
-    _require_room(len(data := model.SerializeToString()))
-    with files.atomic_write(path) as file:
+    inputs, outputs, paths = _record(g, fn, examples)
+    inputs = _named("input", input_names, inputs, taken)
+    outputs = _named("output", output_names, outputs, taken)
+    weights = {}
+    for x in g.closed_over:
+        name = nodes.fresh(paths.get(x) or x.name or "parameter", taken)
+        weights[g.data_of(x).value] = name, np.asarray(x.array)
+    program = _needed(g, [y for _, y in outputs])
+    weights = {x: weights[x] for x in program if x in weights}
+    _require_room(nodes.stored_bytes(program) + sum(x.nbytes for _, x in weights.values()))
+    title = str(getattr(fn, "__name__", type(fn).__name__))
+    data = nodes.Writer(onnx, taken).model(title, program, inputs, outputs, weights, metadata)
+    _require_room(len(data))
+    with atomic_write(path) as file:
         file.write(data)
+
+
+def _needed(g: Exporter, outputs: list[Node]) -> list[Node]:
+    """The nodes that the outputs depend on. That leaves out the checks of values."""
+    found = set(outputs)
+    for node in reversed(g.program.nodes):
+        if node in found:
+            found.update(node.inputs)
+    for node, refusal in g.program.refusals.items():
+        if node in found:
+            raise ValueError(f"{_NAME}: {refusal}")
+    return [node for node in g.program.nodes if node in found]
 
 
 def _require_room(size: int) -> None:
@@ -93,8 +96,10 @@ def _require_room(size: int) -> None:
         )
 
 
-def _record(g: Exporter, fn: Any, examples: Any) -> tuple[nodes.Named, nodes.Named, list[Any]]:
-    """Run the function on stand-ins: its inputs, its outputs, and the modules that it reaches."""
+def _record(
+    g: Exporter, fn: Callable[..., object], examples: tuple[object, ...]
+) -> tuple[Named, Named, dict[Tensor, str]]:
+    """Run the function on stand-ins: its inputs, its outputs, and its parameters' paths."""
     inner = inspect.unwrap(fn)  # of a compiled function
     leaves, structure = trees.flatten(examples, _is_array)
     arguments = _argument_names(inner.forward if is_module(inner) else inner, len(examples))
@@ -122,16 +127,18 @@ def _record(g: Exporter, fn: Any, examples: Any) -> tuple[nodes.Named, nodes.Nam
     if not outputs:
         raise ValueError(f"{_NAME}: the function returns no tensor")
     inputs = [(name, x.value) for name, x in zip(given, found.inputs.values(), strict=False)]
-    return inputs, outputs, list(filter(is_module, found.guard.reached.values()))
+    modules = [x for x in reversed(found.guard.reached.values()) if is_module(x)]
+    paths = {x: path for one in modules for path, x in one.named_parameters().items()}
+    return inputs, outputs, paths
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> bool:
     """Whether it is a list of numbers, or of such lists."""
     numbers = int | float | np.generic
     return type(x) is list and bool(x) and all(isinstance(y, numbers) or _is_array(y) for y in x)
 
 
-def _stand_in(g: Exporter, x: Any) -> Any:
+def _stand_in(g: Exporter, x: object) -> object:
     if x is None or isinstance(x, bool | str):
         return x
     if isinstance(x, Tensor):
@@ -144,13 +151,13 @@ def _stand_in(g: Exporter, x: Any) -> Any:
     return g.data(array if type(x) is list else x)
 
 
-def _node(g: Exporter, y: Any) -> Node:
+def _node(g: Exporter, y: object) -> Node:
     if isinstance(y, str):
         raise TypeError(f"{_NAME}: cannot return a str; return tensors, arrays and numbers")
     return y if type(y) is Node else g.program.node(y)
 
 
-def _argument_names(fn: Any, count: int) -> list[str]:
+def _argument_names(fn: Callable[..., object], count: int) -> list[str]:
     """Those of the parameters after `g`, as far as they have any."""
     names = []
     with contextlib.suppress(TypeError, ValueError):
@@ -159,29 +166,32 @@ def _argument_names(fn: Any, count: int) -> list[str]:
     return names + [f"input_{i}" for i in range(len(names), count)]
 
 
-def _joined(name: str, path: Iterable[tuple[type, Any]]) -> str:
+def _joined(name: str, path: Iterable[tuple[type, object]]) -> str:
     return "_".join([name, *[str(key) for _, key in path]])
 
 
-def _are_strings(values: Iterable[Any]) -> bool:
+def _are_strings(values: Iterable[object]) -> bool:
     return all(isinstance(x, str) for x in values)
 
 
-def _checked(kind: str, names: Any, found: nodes.Named, taken: set[str]) -> list[str]:
-    """The names that the user has chosen, which are then taken."""
-    if names is None:
-        return []
-    if not isinstance(names, list | tuple) or not _are_strings(names):
-        raise TypeError(f"{_NAME}: {kind}_names must be a list of strings, not {names!r}")
-    if len(names) != len(found):
+def _chosen(**given: Sequence[str] | None) -> set[str]:
+    """All the names that the user has chosen."""
+    taken: set[str] = set()
+    for keyword, names in given.items():
+        if names is not None and not (isinstance(names, list | tuple) and _are_strings(names)):
+            raise TypeError(f"{_NAME}: {keyword} must be a list of strings, not {names!r}")
+        for name in names or ():
+            if not name or name in taken:
+                raise ValueError(f"{_NAME}: the name {name!r} is empty or is given twice")
+            taken.add(name)
+    return taken
+
+
+def _named(kind: str, chosen: Sequence[str] | None, found: Named, taken: set[str]) -> Named:
+    """The inputs or the outputs, under the names that they will have in the file."""
+    if chosen is None:
+        return [(nodes.fresh(name, taken), x) for name, x in found]
+    if len(chosen) != len(found):
         own = [name for name, _ in found]
-        raise ValueError(f"{_NAME}: {len(names)} {kind}_names for the {len(own)} {kind}s {own}")
-    for name in names:
-        if not name or name in taken:
-            raise ValueError(f"{_NAME}: the name {name!r} is empty or is given twice")
-        taken.add(name)
-    return list(names)
-
-
-def _unique(pairs: list[tuple[str, Any]], taken: set[str]) -> list[tuple[str, Any]]:
-    return [(nodes.fresh(name, taken), x) for name, x in pairs]
+        raise ValueError(f"{_NAME}: {len(chosen)} {kind}_names for the {len(own)} {kind}s {own}")
+    return [(name, x) for name, (_, x) in zip(chosen, found, strict=True)]

@@ -1,0 +1,149 @@
+"""Lowering a forward pass to the primitives that ONNX has. The others give way to their twins."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tape import tracing
+from tape.callers import users_line
+from tape.compiler.recorder import Form, Ops, Recorder
+from tape.core import Tensor, validation
+from tape.kernels import Array
+from tape.onnx import nodes, recurrent
+from tape.ops import unrolled
+from tape.tracing import fused
+from tape.tracing.program import CONSTANT, Node, Program
+from tape.tracing.trace import Primitive
+
+
+def _log1p(x: Array) -> Array:
+    """The ratio undoes the rounding of 1 + x."""
+    u = 1 + x
+    return np.where((u == 1) | (u == np.inf), x, np.log(u) * (x / (u - 1)))
+
+
+def _expm1(x: Array) -> Array:
+    """The ratio undoes the rounding of eˣ."""
+    u = np.exp(x)
+    return np.where(u == 1, x, np.where(np.abs(x) < 1, (u - 1) * (x / np.log(u)), u - 1))
+
+
+def _logaddexp(a: Array, b: Array) -> Array:
+    return np.maximum(a, b) + np.log1p(np.exp(np.where(a == b, 0, -np.abs(a - b))))
+
+
+def _remainder(a: Array, b: Array) -> Array:
+    rest = np.fmod(a, b)
+    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+_TWINS: dict[str, Callable[..., Any]] = {
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "logaddexp": _logaddexp,
+    "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    "normal_cdf": lambda x: 0.5 + 0.5 * tracing.erf(x * 0.5**0.5),
+    "log2": lambda x: np.log(x) / np.log(2).item(),
+    "log10": lambda x: np.log(x) / np.log(10).item(),
+    "exp2": lambda x: 2**x,
+    "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
+    "remainder": _remainder,
+    "floor_divide": lambda a, b: np.rint((a - a % b) / b),
+    "not_equal": lambda a, b: ~(a == b),
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: np.abs(x) == np.inf,
+    "isfinite": lambda x: np.abs(x) < np.inf,
+    "invert": lambda x: -x - 1,
+}
+
+
+class _Watcher(Ops):
+    @property
+    def subject(self) -> str:
+        """Of an error's sentence."""
+        return f"the op {self.running[0]!r}" if self.running else "the function"
+
+    def call_composite(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+        """A recurrent layer stays whole. onnxruntime has its node for float32 alone."""
+        if function is inspect.unwrap(unrolled.layer):
+            _, source, ids, _, weights, *_ = args
+            given = [x for x in (source.array, weights[1].array, ids) if x is not None]
+            is_constant = all(g.program.node(x).primitive is CONSTANT for x in given)
+            if source.dtype == np.float32 and not is_constant:
+                function = recurrent.layer
+        return function(g, *args, **kwargs)
+
+
+class _Program(Program):
+    """A call that has no node is an error only if an output needs it, so it is just noted."""
+
+    runs_kernels = runs_python = False
+
+    def __init__(self, ops: _Watcher) -> None:
+        super().__init__()
+        self.refusals: dict[Node, str] = {}
+        self._ops = ops
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
+        name = "" if _is_foreign(primitive.function) else primitive.name
+        is_whole = name == "floor_divide" and primitive.infer(*inputs, **params)[1].kind != "f"
+        if not is_whole and (twin := primitive.twin or _TWINS.get(name)):
+            shape, dtype = primitive.infer(*inputs, **params)
+            y = twin(*[self.traced(self.node(x)) for x in inputs], **params)
+            return self.traced(self.node(np.broadcast_to(y, shape).astype(dtype)))
+        count = len(self.nodes)
+        result = super().apply(primitive, inputs, params)
+        for node in self.nodes[count:]:
+            if node.primitive is primitive and name not in nodes.RULES:
+                self.refusals[node] = (
+                    f"{users_line() or 'in the model'}, "
+                    f"{self._ops.subject} uses {_spelled(node)}, for which ONNX has no node"
+                )
+        return result
+
+
+def _is_foreign(function: object) -> bool:
+    """Whether it is a ufunc from outside NumPy, whose name may mean anything."""
+    return isinstance(function, np.ufunc) and getattr(np, function.__name__, None) is not function
+
+
+def _spelled(node: Node) -> str:
+    if node.primitive is fused.kernel:
+        return "a kernel without a composed twin"
+    if node.primitive is not fused.python:
+        name = node.primitive.name
+        return f"the ufunc {name}" if _is_foreign(node.primitive.function) else f"np.{name}"
+    function = inspect.unwrap(node.params["function"])
+    function = getattr(function, "func", function)
+    is_numpy = str(getattr(function, "__module__", "")).startswith("numpy")
+    return ("np." if is_numpy else "the function ") + getattr(function, "__name__", repr(function))
+
+
+class Exporter(Recorder):
+    """Records a forward pass with training off."""
+
+    ops: _Watcher
+    program: _Program
+
+    def __init__(self) -> None:
+        super().__init__(record=False, training=False)
+        self.watcher = self.ops = _Watcher()
+        self.program = _Program(self.ops)
+
+    def ours(self, x: Any) -> Any:
+        """Here an earlier graph's result is as good as a parameter."""
+        if not isinstance(x, Tensor) or validation.is_result_of(self, x):
+            return x
+        if x not in self.closed_over:
+            self.closed_over[x] = self.tensor(Form.of(x, False), in_place=True)
+        return self.closed_over[x]
+
+    @property
+    def rng(self) -> NoReturn:
+        self.draw(None)
+
+    def draw(self, function: object, *settings: object) -> NoReturn:
+        did = f"{self.ops.subject} draws random numbers"
+        self.refuse(did, "Draw them outside, and pass them as an input")
