@@ -138,8 +138,9 @@ def _own_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
 def _header(arrays: dict[str, Array], metadata: dict[str, str]) -> bytes:
     entries, start = dict[str, _Entry](), 0
     for name, array in arrays.items():
-        span = [start, start := start + array.nbytes]
+        span = [start, start + array.nbytes]
         entries[name] = _Entry(dtype=_CODES[array.dtype], shape=[*array.shape], data_offsets=span)
+        start += array.nbytes
     checksum = f"{_header_checksum(entries, metadata)} {_arrays_checksum(arrays)}"
     header = {"__metadata__": metadata | {_CHECKSUM: checksum}, **entries}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
