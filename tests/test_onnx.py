@@ -478,3 +478,9 @@ def test_a_missing_package_is_named(monkeypatch):
 def test_only_exporting_imports_the_package(request):
     code = "import sys, tape; tape.onnx.export; assert 'onnx' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=request.config.rootpath)
+
+
+@pytest.mark.parametrize("function", [lambda n: n > 3, lambda n: n // 2, lambda n: n.max()])
+def test_uint64_is_refused_where_its_highest_bit_would_be_a_sign(function, tmp_path):
+    with pytest.raises(ValueError, match="uint64"):
+        tape.onnx.export(lambda g, n: function(n), np.uint64([1, 2]), path=tmp_path / "m.onnx")

@@ -90,6 +90,11 @@ class Writer:
         is_empty_sum = y.primitive.name in ("sum", "matmul") and 0 in y.inputs[0].shape
         if 0 in y.shape or is_empty_sum:
             return self.zeros(y)
+        if y.primitive.name in _SIGNED and y.inputs[0].dtype == np.uint64:
+            raise ValueError(
+                f"tape.onnx.export: np.{y.primitive.name} of uint64 would be computed in int64, "
+                "and so be wrong from 2⁶³. Convert the array with `.astype(np.int64)`"
+            )
         return RULES[y.primitive.name](self, y, *y.inputs, **y.params)
 
     def node(self, kind: str, *inputs: Input, names: Sequence[str] = (), **options: object) -> str:
@@ -256,6 +261,9 @@ _COMPARISONS = {
     "equal": "Equal", "less": "Less", "less_equal": "LessOrEqual",
     "greater": "Greater", "greater_equal": "GreaterOrEqual",
 }  # fmt: skip
+# On integers, these depend on whether the highest bit is a sign.
+_SIGNED = {*_COMPARISONS, "absolute", "sign", "power", "fmod", "floor_divide"} - {"equal"}
+_SIGNED |= {"maximum", "minimum", "max", "argmax"}
 _LOGIC = {f"logical_{name}": name.title() for name in ("and", "or", "xor", "not")}
 
 # For each primitive that ONNX has: rule(writer, y, *inputs, **params).
