@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tape.core import Entry, Tensor
+from tape.lazy.watcher import Lazy
 from tape.plain_graph import PlainGraph
+from tape.recorder.symbolic_graph import SymbolicGraph
 
 
 class Graph(PlainGraph):
@@ -29,7 +30,7 @@ class Graph(PlainGraph):
     7.0
     """
 
-    _lazy: Any = None
+    _lazy: Lazy | None = None
 
     def __init__(
         self,
@@ -46,9 +47,7 @@ class Graph(PlainGraph):
 
             self.watcher = Debugger()
         elif lazy:
-            from tape.lazy.watcher import Lazy
-
-            self.watcher = self._lazy = Lazy(self._pass, self._entries)
+            self.watcher = self._lazy = Lazy(self._pass, self._entries, Recorder)
 
     def __iter__(self) -> Iterator[Entry]:
         return super().__iter__() if self._lazy is None else self._lazy.entries(self)
@@ -96,3 +95,9 @@ class Graph(PlainGraph):
         from tape.viewing import page
 
         return page.to_html(self, path, output=output, grad=grad, start=start, limit=limit)
+
+
+class Recorder(SymbolicGraph, Graph):
+    """The graph that a user's function is handed while it is recorded."""
+
+    stands_for = Graph

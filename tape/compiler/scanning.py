@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from tape import trees
-from tape.compiler.recorder import reached
-from tape.compiler.recording import Recording, add_product
-from tape.compiler.refusal import Refusal
-from tape.compiler.runner import only_looked_up
 from tape.core import Tensor
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.machine import motion
 from tape.machine.loop import Loop, Pairs
+from tape.recorder.refusal import Refusal
+from tape.recorder.symbolic_graph import gradient_mask
+from tape.recorder.traced_function import TracedFunction, add_product
 from tape.tracing import primitives, take_rows
 from tape.tracing.program import INPUT, Node
+
+Order = slice | tuple[Array, ...]  # an index that puts steps in reading order, and back again
 
 
 class _Backward:
@@ -38,92 +39,88 @@ class _Backward:
             else:
                 is_same = inputs == x.inputs
                 twins[x] = x if is_same else Node(x.primitive, inputs, x.params, x.shape, x.dtype)
-        self._outputs = {x: twins[x] for x in outputs}
-        pairs = ([(before, twins[after]) for before, after in one] for one in (carries, totals))
+        self.outputs = {x: twins[x] for x in outputs}
+        carries, totals = ([(x, twins[after]) for x, after in one] for one in (carries, totals))
         own = list(dict.fromkeys(twins.values()))
         changing = motion.varying(own, [x for x in changing if x.primitive is INPUT])
-        self.loop = Loop(own, changing, known, list(self._outputs.values()), *pairs, True)  # type: ignore[call-arg, arg-type]
-
-    def run(self, T: int, known: motion.Values, firsts: list[Array]) -> Any:
-        values, *rest = self.loop.run(T, known, firsts)
-        return {x: values[twin] for x, twin in self._outputs.items()}, *rest
+        self.loop = Loop(own, changing, known, [*self.outputs.values()], carries, totals, True)
 
 
-class Steps:
-    """The loops, forward and backward, of a recording of `(g, x, valid, state) -> (y, state)`.
+class Scan:
+    """The loops, forward and backward, of a traced `cell(g, x, valid, state) -> (y, state)`.
 
     If the state that it returns has another form than the one that it takes, as when it starts from
-    None, it is not `steady`, and runs for one step alone.
+    None, it is not `steady`. It then runs for one step alone, and its state is one more sequence.
     """
 
-    def __init__(self, found: Recording, args: tuple[Any, Any, Any]) -> None:
-        count = len(found.wanted)
-        result = found.rebuilt(found.outputs) if len(found.outputs) == count else None
+    def __init__(self, cell: TracedFunction, valid: object, state: object) -> None:
+        result: Any = len(cell.outputs) == len(cell.wanted) and cell.rebuilt(cell.outputs)
         is_pair = type(result) is tuple and len(result) == 2 and type(result[0]) is Node
         if not is_pair or not {*map(type, trees.flatten(result)[0])} <= {Node, type(None)}:
             raise Refusal("does not just return a tensor and a state of tensors")
-        if found.guard.tests_identity:
+        if cell.guard.tests_identity:
             raise Refusal("asks whether two things are the same, which may differ between steps")
-        self.found, self.unread = found, set(map(id, only_looked_up(found)))
-        fed = [x for source, x in found.inputs.items() if type(source) is int]
-        self.weights = {x: one for x, one in found.inputs.items() if type(x) is not int}
-        self._x, self._state = fed[0], fed[1 + (args[1] is not None) :]
-        self._sequences = [x.value for x in fed[: len(fed) - len(self._state)]]
-        state, (y, *new) = [x.value for x in self._state], found.outputs
-        forms = [
-            trees.mapped(lambda x: x is not None and f"{x.shape}{x.dtype}", one)
-            for one in (args[2], result[1])  # type: ignore[index]
-        ]
-        self.steady = trees.flatten(forms[0]) == trees.flatten(forms[1])
+        self.cell, self.unread, self.new_state = cell, cell.only_looked_up(), result[1]
+        self.steady = _form(state) == _form(self.new_state)
+        self.weights = {x: one for x, one in cell.inputs.items() if isinstance(x, Tensor)}
+        fed = [x for source, x in cell.inputs.items() if type(source) is int]
+        self._x, self._state = fed[0], fed[1 + (valid is not None) :]
+        self._fed = [x.value for x in fed]
         self._seeds = [
-            seed or Node(INPUT, (), {}, x.shape, x.dtype)
-            for seed, x in zip(found.seeds, found.outputs, strict=True)
+            seed or Node(INPUT, (), {}, y.shape, y.dtype)
+            for seed, y in zip(cell.seeds, cell.outputs, strict=True)
         ]
 
-        nodes = list(dict.fromkeys([*self._seeds, *found.forward, *found.backward]))
+        nodes = list(dict.fromkeys([*self._seeds, *cell.forward, *cell.backward]))
         totals = [x.total for x in self.weights.values() if x.total]
-        varying = [*self._sequences, *state, *self._seeds, *found.flags.values()]
-        self._changing = changing = motion.varying(nodes, [*varying, *[x for x, _ in totals]])
+        varying = [*self._fed, *self._seeds, *cell.flags.values(), *[x for x, _ in totals]]
+        self._changing = changing = motion.varying(nodes, varying)
         inputs = {x for x in nodes if x.primitive is INPUT}
         self._backward, needed = None, []
-        if totals or any(x.shares for x in found.inputs.values()):
-            saved = {
-                x
-                for x in found.forward
-                if x.primitive.effect or (x in changing and not motion.is_free(x))
-            }
-            dstate = [x.shares[0].nodes[0] for x in self._state]
-            carries = list(zip(self._seeds[1:], dstate, strict=True)) if self.steady else []
-            receivers = [self._x, *self.weights.values(), *([] if self.steady else self._state)]
-            handed_on = [node for x in receivers for share in x.shares for node in share.nodes]
-            program = nodes, changing, inputs | saved, handed_on, carries, totals
-            self._backward = _Backward(*program, set(found.flags.values()))
-            self._careful = functools.cache(functools.partial(_Backward, *program, set()))
+        if totals or any(x.handed_on for x in cell.inputs.values()):
+            costly = {x for x in cell.forward if x in changing and not motion.is_free(x)}
+            known = inputs | costly | {x for x in cell.forward if x.primitive.effect}
+            dstate = [node for x in self._state for node in x.handed_on]
+            carries, outputs = self._carried(self._seeds[1:], dstate)
+            outputs[:0] = [node for x in (self._x, *self.weights.values()) for node in x.handed_on]
+            make = functools.partial(_Backward, nodes, changing, known, outputs, carries, totals)
+            self._backward = make(set(cell.flags.values()))
+            self._careful = functools.cache(lambda: make(set()))
             needed = [x for x in self._backward.loop.inputs if x not in self._seeds]
-        carries = list(zip(state, new, strict=True)) if self.steady else []
-        outputs = [y, *([] if self.steady else new), *needed]
-        self._forward = Loop(found.forward, changing, inputs, outputs, carries, [], False)
+        carries, outputs = self._carried([x.value for x in self._state], cell.outputs[1:])
+        outputs = [cell.outputs[0], *outputs, *needed]
+        self._forward = Loop(cell.forward, changing, inputs, outputs, carries, [], False)
 
-    def forward(self, g: Graph, sequences: list[Array], state: list[Array]) -> Any:
+    def _carried(self, before: list[Node], after: list[Node]) -> tuple[Pairs, list[Node]]:
+        """What a loop carries of a state from step to step, and what it just gives out."""
+        return (list(zip(before, after, strict=True)), []) if self.steady else ([], after)
+
+    def _run(
+        self, loop: Loop, known: motion.Values, nodes: list[Node], sequences: list[Array],
+        state: list[Array],
+    ) -> tuple[motion.Values, list[Array], list[Array]]:  # fmt: skip
+        """`nodes` are the inputs for the sequences, and then for the state."""
+        given = sequences if self.steady else [*sequences, *[x[None] for x in state]]
+        known |= zip(nodes, given, strict=False)
+        return loop.run(len(sequences[0]), known, state if self.steady else [])
+
+    def forward(
+        self, sequences: list[Array], state: list[Array], rng: np.random.Generator | None
+    ) -> tuple[Array, list[Array], motion.Values]:
         """The outputs, the last state, and all that `backward` needs."""
-        found, T = self.found, len(sequences[0])
-        known = dict(zip(self._sequences, sequences, strict=False))
-        known |= {one.value: x.array for x, one in self.weights.items()}
+        if self.cell.draws:
+            self.cell.draws.rng = rng
+        known = {one.value: x.array for x, one in self.weights.items()}
+        values, lasts, _ = self._run(self._forward, known, self._fed, sequences, state)
+        y, *new = self.cell.outputs
         if not self.steady:
-            known |= {one.value: x[None] for one, x in zip(self._state, state, strict=True)}
-        try:
-            found.random.append(g)
-            values, lasts, _ = self._forward.run(T, known, state if self.steady else [])
-        finally:
-            found.random.clear()
-        y, *new = found.outputs
-        if not self.steady:
-            lasts = [_each_step(values, x, T)[0] for x in new]
-        return _each_step(values, y, T), lasts, values
+            lasts = [_each_step(values[x], x, 1)[0] for x in new]
+        return _each_step(values[y], y, len(sequences[0])), lasts, values
 
     def backward(
-        self, values: motion.Values, dy: Array, dstate: list[Array], mask: int
-    ) -> tuple[Array | None, list[Array], int]:
+        self, values: motion.Values, dy: Array, dstate: list[Array], mask: int,
+        rng: np.random.Generator | None,
+    ) -> tuple[Array | None, list[Array], int]:  # fmt: skip
         """The gradients of x, if it gets any, and of the first state.
 
         `mask` has a bit for y and for each part of the last state, which is set if a gradient has
@@ -132,29 +129,30 @@ class Steps:
         masks, mask = self._masks(len(dy), mask)
         if self._backward is None or not masks:
             return None, [np.zeros(x.value.shape, x.value.dtype) for x in self._state], 0
-        self.found.guard.require_late(self.found.name)
+        self.cell.guard.require_late(self.cell.name)
+        if self.cell.draws:
+            self.cell.draws.rng = rng
         skipped, T, kinds = len(dy) - len(masks), len(masks), set(masks)
         known = {x: one[skipped:] if x in self._changing else one for x, one in values.items()}
-        given = [dy[skipped:], *([] if self.steady else [dx[None] for dx in dstate])]
-        known |= dict(zip(self._seeds, given, strict=False))
-        loop, flags = self._backward, self.found.flags
+        backward, flags = self._backward, self.cell.flags
         if not all(bits & kind for bits in flags for kind in kinds):
-            loop = self._careful()
+            backward = self._careful()
             known |= {x: np.array([bits & one != 0 for one in masks]) for bits, x in flags.items()}
-        results, firsts, sums = loop.run(T, known, dstate if self.steady else [])
-        totals = iter(sums)
+        results, firsts, sums = self._run(backward.loop, known, self._seeds, [dy[skipped:]], dstate)
+        steps = {x: _each_step(results[twin], x, T) for x, twin in backward.outputs.items()}
+        totals = dict(zip([x for x, one in self.weights.items() if one.total], sums, strict=True))
         for x, one in self.weights.items():
-            total = one.total and next(totals)
             if any(one.reach & kind for kind in kinds):
                 if one.total:
-                    x.accumulate(total)
-                for add, nodes in one.shares:
-                    add(x, *[_piled(_each_step(results, node, T), add) for node in nodes])
+                    x.accumulate(totals[x])
+                for add, nodes in one.shares:  # ids and rows may have any axes before them
+                    sides = [steps[node] for node in nodes]
+                    add(x, *map(_as_matrix, sides) if add is add_product else sides)
         if not self.steady:
-            firsts = [_each_step(results, x.shares[0].nodes[0], T)[0] for x in self._state]
-        if not any(self._x.reach & kind for kind in kinds):
+            firsts = [steps[node][0] for x in self._state for node in x.handed_on]
+        if not self._x.gradient or not any(self._x.reach & kind for kind in kinds):
             return None, firsts, mask
-        dx = _each_step(results, self._x.shares[0].nodes[0], T)
+        dx = steps[self._x.gradient]
         if skipped:
             dx = np.concatenate([np.zeros((skipped, *dx.shape[1:]), dx.dtype), dx])
         return dx, firsts, mask
@@ -174,17 +172,21 @@ class Steps:
         return "\n".join(f"{name}: {one}" for name, one in passes.items() if one)
 
 
-def _each_step(values: motion.Values, node: Node, T: int) -> Array:
-    x: Array = values[node]  # which has no time axis if it is the same at each step
+def _form(state: object) -> object:
+    leaves, structure = trees.flatten(state)
+    return structure, [None if x is None else (x.shape, x.dtype) for x in leaves]
+
+
+def _each_step(x: Array, node: Node, T: int) -> Array:
+    """A value has no time axis if it is the same at each step."""
     return x if x.shape == (T, *node.shape) else np.broadcast_to(x, (T, *node.shape))
 
 
-def _piled(x: Array, add: Callable[..., None]) -> Array:
-    """Ids and rows may have any axes before them. The factors of a product are matrices."""
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if add is add_product else x
+def _as_matrix(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _masked(x: Array, valid: Any, other: Any = 0) -> Array:
+def _masked(x: Array, valid: Array | None, other: Array | int = 0) -> Array:
     """x where `valid`, which covers its first axes, and `other` elsewhere."""
     if valid is None:
         return x
@@ -200,13 +202,39 @@ def safely_padded(x: Array, valid: Array) -> Array:
     return _masked(x, valid, _masked(x[0], valid[0, ...], np.where(valid.any(), other, 1)))
 
 
+def _parts(
+    g: Graph, scan_for: Callable[..., Scan | None], x: Tensor, state: object, valid: Array | None
+) -> list[tuple[Scan, slice]]:
+    """The scans that cover x, with their steps, or none. A first step may be of its own kind."""
+
+    def starting_from(state: object) -> Scan | None:
+        leaves, structure = trees.flatten(state)
+        is_bare = all(one is None for one in leaves)  # then there may be no state to keep
+        mask = None if valid is None or (is_bare and valid[0].all()) else valid[0, ...]
+        examples = (
+            None if one is None else g.wrap(np.empty(one.shape, one.dtype), g.recording)
+            for one in leaves
+        )
+        step = g.wrap(x.array[0], x.requires_grad)
+        return scan_for(step, mask, trees.rebuild(structure, examples))
+
+    if (first := starting_from(state)) is None:
+        return []
+    if first.steady or len(x) == 1:
+        return [(first, slice(None))]
+    rest = starting_from(first.new_state)
+    if rest and rest.steady and _form(rest.cell.outputs[0]) == _form(first.cell.outputs[0]):
+        return [(first, slice(1)), (rest, slice(1, None))]
+    return []
+
+
 def scan(
-    g: Graph, steps_for: Callable[..., Steps | None], x: Tensor, state: Any, valid: Array | None,
-    order: Any,
+    g: Graph, scan_for: Callable[..., Scan | None], x: Tensor, state: object, valid: Array | None,
+    order: Order,
 ) -> tuple[Tensor, Any] | None:  # fmt: skip
     """`nn.Recurrent`'s result, or None if the cell must run step by step.
 
-    Step t reads `x[order][t]`, and counts where `valid[t]`. `order` is its own inverse.
+    Step t reads `x[order][t]`, and counts where `valid[t]`.
     """
     leaves, structure = trees.flatten(state)
     if not all(one is None or isinstance(one, Tensor | np.ndarray) for one in leaves):
@@ -216,39 +244,23 @@ def scan(
         for one in leaves
         if one is not None
     ]
-    parts: list[tuple[Steps, slice]] = []  # a first step may be of its own kind
-    forms: Any = firsts
-    while not parts or parts[-1][1].stop < len(x):
-        start = len(parts)
-        examples = (g.wrap(np.empty(one.shape, one.dtype), g.recording) for one in forms)
-        state = trees.rebuild(
-            structure, (None if one is None else next(examples) for one in leaves)
-        )
-        is_bare = all(one is None for one in leaves)  # then there may be no state to keep
-        mask = None if valid is None or (is_bare and valid[0].all()) else valid[0, ...]
-        steps = steps_for(g.wrap(x.array[0], x.requires_grad), mask, state)
-        if steps is None or (start and not steps.steady):
-            return None
-        parts.append((steps, slice(start, len(x) if steps.steady else 1)))
-        forms = steps.found.outputs[1:]
-        leaves, structure = trees.flatten(steps.found.rebuilt(steps.found.outputs)[1])
-    if (
-        len({(steps.found.outputs[0].shape, steps.found.outputs[0].dtype) for steps, _ in parts})
-        > 1
-    ):
+    given = iter(firsts)
+    state = trees.rebuild(structure, (None if one is None else next(given) for one in leaves))
+    if not (parts := _parts(g, scan_for, x, state, valid)):
         return None
 
+    rng = g.rng if any(part.cell.draws for part, _ in parts) else None
     sequences = [x.array[order]] if valid is None else [safely_padded(x.array, valid)[order], valid]
     ys, lasts, saved = [], [one.array for one in firsts], []
-    for steps, when in parts:
-        y, lasts, values = steps.forward(g, [one[when] for one in sequences], lasts)
+    for part, when in parts:
+        y, lasts, values = part.forward([one[when] for one in sequences], lasts, rng)
         ys.append(y)
         saved.append(values)
 
     def backward(dy: Array, *dlasts: Array) -> None:
-        dy, dstate, mask, dxs = _masked(dy[order], valid), list(dlasts), reached(results), []
-        for (steps, when), values in zip(parts[::-1], saved[::-1], strict=True):
-            dx, dstate, mask = steps.backward(values, dy[when], dstate, mask)
+        dy, dstate, mask, dxs = _masked(dy[order], valid), list(dlasts), gradient_mask(results), []
+        for (part, when), values in zip(parts[::-1], saved[::-1], strict=True):
+            dx, dstate, mask = part.backward(values, dy[when], dstate, mask, rng)
             dxs.append((when, dx))
         if x.requires_grad and any(dx is not None for _, dx in dxs):
             pieces = [np.zeros_like(x.array[when]) if dx is None else dx for when, dx in dxs[::-1]]
@@ -257,9 +269,8 @@ def scan(
             if mask & 2 << i:
                 one.accumulate(dx)
 
-    found = parts[-1][0].found
-    values = np.ascontiguousarray(_masked(np.concatenate(ys), valid)[order]), *map(np.array, lasts)
-    weights = dict.fromkeys(one for steps, _ in parts for one in steps.weights)
-    backward.unread = set.intersection(*[steps.unread for steps, _ in parts])  # type: ignore[attr-defined]
-    results = g.record(found.name, values, (x, *firsts, *weights), backward)
-    return found.rebuilt(results)  # type: ignore[no-any-return]
+    cell, y = parts[-1][0].cell, np.ascontiguousarray(_masked(np.concatenate(ys), valid)[order])
+    weights = dict.fromkeys(one for part, _ in parts for one in part.weights)
+    backward.unread = set.intersection(*[part.unread for part, _ in parts])  # type: ignore[attr-defined]
+    results = g.record(cell.name, (y, *map(np.array, lasts)), (x, *firsts, *weights), backward)
+    return cell.rebuilt(results)  # type: ignore[no-any-return]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -11,32 +10,18 @@ import numpy as np
 
 from tape import trees
 from tape.callers import is_built_in
-from tape.compiler.recorder import Form
-from tape.compiler.variants import Variants
+from tape.lazy.pending import SharedSpec
 from tape.lazy.plans import History
 from tape.lazy.recipes import NUMBERS, Recipe, Unsupported, is_numbers
+from tape.machine import Plan
+from tape.recorder.symbolic_graph import SymbolicGraph
+from tape.recorder.variants import Variants
 
-_MOST = 20_000  # kinds, inputs and outputs that are remembered
+_MOST = 20_000  # specs, inputs and outputs that are remembered
 _MOST_VARIANTS = 256  # values of its numbers for which one call is recorded
 
 # Which of a call's numbers a recipe is for: none, as with ids; a rate, say; or an axis too.
 _FIXED: list[set[type]] = [set(), {float, np.float32, np.float64}, NUMBERS | {list}]
-
-
-class Kind:
-    """A `Form`, as one object for all that are equal, which is quick to hash.
-
-    A tensor from outside a log counts as a leaf: its gradient can wait until all calls have run.
-    """
-
-    __slots__ = ("binary", "example", "form", "unary", "wanted")
-
-    def __init__(self, form: Form) -> None:
-        self.form, self.wanted = form, form.wanted
-        self.example = np.broadcast_to(np.zeros((), form.dtype), form.shape)
-        # By op, and by the kind on its right: the kind of the result, and the routine's address.
-        self.unary: dict[Any, tuple[Kind, int]] = {}
-        self.binary: defaultdict[Any, dict[Kind, tuple[Kind, int]]] = defaultdict(dict)
 
 
 class Cache:
@@ -45,10 +30,10 @@ class Cache:
     def __init__(self, recording: bool) -> None:
         self.recording, self.weight = recording, 0
         self.recipes: dict[int, Recipe] = {}  # by address
-        self.ready: dict[Any, tuple[Recipe, list[bytes]]] = {}  # for calls without arrays
-        self._calls: dict[Any, dict[str, Variants[Recipe]]] = {}  # then by the fixed numbers
-        self._kinds: dict[Any, Kind] = {}
-        self._users_ops: set[Any] = set()
+        self.ready: dict[Hashable, tuple[Recipe, list[bytes]]] = {}  # for calls without arrays
+        self._calls: dict[Hashable, dict[str, Variants[Recipe]]] = {}  # then by the fixed numbers
+        self._specs: dict[Hashable, SharedSpec] = {}
+        self._users_ops: set[object] = set()
         self.history = History()
 
     @staticmethod
@@ -58,39 +43,41 @@ class Cache:
             _caches[recording] = Cache(recording)
         return _caches[recording]
 
-    def kind(self, *facts: Any) -> Kind:
-        if (found := self._kinds.get(facts)) is None:
-            found, self.weight = self._kinds.setdefault(facts, Kind(Form(*facts))), self.weight + 1
+    def spec(self, *facts: Hashable) -> SharedSpec:
+        if (found := self._specs.get(facts)) is None:
+            found, self.weight = self._specs.setdefault(facts, SharedSpec(*facts)), self.weight + 1
         return found
 
-    def plan_at(self, address: int) -> Any:
+    def plan_at(self, address: int) -> Plan:
         return self.recipes[address].routine.plan
 
     def recipe(
-        self, key: Any, function: Callable[..., Any], training: bool, args: Any, kwargs: Any,
-        kind_of: Callable[[Any], Kind | None],
+        self, key: tuple[Any, ...], args: object, kwargs: object,
+        spec_of: Callable[[object], SharedSpec | None], recorder: type[SymbolicGraph],
     ) -> Recipe:  # fmt: skip
-        """For a call that `key` describes, but for its numbers. Or else it raises why not."""
-        family = self._calls.get(key) or self._calls.setdefault(key, {})
+        """For a call, or else it raises why not.
+
+        `key` holds the op and the mode, and then describes the arguments but for their numbers.
+        """
+        function, family = key[0], self._calls.get(key) or self._calls.setdefault(key, {})
         is_ours, general = is_built_in(function), family.get("[]")
         if not is_ours and function not in self._users_ops:  # it may close over much, and soon die
             self._users_ops.add(function)
             self.weight += _MOST // 100
-        if (
-            general
-            and general.kept
-            and (found := general.kept[0][1] if is_ours else general.current())
-        ):
-            return found
+        if general and general.kept:
+            found = general.kept[0] if is_ours else general.current()
+            if found:
+                return found
         leaves, refusal = trees.flatten((args, kwargs), is_numbers)[0], None
 
-        def record(fixed: set[type]) -> tuple[Any, Recipe]:
-            kinds = {id(x): kind for x in leaves if (kind := kind_of(x))}
+        def record(fixed: set[type]) -> Recipe:
+            g = recorder(self.recording, key[1])
+            specs = {id(x): spec for x in leaves if (spec := spec_of(x))}
             self.weight += 1
-            recipe = Recipe(self, function, training, args, kwargs, kinds, fixed)
+            recipe = Recipe(g, function, (args, kwargs), specs, fixed, self.spec)
             self.recipes[recipe.address] = recipe
-            self.weight += len(recipe.inputs) + len(recipe.kinds)
-            return recipe.guard, recipe
+            self.weight += len(recipe.inputs) + len(recipe.results)
+            return recipe
 
         tried = set()
         for fixed in _FIXED:

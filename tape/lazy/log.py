@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Iterable
 from math import copysign
 from typing import Any
 
 import numpy as np
 
-from tape.compiler.runner import FINISHED
 from tape.core import Tensor, interrupts, lending, validation
 from tape.core.arrays import FLOAT32, FLOAT64
-from tape.graph import Graph
-from tape.lazy.cache import Cache, Kind
-from tape.lazy.pending import Pending
-from tape.lazy.recipes import NUMBERS, Unsupported, is_numbers
-from tape.lazy.runs import Run
-from tape.lazy.stock import Stock
+from tape.lazy.cache import Cache
+from tape.lazy.execution import ClosedLog, Execution, Source
+from tape.lazy.pending import Pending, SharedSpec
+from tape.lazy.pool import ResultPool
+from tape.lazy.recipes import NUMBERS, Recipe, Unsupported, is_numbers
 from tape.machine.routine import LARGEST
 from tape.ops.selection import padding_row
+from tape.plain_graph import PlainGraph
+from tape.recorder.executable import FINISHED
 from tape.sparse import SparseTensor
 
 MOST_SLOTS = 1 << 15
@@ -28,39 +29,30 @@ _SETTINGS = bool, str, type, type(None), type(...), np.dtype
 _BOUNDS = {int, np.int32, np.int64, type(None)}
 
 
-class Source:
-    """A tensor from outside a log. The calls read `values`: the tensor itself, or else a copy."""
-
-    __slots__ = ("form", "requires_grad", "slot", "tensor", "values")
-
-    def __init__(self, x: Tensor, form: Kind, slot: int, requires_grad: bool) -> None:
-        self.tensor = self.values = x
-        self.form, self.slot, self.requires_grad = form, slot, requires_grad
-
-
 class Log:
     """The calls that are pending. See `kernels.agenda` for `words`, slots and `pool`."""
 
-    def __init__(self, origin: Any, entries: list[Any]) -> None:
+    def __init__(self, origin: validation.Pass, entries: list[object]) -> None:
         self.origin, self._entries, self.cache = origin, entries, Cache.current(origin.recording)
         self.ready = self.cache.ready
         self.words: list[int] = []
-        self.stock = Stock()
-        self.spare = self.stock.spare
+        self.results = ResultPool()
+        self.spare = self.results.spare
         self.pool, self.size = bytearray(), 0  # the size of the frames, but for small ones
         self._held: dict[int, weakref.ref[Pending]] | None = None  # by slot, once it is closed
         self._count = 0  # of its slots, likewise
         self.sources: dict[int, Source] = {}  # by the tensor's id, unless it is lent
-        self.names: dict[int, str] = {}
-        self.guarded: set[Any] = set()  # the recipes of users' ops
+        self.names: dict[int, str | None] = {}
+        self.guarded: set[Recipe] = set()  # the recipes of users' ops
         self._lent: dict[int, Source] = {}
         self._tensors: list[Tensor] = []  # so that those ids stay theirs
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         lending.add_reader(self)
 
     def describe(
-        self, g: Graph, args: Any, key: list[Any], slots: list[int], data: list[Any]
-    ) -> bool:
+        self, g: PlainGraph, args: Iterable[Any], key: list[object], slots: list[int],
+        data: list[object],
+    ) -> bool:  # fmt: skip
         """Sort arguments into what a recipe depends on, tensors that it reads, and data.
 
         Returns whether there are arrays among the data, which then cannot be a key.
@@ -106,7 +98,7 @@ class Log:
                 raise Unsupported
         return has_arrays
 
-    def source(self, g: Graph, x: Tensor, always: bool = False) -> Source | None:
+    def source(self, g: PlainGraph, x: Tensor, always: bool = False) -> Source | None:
         """The slot of a tensor from outside. A small constant gets none, unless `always`."""
         if source := self.sources.get(id(x)) or self._lent.get(id(x)):
             is_same = source.values is source.tensor or _are_equal(source.values, x)
@@ -123,11 +115,12 @@ class Log:
             return None
         if (is_lent := lending.is_lent(x)) and array.nbytes > LARGEST:  # too large to copy
             raise Unsupported
+        # It counts as a leaf: its gradient can wait until all calls have run.
         facts = wanted, True, type(x) is SparseTensor, padding_row(x)
-        form = self.cache.kind(array.shape, array.dtype, *facts)
+        form = self.cache.spec(array.shape, array.dtype, *facts)
         own = x if is_ours or x.is_leaf else g.constant(x, array.dtype)
         if not self.spare:
-            self.stock.grow(1)
+            self.results.grow(1)
         source = Source(own, form, self.spare.pop().slot, x.requires_grad)
         self._tensors.append(x)
         if is_lent:
@@ -147,9 +140,9 @@ class Log:
                 self._lent[id(x)] = source
                 del self.sources[id(x)]
 
-    def kind_of(self, x: Any) -> Kind | None:
+    def spec_of(self, x: object) -> SharedSpec | None:
         """Of an argument that `describe` has given a slot."""
-        if type(x) is Pending and x.log is self:
+        if isinstance(x, Pending) and x.log is self:
             return x.form  # type: ignore[no-any-return]
         source = self.sources.get(id(x)) or self._lent.get(id(x))
         return source.form if source else None
@@ -159,18 +152,18 @@ class Log:
         words, recipes = self.words, self.cache.recipes
         starts = (i for i in range(len(words) - 2)[::-1] if words[i + 1] == y.slot)
         start = next((i for i in starts if words[i] in recipes), None)
-        if self.is_closed or start is None or not (link := recipes[words[start]].found.link):
+        if self.is_closed or start is None or not (link := recipes[words[start]].traced.link):
             return None
         for source in (*self.sources.values(), *self._lent.values()):
             if source.slot == words[start + 2]:
                 is_same = source.values is source.tensor or _are_equal(source.values, source.tensor)
                 return (link, source.tensor) if is_same else None
-        return link, self.stock.at(words[start + 2])
+        return link, self.results.at(words[start + 2])
 
     def has_room(self) -> bool:
         """Whether it takes another call, although no result is spare."""
-        if has_room := not self.is_closed and self.stock.used() < MOST_SLOTS:
-            self.stock.grow(1)
+        if has_room := not self.is_closed and self.results.used() < MOST_SLOTS:
+            self.results.grow(1)
         return has_room
 
     @property
@@ -180,10 +173,10 @@ class Log:
     def close(self, for_good: bool = True) -> None:
         """Take no more calls. Unless it is about to run, only its results now keep it alive."""
         if self._held is None:
-            count, held = self.stock.used(), self.stock.held()
+            count, held = self.results.used(), self.results.held()
             self._count, self._held = count, {slot: weakref.ref(y) for slot, y in held.items()}
             self.spare.clear()
-            self.stock.recycle(held, count, wipe=for_good)
+            self.results.recycle(held, count, wipe=for_good)
         self.spare.clear()
 
     def run(self) -> None:
@@ -204,7 +197,8 @@ class Log:
         sources = [*self.sources.values(), *self._lent.values()]
         if self._lent:
             sources.sort(key=lambda source: source.slot)
-        run = Run(self.words, bytes(self.pool), self._count, sources, held, self)
+        calls = self.words, bytes(self.pool), self._count
+        run = Execution(ClosedLog(self.cache, *calls, sources, held, self.names, self.guarded))
         count, values = len(self._entries), run.forward()
         entries = [("lazy", run.inputs, run.outputs, run)]
 

@@ -2,24 +2,52 @@
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import ArrayLike, DTypeLike
 
-from tape.core import Tensor
+from tape.core import Tensor, validation
 from tape.kernels import Array
+from tape.recorder.symbolic_graph import TensorSpec
 
 _FIELDS = "array", "requires_grad", "name", "_origin", "_grad", "_reached", "_lent"
 _SLOTS = {name: vars(Tensor)[name] for name in _FIELDS}
 _SETTERS = [slot.__set__ for slot in _SLOTS.values()]
 
 
-def _field(name: str, known: Any = None) -> Any:
+class SharedSpec(TensorSpec):
+    """One object for all specs that are equal, which is quick to hash."""
+
+    __slots__ = ("binary", "example", "unary")
+
+    def __init__(self, *facts: Any) -> None:
+        super().__init__(*facts)
+        self.example = np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        # By op, and by the spec on its right: the spec of the result, and the routine's address.
+        self.unary: dict[object, tuple[SharedSpec, int]] = {}
+        self.binary = defaultdict[object, dict[object, tuple[SharedSpec, int]]](dict)
+
+
+class Owner(Protocol):
+    """What a result needs of the log that owes its values."""
+
+    origin: validation.Pass
+    names: dict[int, str | None]
+
+    def run(self) -> None: ...
+    def logits_of(self, y: Pending) -> tuple[str, Tensor] | None: ...
+
+
+def _field(name: str, known: Callable[[Pending, Owner], object] | None = None) -> Any:
     """One of a tensor's own fields. To use it runs the log, unless it is `known` before."""
     read, write = _SLOTS[name].__get__, _SLOTS[name].__set__
 
-    def get(y: Pending) -> Any:
+    def get(y: Pending) -> object:
         if (log := y.log) is not None:
             if known:
                 return known(y, log)
@@ -42,8 +70,8 @@ class Pending(Tensor):
 
     __slots__ = ("form", "log", "slot")
     __init__: Any = object.__init__  # the quickest way to make one
-    form: Any
-    log: Any
+    form: SharedSpec
+    log: Owner | None
     slot: int
 
     array, _grad, _reached, _lent = map(_field, ("array", "_grad", "_reached", "_lent"))
@@ -54,12 +82,12 @@ class Pending(Tensor):
 
     logits = property(lambda y: y.log and y.log.logits_of(y))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         _ = self.array
         _, state = self.__getstate__()
         return Tensor, (0,), (None, {k: x for k, x in state.items() if k not in self.__slots__})
 
-    def fill(self, values: Array, name: str | None, origin: Any) -> None:
+    def fill(self, values: Array, name: str | None, origin: validation.Pass) -> None:
         fields = values, self.form.wanted, name, origin, None, False, False
         for write, value in zip(_SETTERS, fields, strict=True):
             write(self, value)
@@ -77,34 +105,33 @@ class PendingArray(NDArrayOperatorsMixin):
         """`isinstance` also asks this, and so takes it for what it stands for."""
         return np.ndarray
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return (np.array if copy else np.asarray)(self._y.array, dtype)
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self._y.array, dtype) if copy else np.asarray(self._y.array, dtype)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(
-            self._y if name in ("shape", "ndim", "size", "dtype") else self._y.array, name
-        )
+    def __getattr__(self, name: str) -> object:
+        is_known = name in ("shape", "ndim", "size", "dtype")
+        return getattr(self._y if is_known else self._y.array, name)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return np.array, (self._y.array,)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> object:
         return self._y.array[key]
 
-    def __setitem__(self, key: Any, values: Any) -> None:
+    def __setitem__(self, key: Any, values: ArrayLike) -> None:
         self._y.array[key] = values
 
     def __len__(self) -> int:
         return len(self._y)
 
-    def __iter__(self) -> Any:
-        return iter(self._y.array)
+    def __iter__(self) -> Iterator[object]:
+        return self._y.array.__iter__()  # type: ignore[no-any-return]
 
     def __bool__(self) -> bool:
         return bool(self._y.array)
 
-    def __index__(self) -> Any:
-        return self._y.array.__index__()
+    def __index__(self) -> int:
+        return operator.index(self._y.array)
 
     def __repr__(self) -> str:
         return repr(self._y.array)

@@ -1,4 +1,4 @@
-"""What a lazy graph remembers of an op call: its program, for arguments of some forms.
+"""What a lazy graph remembers of an op call: its program, for arguments of some specs.
 
 A tensor is read where it lies. Arrays, numbers and lists of numbers are *data*, which each call
 copies. Draws, and checks of data, cannot wait, and so are done in Python at the call.
@@ -7,19 +7,22 @@ copies. Draws, and checks of data, cannot wait, and so are done in Python at the
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tape import trees
 from tape.callers import is_built_in
-from tape.compiler.recorder import Form, Recorder
-from tape.compiler.recording import Input, Recording, Use, add_product, add_rows
-from tape.compiler.refusal import Refusal
-from tape.core import Tensor, locks
+from tape.core import Tensor
 from tape.kernels import Array
+from tape.lazy.pending import SharedSpec
 from tape.machine import passes, routine
+from tape.plain_graph import PlainGraph
+from tape.recorder.refusal import Refusal
+from tape.recorder.symbolic_graph import SymbolicGraph, TensorSpec
+from tape.recorder.traced_function import Input, Purpose, TracedFunction, add_product, add_rows
 from tape.tracing import fused, primitives
 from tape.tracing.program import CONSTANT, INPUT, Node
 
@@ -50,13 +53,13 @@ def _cut(nodes: list[Node], matrix: int, transposed: bool, result: Node) -> Cut:
     return Cut([x for x in nodes if x in early], result.inputs[0], matrix, transposed, result)
 
 
-def is_numbers(x: Any) -> bool:
+def is_numbers(x: object) -> bool:
     """Whether it is a list that counts as an array."""
     return type(x) is list and bool(x) and _IN_LISTS.issuperset(map(type, x))
 
 
 class Recipe:
-    """The routine of `function(g, *args, **kwargs)`, whose tensors have the `kinds` given, by id.
+    """The routine of a `call`, whose tensors have the `specs` given, by id.
 
     Any other tensor is data. Numbers of the `fixed` types are settings, and this is for their
     values alone. Its `inputs` are the tensors among the arguments, those that the op has
@@ -64,42 +67,43 @@ class Recipe:
     """
 
     def __init__(
-        self, cache: Any, function: Callable[..., Any], training: bool, args: Any, kwargs: Any,
-        kinds: dict[int, Any], fixed: set[type],
+        self, g: SymbolicGraph, function: Callable[..., object], call: tuple[object, object],
+        specs: dict[int, SharedSpec], fixed: set[type], shared: Callable[..., SharedSpec],
     ) -> None:  # fmt: skip
-        g = Recorder(cache.recording, training)
-        stand_ins = {key: g.tensor(kind.form, in_place=True) for key, kind in kinds.items()}
+        stand_ins = {key: g.tensor(spec, in_place=True) for key, spec in specs.items()}
         for y in stand_ins.values():
             y.defers = y.is_leaf
-        given: list[Any] = list(stand_ins.values())
-        arguments: list[Any] = []  # in the order of the call: a tensor's id, or the node of data
+        given = list(stand_ins.values())
+        arguments: list[int | Node] = []  # in the order of the call: a tensor's id, or data's node
 
-        def traced(x: Any) -> Any:
-            is_number = type(x) in NUMBERS or is_numbers(x)
-            if id(x) in stand_ins or not (is_number or isinstance(x, Tensor | np.ndarray)):
-                arguments.extend([id(x)] * (id(x) in stand_ins))
-                return stand_ins.get(id(x), x)
-            is_tensor = isinstance(x, Tensor)
-            given.append(y := g.tensor(Form.of(x, False), False) if is_tensor else g.data(x))
-            arguments.append(g.data_of(y).value)
-            return x if type(x) in fixed else y
+        def stand_in(x: Any) -> object:
+            if id(x) in stand_ins:
+                arguments.append(id(x))
+                return stand_ins[id(x)]
+            if isinstance(x, Tensor):
+                given.append(g.tensor(TensorSpec.of(x, False), in_place=False))
+            elif type(x) in NUMBERS or is_numbers(x) or isinstance(x, np.ndarray):
+                given.append(g.data(x))
+            else:
+                return x
+            arguments.append(g.data_of(given[-1]).value)
+            return x if type(x) in fixed else given[-1]
 
-        args, kwargs = trees.mapped(traced, (args, kwargs), is_numbers)
+        args, kwargs = trees.mapped(stand_in, call, is_numbers)
         self.is_built_in = is_built_in(function)
-        found = Recording(g, function, args, kwargs, given, Use.OP, self.is_built_in)
-        self.guard, self.found, self._lock = found.guard, found, locks.new_lock()
-        self.name = found.names[0] if len(found.names) == 1 else found.name
+        traced = TracedFunction(g, function, args, kwargs, given, Purpose.OP, self.is_built_in)
+        self.guard, self.traced = traced.guard, traced
+        self.name = traced.names[0] if len(traced.names) == 1 else traced.name
         self.closed_over, self.asks_for_mode = list(g.closed_over), g.was_asked_for_mode
-        wanted = found.wanted + [False] * (len(found.outputs) - len(found.wanted))
-        outputs = zip(found.outputs, wanted, strict=True)
-        self.kinds = [cache.kind(y.shape, y.dtype, is_wanted, False) for y, is_wanted in outputs]
-        if not self.kinds or any(x.primitive is fused.python for x in found.backward):
+        outputs = zip(traced.outputs, chain(traced.wanted, repeat(False)), strict=False)
+        self.results = [shared(y.shape, y.dtype, wanted, False) for y, wanted in outputs]
+        if not self.results or any(x.primitive is fused.python for x in traced.backward):
             raise CannotWait("has no result, or needs Python in its backward pass")
 
-        by_id = {key: found.inputs[i] for i, key in enumerate(kinds)}
+        by_id = {key: traced.inputs[i] for i, key in enumerate(specs)}
         unused = Node(INPUT, (), {})  # a tensor that comes twice is used at its first place
         self.inputs = [by_id.pop(x, Input(unused)) for x in arguments if type(x) is int]
-        self.inputs += [found.inputs[x] for x in self.closed_over]
+        self.inputs += [traced.inputs[x] for x in self.closed_over]
         self.in_slots, data = len(self.inputs), [x for x in arguments if type(x) is Node]
         fed = self._split_off(data)
         self.inputs += map(Input, fed)
@@ -110,19 +114,20 @@ class Recipe:
         self.address, self.size = self.routine.address, self.routine.size
         if not self.address:
             raise CannotWait("is too large to gain from waiting")
-        self.is_single = found.structure is None and found.is_plain
-        self.is_flat = found.is_plain and found.structure == (tuple, None, (None,) * len(wanted))
+        flat = tuple, None, (None,) * len(self.results)
+        self.is_single = traced.is_plain and traced.structure is None
+        self.is_flat = traced.is_plain and traced.structure == flat
 
     def _split_off(self, data: list[Node]) -> list[Node]:
         """Make `_steps` of what cannot wait. Returns the values that the rest needs from them."""
-        forward = self.found.forward
+        traced, forward = self.traced, self.traced.forward
         checks = [node for x in forward if x.primitive is primitives.index for node in _check_of(x)]
-        found = passes.needed(forward + checks, checks)
-        early = data + [x for x in forward + checks if x in found and x not in data]
+        checked = passes.needed(forward + checks, checks)
+        early = data + [x for x in forward + checks if x in checked and x not in data]
         if any(x.primitive in (INPUT, fused.kernel) for x in early[len(data) :]):
             raise CannotWait("checks the values of a tensor")
         self._dtypes = [x.dtype for x in data]
-        self.draws = any(_is_draw(x) for x in early)
+        self.varies = any(map(_may_vary, early))
         place = {node: i for i, node in enumerate(early)}
         self._steps = [
             (_function(node), [place[x] for x in node.inputs]) for node in early[len(data) :]
@@ -130,13 +135,11 @@ class Recipe:
         for node in early:
             if node.primitive is not CONSTANT:
                 node.primitive, node.inputs = INPUT, ()
-        ends = [node for x in self.inputs for share in x.shares for node in share.nodes]
-        ends += [*self.found.outputs, *[x.total[1] for x in self.inputs if x.total]]
-        self.found.forward, self.found.backward = map(
-            passes.merge_products, (forward, self.found.backward)
-        )
-        needed = passes.needed(self.found.forward + self.found.backward, ends)
-        self.steps = {x for x in needed if x.primitive is not INPUT}
+        ends = [node for x in self.inputs for node in x.handed_on]
+        ends += [*traced.outputs, *[x.total[1] for x in self.inputs if x.total]]
+        traced.forward, traced.backward = map(passes.merge_products, (forward, traced.backward))
+        needed = passes.needed(traced.forward + traced.backward, ends)
+        self.computed = {x for x in needed if x.primitive is not INPUT}
         fed = [x for x in early if x in needed and x.primitive is INPUT]
         self._fed = [(place[x], x.dtype) for x in fed]
         self.has_data = bool(self._steps or fed)
@@ -144,58 +147,48 @@ class Recipe:
 
     def _routine(self) -> routine.Routine:
         """Of copies of the nodes, since a whole log's plan needs them as they are."""
-        found, twins = self.found, dict[Node, Node]()
-        for x in [*found.forward, *found.backward, *[x.value for x in self.inputs]]:
+        traced, twins = self.traced, dict[Node, Node]()
+        for x in [*traced.forward, *traced.backward, *[x.value for x in self.inputs]]:
             sources = tuple(twins[one] for one in x.inputs)
             twins.setdefault(x, Node(x.primitive, sources, x.params, x.shape, x.dtype))
 
-        def copies(nodes: Any) -> Any:
-            return nodes and [x and twins[x] for x in nodes]
+        def copies(nodes: Sequence[Node]) -> list[Node]:
+            return [twins[x] for x in nodes]
 
-        def shared(x: Input, add: Any) -> Any:
-            return copies(next((share.nodes for share in x.shares if share.add is add), ()))
+        def copied(x: Input) -> routine.Input:
+            shares = {add: copies(nodes) for add, nodes in x.shares}
+            total = x.total and (twins[x.total[0]], twins[x.total[1]])
+            product, rows = shares.get(add_product, ()), shares.get(add_rows, ())
+            return routine.Input(twins[x.value], total, x.reach, product, rows)
 
-        inputs = [
-            routine.Input(
-                twins[x.value],
-                copies(x.total),
-                x.reach,
-                shared(x, add_product),
-                shared(x, add_rows),
-            )
-            for x in self.inputs
-        ]
-        seeds = copies(found.seeds + [None] * (len(found.outputs) - len(found.seeds)))
-        outputs = list(zip(copies(found.outputs), seeds, strict=True))
-        flags = {mask: twins[flag] for mask, flag in found.flags.items()}
-        passes_ = copies(found.forward), copies(found.backward) or []
-        made = routine.Routine(*passes_, inputs, self.in_slots, outputs, flags)
+        inputs, seeds = list(map(copied, self.inputs)), [x and twins[x] for x in traced.seeds]
+        outputs = list(zip_longest(copies(traced.outputs), seeds))
+        flags = {mask: twins[flag] for mask, flag in traced.flags.items()}
+        forward, backward = copies(traced.forward), copies(traced.backward)
+        made = routine.Routine(forward, backward, inputs, self.in_slots, outputs, flags)
         own = {twin: x for x, twin in twins.items()}
         self.cuts = [
             one and _cut(nodes, one.matrix, one.transposed, own[one.result])
-            for one, nodes in zip(made.products, (found.forward, found.backward), strict=True)
+            for one, nodes in zip(made.products, (traced.forward, traced.backward), strict=True)
         ]
         return made
 
-    def prepare(self, g: Any, data: list[Any]) -> list[bytes]:
+    def prepare(self, g: PlainGraph, data: list[object]) -> list[bytes]:
         """Check a call's data and draw for it. Returns the inputs that are left, as whole words."""
+        if self.traced.draws:
+            self.traced.draws.rng = g.rng
         try:
             values = list(map(np.asarray, data, self._dtypes))
-            with self._lock:
-                try:
-                    self.found.random[:] = [g]
-                    for function, places in self._steps:
-                        values.append(np.asarray(function(*map(values.__getitem__, places))))
-                finally:
-                    self.found.random.clear()
+            for function, places in self._steps:
+                values.append(np.asarray(function(*map(values.__getitem__, places))))
         except (ArithmeticError, LookupError, TypeError, ValueError):  # the op will say what
             raise Unsupported from None
         pieces = [values[i].astype(dtype, copy=False).tobytes() for i, dtype in self._fed]
         return [piece + bytes(-len(piece) % 8) for piece in pieces]
 
 
-def _is_draw(node: Node) -> bool:
-    """Or any other Python that gives a value, which may not be the same each time."""
+def _may_vary(node: Node) -> bool:
+    """Whether it is a draw, or other Python that may not give the same value each time."""
     return node.primitive is fused.python and node.params["form"] is not None
 
 

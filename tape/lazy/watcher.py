@@ -6,48 +6,50 @@ tape. A user's op has one only while its guard holds.
 
 from __future__ import annotations
 
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tape.callers import is_built_in
-from tape.compiler.recorder import drained
-from tape.compiler.recording import Failure
-from tape.compiler.refusal import Refusal
-from tape.core import Entry, Watcher
-from tape.graph import Graph
-from tape.lazy.cache import Kind
+from tape.callers import is_built_in, warn
+from tape.core import Entry, Watcher, validation
+from tape.lazy.execution import Execution
 from tape.lazy.log import Log
-from tape.lazy.pending import Pending, PendingArray
+from tape.lazy.pending import Pending, PendingArray, SharedSpec
 from tape.lazy.recipes import CannotWait, Recipe, Unsupported
-from tape.lazy.runs import Run
+from tape.plain_graph import PlainGraph
+from tape.recorder.refusal import Failure, Refusal
+from tape.recorder.symbolic_graph import SymbolicGraph, drained
 
 _MOST_BYTES, _SMALL_FRAME = 1 << 26, 1 << 13  # of the frames of a log; small ones are not counted
 _MOST_READY = 1 << 15  # calls that are remembered with their very numbers, such as ids
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+_warned: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class Lazy(Watcher):
-    """`origin` and `entries` are the graph's own."""
+    """`origin` and `entries` are the graph's own. A first call is recorded on a `recorder`."""
 
     inspects = False
 
-    def __init__(self, origin: Any, entries: list[Any]) -> None:
-        self._log, self._entries = Log(origin, entries), entries
+    def __init__(
+        self, origin: validation.Pass, entries: list[Any], recorder: type[SymbolicGraph]
+    ) -> None:
+        self._log, self._entries, self._recorder = Log(origin, entries), entries, recorder
 
     def __del__(self) -> None:
         if hasattr(self, "_log"):  # Ctrl-C may have come first
             self._log.close()
 
-    def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+    def call(
+        self, function: Callable[..., object], g: PlainGraph, args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:  # fmt: skip
         log = self._log
         if log.size > _MOST_BYTES or not (log.spare or log.has_room()):
             log.run()
             log = self._log = Log(log.origin, self._entries)
-        key: Any = [function, g.training]
+        key: list[object] = [function, g.training]
         slots: list[int] = []
-        data: list[Any] = []
+        data: list[object] = []
         try:
             has_arrays = log.describe(g, args, key, slots, data)
             if kwargs:
@@ -67,9 +69,7 @@ class Lazy(Watcher):
             return function(g, *args, **kwargs)
         else:
             try:
-                recipe = log.cache.recipe(
-                    tuple(key), function, g.training, args, kwargs, log.kind_of
-                )
+                recipe = log.cache.recipe(tuple(key), args, kwargs, log.spec_of, self._recorder)
                 if log.is_closed:  # a user's op has looked at one of its results
                     raise Unsupported
                 if recipe.closed_over:
@@ -81,15 +81,15 @@ class Lazy(Watcher):
                 return result
             if not recipe.is_built_in:
                 log.guarded.add(recipe)
-            elif whole and not recipe.draws:
+            elif whole and not recipe.varies:
                 _remember(log, whole, recipe, pieces)
         for piece in pieces:
             slots.append(~len(log.pool))
             log.pool += piece
-        if len(spare := log.spare) < len(recipe.kinds):
-            log.stock.grow(len(recipe.kinds))
+        if len(spare := log.spare) < len(recipe.results):
+            log.results.grow(len(recipe.results))
         first, results = spare[-1].slot, []
-        for form in recipe.kinds:
+        for form in recipe.results:
             y = spare.pop()
             y.form, y.log = form, log
             results.append(y)
@@ -99,8 +99,8 @@ class Lazy(Watcher):
             return y
         if recipe.is_flat:
             return tuple(results)
-        arrays = list(map(PendingArray, results[len(recipe.found.wanted) :]))
-        return recipe.found.rebuilt(results, arrays)
+        arrays = list(map(PendingArray, results[len(recipe.traced.wanted) :]))
+        return recipe.traced.rebuilt(results, arrays)
 
     call_composite = call
 
@@ -137,18 +137,18 @@ class Lazy(Watcher):
             return y
         return self.call(function, g, (a, b), {})
 
-    def before_backward(self, tape: Any, output: Any, dy: Any) -> None:
+    def before_backward(self, tape: object, output: object, dy: object) -> None:
         self._log.run()
 
-    def entries(self, g: Graph) -> Iterator[Entry]:
+    def entries(self, g: PlainGraph) -> Iterator[Entry]:
         """The tape with an entry for each op, as a plain one has."""
         self._log.run()
         for entry in map(Entry._make, self._entries):
-            yield from entry.backward.entries(g) if type(entry.backward) is Run else [entry]
+            yield from entry.backward.entries(g) if type(entry.backward) is Execution else [entry]
 
     def count(self) -> int:
         self._log.run()
-        return sum(len(run) if type(run) is Run else 1 for *_, run in self._entries)
+        return sum(len(run) if type(run) is Execution else 1 for *_, run in self._entries)
 
 
 def _remember(log: Log, key: tuple[Any, ...], recipe: Recipe, pieces: list[bytes]) -> None:
@@ -156,21 +156,21 @@ def _remember(log: Log, key: tuple[Any, ...], recipe: Recipe, pieces: list[bytes
     if len(log.ready) > _MOST_READY:
         log.ready.clear()
     log.ready[key] = recipe, pieces
-    function, _, *kinds = key
+    function, _, *specs = key
     is_quick = recipe.is_single and recipe.size <= _SMALL_FRAME and not recipe.asks_for_mode
-    if is_quick and not pieces and len(kinds) <= 2 and {*map(type, kinds)} == {Kind}:
-        table = kinds[0].binary[function] if kinds[1:] else kinds[0].unary
-        table[kinds[1] if kinds[1:] else function] = recipe.kinds[0], recipe.address
+    if is_quick and not pieces and len(specs) <= 2 and {*map(type, specs)} == {SharedSpec}:
+        table = specs[0].binary[function] if specs[1:] else specs[0].unary
+        table[specs[1] if specs[1:] else function] = recipe.results[0], recipe.address
 
 
-def _closed_over(log: Log, g: Graph, recipe: Recipe, slots: list[int]) -> list[int]:
+def _closed_over(log: Log, g: PlainGraph, recipe: Recipe, slots: list[int]) -> list[int]:
     own = [log.source(g, x, always=True).slot for x in recipe.closed_over]  # type: ignore[union-attr]
     if not set(slots).isdisjoint(own):  # it may ask whether an argument is that one
         raise Unsupported
     return own
 
 
-def _report(function: Any, refusal: Refusal | None = None) -> None:
+def _report(function: Callable[..., object], refusal: Refusal | None = None) -> None:
     """An op has run at once and without an error, although it could not be recorded."""
     if refusal is None or type(refusal) is CannotWait:
         return
@@ -178,5 +178,4 @@ def _report(function: Any, refusal: Refusal | None = None) -> None:
         raise RuntimeError(f"{function.__name__}: tape could not record its own op: {refusal}")
     if not is_built_in(function) and function not in _warned:
         _warned.add(function)
-        message = f"Graph(lazy=True): the op {function.__name__} cannot wait, because {refusal}"
-        warnings.warn(message, stacklevel=4)
+        warn(f"Graph(lazy=True): the op {function.__name__} cannot wait, because {refusal}")

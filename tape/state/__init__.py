@@ -1,6 +1,7 @@
 """Python's own state: what an object refers to, whether that has changed, and putting it back.
 
 references   the parts of a function, a method or a container
-snapshot     some places in memory, and what each held
+places       the kinds of place in memory that can change
+snapshot     some such places, and what each held
 rebinding    pointing functions and modules at the copies of what they refer to
 """

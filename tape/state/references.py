@@ -24,6 +24,6 @@ def parts(thing: Any) -> Iterable[Any]:
     return thing if issubclass(kind, list | tuple) else ()
 
 
-def is_module(x: Any) -> bool:
+def is_module(x: object) -> bool:
     """Whether it is an `nn.Module`, which stands above those who ask."""
     return hasattr(type(x), "named_parameters") and hasattr(x, "__dict__")

@@ -647,8 +647,8 @@ def test_what_another_thread_changes_meanwhile_stays_and_counts(monkeypatch):
         thread.start()
         thread.join()
 
-    monkeypatch.setattr("tape.compiler.recorder.Recorder.trace_backward", meanwhile)
-    monkeypatch.setattr("tape.compiler.guard._PLUMBING", (__name__, "namedtuple_"))
+    monkeypatch.setattr("tape.recorder.symbolic_graph.SymbolicGraph.trace_backward", meanwhile)
+    monkeypatch.setattr("tape.recorder.guard.builder._PLUMBING", (__name__, "namedtuple_"))
     step = tape.compile(lambda g: w * flags["gain"] * own.rate, backward=False, strict=True)
     assert [step().item(), step().item(), flags["stop"]] == [2, 6, True]
 

@@ -16,7 +16,7 @@ import pytest
 
 import tape
 from tape import Graph, Tensor, losses, nn
-from tape.compiler.compiled import MOST_PLANS
+from tape.compiler.function import MOST_PLANS
 from tape.sparse import SparseTensor
 
 pytestmark = pytest.mark.filterwarnings("error:tape.compile")
@@ -479,7 +479,7 @@ def test_a_dropped_plan_is_freed_at_once(w):
     for _ in range(2):  # the first pass may compile, which leaves its frames to the collector
         step = tape.compile(lambda g, x: g.sum(g.dropout(x, 0.5)) * g.sum(w))
         step(np.ones(100, np.float32))
-    arena = weakref.ref(next(iter(step._plans.values())).kept[0][1].runner._arena)
+    arena = weakref.ref(next(iter(step._plans.values())).kept[0].executable._arena)
     gc.disable()
     try:
         for size in range(1, MOST_PLANS + 1):
@@ -493,17 +493,17 @@ def test_a_dropped_plan_is_freed_at_once(w):
 def test_a_child_that_is_forked_while_another_thread_records_can_record(fresh_python):
     script = """
         import gc, os, signal, threading, warnings, tape
-        from tape.compiler.guard import Walk
+        from tape.recorder.guard.builder import GuardBuilder
 
         warnings.simplefilter("ignore", DeprecationWarning)
         w, inside, forked = tape.Tensor(2.0), threading.Event(), threading.Event()
-        step, turn = tape.compile(lambda g: w * w), Walk.turn_to_closures
-        Walk.turn_to_closures = lambda *args: (inside.set(), forked.wait(), turn(*args))
+        step, turn = tape.compile(lambda g: w * w), GuardBuilder.turn_to_closures
+        GuardBuilder.turn_to_closures = lambda *args: (inside.set(), forked.wait(), turn(*args))
         (thread := threading.Thread(target=step)).start()
         inside.wait()
         if not os.fork():
             signal.alarm(120)
-            Walk.turn_to_closures = turn
+            GuardBuilder.turn_to_closures = turn
             print(step().item(), gc.isenabled(), flush=True)
             os._exit(0)
         os.wait(), forked.set(), thread.join()

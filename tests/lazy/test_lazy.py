@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tape
 from tape import Graph, Tensor, losses, nn
-from tape.lazy import cache, log, pending, runs, stock
+from tape.lazy import cache, execution, log, pending, pool
 from tape.machine.batch import Batch
 from tests.compiler.test_same_results import CELLS, language_model, weighted
 from tests.ops.table import CASES, leaves
@@ -131,7 +131,7 @@ def test_a_cell_with_tied_weights_dropout_and_a_mask_agrees(cell_class, batch):
 def batches(monkeypatch):
     made = []
     monkeypatch.setattr(cache.Cache.current(True), "history", cache.History())
-    monkeypatch.setattr(runs, "Batch", lambda *args: made.append(Batch(*args)) or made[-1])
+    monkeypatch.setattr(execution, "Batch", lambda *args: made.append(Batch(*args)) or made[-1])
     return made
 
 
@@ -483,7 +483,7 @@ def test_a_result_keeps_no_history_alive():
 
 def test_a_long_log_runs_in_parts(batches, monkeypatch):
     monkeypatch.setattr(log, "MOST_SLOTS", 50)
-    monkeypatch.setattr(stock, "_idle", collections.deque(maxlen=0))
+    monkeypatch.setattr(pool, "_idle", collections.deque(maxlen=0))
     monkeypatch.setattr("tape.lazy.plans._SIGHTINGS", 99)
     w, x = tensors((3, 3), (3,))
 

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tape import tracing
 from tape.callers import is_built_in
-from tape.compiler.refusal import Refusal
 from tape.core import Entry, Operand, Tape, Tensor, Watcher, lending, long_sums, replay, validation
 from tape.core.stand_ins import StandIn
-from tape.derivatives.nested import InnerGraph
-from tape.graph import Graph
 from tape.kernels import Array
 from tape.ops.selection import padding_row
+from tape.plain_graph import PlainGraph
+from tape.recorder.refusal import DRAW_WITH_OPS, Refusal
 from tape.sparse import SparseTensor
 from tape.tracing import Traced, Untraceable
 from tape.tracing.program import Node, Program
@@ -29,7 +31,8 @@ WITH_OPS = (
 )
 
 
-class Form(NamedTuple):
+@dataclass(eq=False, slots=True)
+class TensorSpec:
     """What a recording depends on in a tensor that it is given."""
 
     shape: Shape
@@ -40,12 +43,14 @@ class Form(NamedTuple):
     padding: int | None = None
 
     @staticmethod
-    def of(x: Tensor, wanted: bool) -> Form:
-        return Form(x.shape, x.dtype, wanted, x.is_leaf, type(x) is SparseTensor, padding_row(x))
+    def of(x: Tensor, wanted: bool) -> TensorSpec:
+        return TensorSpec(
+            x.shape, x.dtype, wanted, x.is_leaf, type(x) is SparseTensor, padding_row(x)
+        )
 
 
 class Result(StandIn):
-    """A tensor of a recorder. Only ops and their closures may see its gradient."""
+    """A tensor of a symbolic graph. Only ops and their closures may see its gradient."""
 
     is_leaf = False  # as the function sees it
 
@@ -84,7 +89,7 @@ class Ops(Watcher):
         self.running: list[str] = []
 
     @contextlib.contextmanager
-    def inside(self, name: str = "", function: Any = None) -> Iterator[None]:
+    def inside(self, name: str = "", function: object = None) -> Iterator[None]:
         """A refusal inside a user's op gets its name. Ours refuse only what they were given."""
         self.running.append(name)
         try:
@@ -96,7 +101,10 @@ class Ops(Watcher):
         finally:
             self.running.pop()
 
-    def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+    def call(
+        self, function: Callable[..., object], g: Tape, args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:  # fmt: skip
         if not self.running:  # a generator runs the caller's code, which is not inside this op
             args, kwargs = [*map(drained, args)], {key: drained(x) for key, x in kwargs.items()}
         with self.inside(function.__name__, function):
@@ -113,7 +121,7 @@ def unmarked(name: str) -> Refusal:
     return Refusal(f"the op {name!r} is not marked with @tape.op", cure)
 
 
-def reached(ys: Sequence[Tensor]) -> int:
+def gradient_mask(ys: Sequence[Tensor]) -> int:
     """A bit for each of these results that has a gradient."""
     mask = 0
     for y in reversed(ys):
@@ -121,34 +129,57 @@ def reached(ys: Sequence[Tensor]) -> int:
     return mask
 
 
-def drained(x: Any) -> Any:
+def drained(x: object) -> object:
+    """A list in place of an iterator."""
     return list(x) if isinstance(x, Iterable) and not hasattr(x, "__len__") else x
 
 
-class _Draws:
+class Draws(threading.local):
+    """The generator from which a program draws. Whoever runs the program sets it first."""
+
+    rng: np.random.Generator | None = None
+
+
+class _Generator:
     """`g.rng` inside an op: each of its methods is called again at each run."""
 
-    def __init__(self, g: Recorder) -> None:
+    def __init__(self, g: SymbolicGraph) -> None:
         self._g = g
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., Array]:
         return lambda *args, **options: self._g.draw(
             lambda rng, *given: getattr(rng, name)(*given, **options), *args
         )
 
 
-class Recorder(Graph):
+class SymbolicGraph(PlainGraph):
     """A graph whose tensors hold the nodes of a program, and no values."""
+
+    stands_for: type[PlainGraph] = PlainGraph  # the class in which a guard watches the ops
 
     def __init__(self, record: bool, training: bool) -> None:
         super().__init__(record=record, training=training)
         self.program, self.result_type = Program(), Result
         self.watcher = self.ops = Ops()
         self.closed_over: dict[Tensor, InPlace] = {}
-        self.random: list[Any] = []  # during a run, holds the graph to draw from
+        self.draws: Draws | None = None  # if the program makes any
         self.flags: dict[int, Traced] = {}  # see `trace_backward`
         self.was_asked_for_mode = False
-        self.is_whole_step = False  # so that the function may run backward itself
+        self._is_whole_step = False
+
+    def record_from(self, run: Callable[[], None], hides_values: bool, is_whole_step: bool) -> None:
+        """Call `run`, and then let go of all results. A whole step may run backward itself."""
+        outside, self._is_whole_step = lending.recorder.get(), is_whole_step
+        try:
+            lending.recorder.set(self)
+            self.program.hides_values = hides_values
+            run()
+        finally:
+            lending.recorder.set(outside)
+            self.program.hides_values = False
+            self._entries.clear()
+            lending.remove_reader(self._writes)
+            self._pass.finished, self._gc_pause = True, None
 
     @property
     def training(self) -> bool:
@@ -161,16 +192,16 @@ class Recorder(Graph):
 
     # What the function is given
 
-    def tensor(self, form: Form, in_place: bool) -> Any:
+    def tensor(self, spec: TensorSpec, in_place: bool) -> Any:
         """A tensor whose values each run is given."""
         self.result_type = InPlace if in_place else Result
-        y: Any = self.wrap(self.program.input(form.shape, form.dtype), form.wanted)  # type: ignore[arg-type]
-        self.result_type, y.is_leaf = Result, form.is_leaf
-        y.rows = [] if form.is_sparse and in_place else None
-        y.padding_idx = form.padding
+        y: Any = self.wrap(self.program.input(spec.shape, spec.dtype), spec.wanted)  # type: ignore[arg-type]
+        self.result_type, y.is_leaf = Result, spec.is_leaf
+        y.rows = [] if spec.is_sparse and in_place else None
+        y.padding_idx = spec.padding
         return y
 
-    def data(self, example: Any) -> Traced:
+    def data(self, example: ArrayLike) -> Traced:
         """An array, a number or a list of them that each run is given."""
         array = np.asarray(example)
         x = self.program.input(array.shape, array.dtype)
@@ -185,8 +216,8 @@ class Recorder(Graph):
         if not x.is_leaf:  # the next call will likely have another
             self.refuse(f"closes over an op's result {x.shape}", "Pass that as an argument")
         if x not in self.closed_over:
-            form = Form.of(x, x.requires_grad and self.recording)
-            self.closed_over[x] = self.tensor(form, in_place=True)
+            spec = TensorSpec.of(x, x.requires_grad and self.recording)
+            self.closed_over[x] = self.tensor(spec, in_place=True)
         return self.closed_over[x]
 
     # What it may do
@@ -194,7 +225,7 @@ class Recorder(Graph):
     def refuse(self, did: str, cure: str) -> NoReturn:
         raise Refusal(did, cure)
 
-    def lend(self, x: Tensor) -> Any:
+    def lend(self, x: Tensor) -> object:
         """`x.data`, for anyone in this thread."""
         if not self.ops.running:
             self.refuse("uses the value of a tensor in Python", WITH_OPS)
@@ -202,7 +233,7 @@ class Recorder(Graph):
 
     def meet(self, other: Tape) -> None:
         """Hear of a new graph, whose ops would read the values of today."""
-        if not isinstance(other, InnerGraph):
+        if not (isinstance(other, PlainGraph) and other.is_nested):
             self.refuse("makes a graph of its own", "Pass `g` first to whatever it calls")
 
     def wrap(self, array: Array, requires_grad: bool = False) -> Tensor:
@@ -226,34 +257,35 @@ class Recorder(Graph):
     @property
     def rng(self) -> Any:
         if not self.ops.running:
-            cure = "Use g.random_normal, g.random_uniform or g.dropout, or pass the draw in"
-            self.refuse("draws straight from g.rng", cure)
-        return _Draws(self)
+            self.refuse("draws straight from g.rng", DRAW_WITH_OPS)
+        return _Generator(self)
 
-    def draw(self, function: Callable[..., Any], *settings: Any) -> Any:
-        random = self.random
+    def draw(self, function: Callable[..., object], *settings: object) -> Any:
+        draws = self.draws = self.draws or Draws()
 
         @functools.wraps(function, updated=())
-        def draw(*given: Any) -> Any:
-            return function(random[0].rng, *given)
+        def draw(*given: object) -> object:
+            return function(draws.rng, *given)
 
         example = functools.partial(function, np.random.default_rng(0))
         return tracing.call(draw, *settings, trace=self.program, example=example)
 
-    def backward(self, output: Tensor | None = None, grad: Any = None) -> None:
+    def backward(self, output: Tensor | None = None, grad: ArrayLike | None = None) -> None:
         """The closures run once the function has returned, and it cannot tell."""
-        if not self.is_whole_step:
+        if not self._is_whole_step:
             self.refuse("runs backward on its caller's graph", "Call it without a graph")
         with self.ops.inside():
             Tape.start_backward(self, output, grad)
 
-    def start_backward(self, *_: Any) -> NoReturn:
+    def start_backward(self, *_: object) -> NoReturn:
         self.refuse("steps through its backward pass", "Call g.backward")
 
     # Backward
 
-    def seed(self, y: Tensor) -> Node:
-        """Give a result a gradient that is an input."""
+    def seed(self, y: Tensor) -> Node | None:
+        """Give a result a gradient that is an input, if it takes one."""
+        if not y.requires_grad:
+            return None
         dy: Any = self.program.input(y.shape, y.dtype)
         y.accumulate(dy)
         return self.program.node(dy)
@@ -299,9 +331,3 @@ class Recorder(Graph):
             x.accumulate_product(*[np.where(self.flags[mask], one, 0) for one in factors])
         for ids, values in rows:
             x.accumulate(np.where(self.flags[mask], values, 0), at=ids)
-
-    def finish(self) -> None:
-        """Let go of all results."""
-        self._entries.clear()
-        lending.remove_reader(self._writes)
-        self._pass.finished, self._gc_pause = True, None

@@ -1,7 +1,7 @@
 """Blank results, which are used again.
 
 Most results of a log are dropped before it runs. To make each, to watch it by a weak reference and
-to free it would take half of all the time of logging. So a log takes them from a stock, and when it
+to free it would take half of all the time of logging. So a log takes them from a pool, and when it
 runs, counts the references to each. Those that nobody else has go back, and nobody can tell.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from tape.lazy.pending import Pending
 
-_FIRST = 64  # results of a new stock
+_FIRST = 64  # results of a new pool
 _UNHELD = next(map(getrefcount, [object()]))  # the count of what only a list holds
 _idle: deque[list[Pending]] = deque(maxlen=4)  # whose append and pop are atomic
 
@@ -25,7 +25,7 @@ def _blank(slot: int) -> Pending:
     return y
 
 
-class Stock:
+class ResultPool:
     """`spare.pop()` gives the result for the next slot."""
 
     def __init__(self) -> None:

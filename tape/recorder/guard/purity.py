@@ -4,7 +4,6 @@ Any other Python code is followed line by line. Any other compiled code means th
 """
 
 import collections
-import contextlib
 import copy
 import dataclasses
 import datetime
@@ -24,31 +23,32 @@ from numba.np.ufunc.dufunc import DUFunc
 _LIBRARIES = {"builtins", "math", "cmath", "operator", "_operator", "itertools", "_functools"}
 _LIBRARIES |= {"abc", "contextlib", "copy", "dataclasses", "numbers", "types", "typing", "numpy"}
 _OURS = {"compiler", "core", "graph", "kernels", "losses", "nn", "ops", "sparse", "state"}
-_OURS |= {"callers", "derivatives", "plain_graph", "tracing", "trees"}
+_OURS |= {"callers", "derivatives", "plain_graph", "recorder", "tracing", "trees"}
 _IMPURE_MODULES = (
     "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.threads", "tape.nn.init",
     "tape.nn.metering",
 )  # fmt: skip
-_IMPURE: list[Any] = [__import__, breakpoint, compile, dir, eval, exec, globals, input, locals]
+_IMPURE: list[object] = [__import__, breakpoint, compile, dir, eval, exec, globals, input, locals]
 _IMPURE += [open, print, type, np.datetime64, np.info, np.show_config]
 _IMPURE += [np.load, np.loadtxt, np.genfromtxt, np.fromfile, np.fromregex, np.memmap]
 _IMPURE += [np.save, np.savez, np.savez_compressed, np.savetxt]
 _IMPURE += [np.seterr, np.seterrcall, np.geterr, np.set_printoptions, np.setbufsize]
 
 # A generator that a function makes gives the same at each call, unless it asks for `ENTROPY`.
-_SEEDED: list[Any] = [np.random.default_rng, np.random.Generator, np.random.RandomState]
+_SEEDED: list[object] = [np.random.default_rng, np.random.Generator, np.random.RandomState]
 _SEEDED += [np.random.SeedSequence, np.random.PCG64, np.random.Philox, np.random.MT19937]
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random  # harmless, unless used
 ENTROPY = random.SystemRandom.getrandbits.__code__
 IMPURE_METHODS = {"tofile", "dump", "today"}  # of an array, and of a date
 
 # These read attributes that the code does not name.
-_REFLECTING: list[Any] = [getattr, hasattr, setattr, delattr, vars, copy.copy, copy.deepcopy]
+_REFLECTING: list[object] = [getattr, hasattr, setattr, delattr, vars, copy.copy, copy.deepcopy]
 _REFLECTING += [operator.attrgetter, operator.methodcaller]
 _REFLECTING += [dataclasses.asdict, dataclasses.astuple, dataclasses.replace]
 
 # Ours that read the attributes of users' objects, which are followed for that.
 READING_ATTRIBUTES = "tape.plain_graph", "tape.nn.", "tape.derivatives.functions", "tape.state.re"
+SEARCHING = ("tape.nn.module",)  # where `vars` only looks for the tensors among them
 
 _CONSTANTS = {bool, int, float, complex, str, bytes, range, object, type(None), type(...)}
 _CONSTANTS |= {type(NotImplemented), re.Pattern, np.finfo, np.iinfo, types.CodeType}
@@ -81,7 +81,7 @@ def is_impure(thing: Any) -> bool:
     return is_draw or any(thing is one for one in _IMPURE)
 
 
-def reflects(thing: Any) -> bool:
+def reflects(thing: object) -> bool:
     return any(thing is one for one in _REFLECTING)
 
 
@@ -105,20 +105,11 @@ def is_machinery(kind: type) -> bool:
     return home.startswith("tape.") and is_pure_module(home) and not home.startswith("tape.nn.")
 
 
-def is_sealed(thing: Any) -> bool:
+def is_sealed(thing: object) -> bool:
     """Whether looking any of its attributes up by name can do no harm."""
     if type(thing) is types.ModuleType:
         return is_pure_module(thing.__name__)
     return is_machinery(type(thing)) or issubclass(type(thing), (pathlib.PurePath, *GENERATORS))
-
-
-def is_abstract(kind: type) -> bool:
-    """Whether `isinstance` goes by methods for it, as for `Iterable`."""
-    return kind.__module__ == "collections.abc"
-
-
-def catches(kind: type) -> bool:
-    return kind is contextlib.suppress
 
 
 def is_pure_class(kind: type) -> bool:
@@ -139,7 +130,7 @@ def is_transparent(kind: type) -> bool:
     )
 
 
-def compiled_parts(thing: Any, with_caches: bool) -> list[Any] | None:
+def compiled_parts(thing: Any, with_caches: bool) -> list[object] | None:
     """What a compiled function or descriptor refers to, if it is pure. None is for all else."""
     kind = type(thing)
     if any(thing is one for one in _SEEDED) or issubclass(kind, DUFunc):

@@ -55,9 +55,13 @@ class Line:
     has_handler: bool = False
 
 
+def lines_of(code: CodeType) -> dict[int | None, Line]:
+    """By number, which some instructions do not have."""
+    return _lines_of(code, id(code))  # two code objects can be equal in different files
+
+
 @functools.lru_cache(4096)
-def lines_of(code: CodeType, _identity: int) -> defaultdict[int | None, Line]:
-    """By number; some instructions have none. Two code objects can be equal in different files."""
+def _lines_of(code: CodeType, _identity: int) -> dict[int | None, Line]:
     numbers = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     lines, assigned = defaultdict[int | None, Line](Line), set[tuple[int | None, str]]()
     everything = list(dis.get_instructions(code))

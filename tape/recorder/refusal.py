@@ -1,5 +1,9 @@
 """Why a function's Python must run, and on which of the user's lines."""
 
+# The cures that several refusals share.
+MOVE_IT_OUT = "Move that out of the function, and pass in what it gives"
+DRAW_WITH_OPS = "Use g.random_normal, g.random_uniform or g.dropout, or pass the draw in"
+
 
 class CompileError(RuntimeError):
     """With `strict=True`: a compiled function does something that a recording cannot repeat."""
@@ -18,3 +22,7 @@ class Refusal(BaseException):
     def __str__(self) -> str:
         subject = f"{self.place}, " if self.place else "" if self.did.startswith("the ") else "it "
         return f"{subject}{self.did}. {self.cure}".strip()
+
+
+class Failure(Refusal):
+    """The function has raised its `__cause__`: a plain mistake, or one that only stand-ins meet."""
