@@ -12,7 +12,7 @@ from tape.kernels.threads import get_num_threads, set_num_threads
 _MODULES = "charrnn", "checking", "gortex", "losses", "nn", "onnx", "optim", "parallel", "viewing"
 _HOMES = {
     "checking": ("GradientError", "gradcheck"),
-    "compiler.compiled": ("CompileError", "compile"),
+    "compiler.function": ("CompileError", "compile"),
     "derivatives.functions": ("grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad"),
     "files": ("load", "load_metadata", "save"),
     "memory": ("memory_report",),
@@ -22,7 +22,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from tape import charrnn, checking, gortex, losses, nn, onnx, optim, parallel, viewing
     from tape.checking import GradientError, gradcheck
-    from tape.compiler.compiled import CompileError, compile
+    from tape.compiler.function import CompileError, compile
     from tape.derivatives.functions import grad, hessian, hvp, jacobian, jvp, value_and_grad
     from tape.files import load, load_metadata, save
     from tape.memory import memory_report

@@ -19,6 +19,8 @@ G = TypeVar("G", bound="PlainGraph")
 class PlainGraph(RandomTape):
     """All of `Graph` but for `lazy=`, `debug=` and the viewers, which are built on this."""
 
+    is_nested = False  # whether it puts all its ops on an outer graph, as that of `tape.grad` does
+
     def __init__(
         self, *, record: bool = True, training: bool | None = None,
         rng: np.random.Generator | None = None,

@@ -44,15 +44,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def recordings(monkeypatch):
     """The name of each function, from now on, each time that it is recorded under a guard."""
-    from tape.compiler.guard import Walk
+    from tape.recorder.guard.builder import GuardBuilder
 
-    names, follow = [], Walk.follow
+    names, follow = [], GuardBuilder.follow
 
     def noting(self, roots, *args, **kwargs):
         names.append(getattr(roots[0], "__name__", ""))
         follow(self, roots, *args, **kwargs)
 
-    monkeypatch.setattr(Walk, "follow", noting)
+    monkeypatch.setattr(GuardBuilder, "follow", noting)
     return names
 
 

@@ -144,6 +144,8 @@ class _Forwarding(Watcher):
 class InnerGraph(Graph):
     """Differentiates by its `argument`s alone. Its gradients are results of `outer`."""
 
+    is_nested = True
+
     def __init__(self, outer: Graph, training: bool | None = None, rng: Any = None) -> None:
         super().__init__(training=outer.training if training is None else training, rng=rng)
         self.result_type = _Inner

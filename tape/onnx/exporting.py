@@ -12,12 +12,12 @@ import numpy as np
 
 from tape import files, trees
 from tape.callers import users_line
-from tape.compiler.recorder import Form
-from tape.compiler.recording import Failure, Recording, Use
-from tape.compiler.refusal import Refusal
 from tape.core import Tensor
 from tape.onnx import nodes
 from tape.onnx.recording import Exporter
+from tape.recorder.refusal import Failure, Refusal
+from tape.recorder.symbolic_graph import TensorSpec
+from tape.recorder.traced_function import Purpose, TracedFunction
 from tape.state.references import is_module
 from tape.tracing import Traced
 from tape.tracing.program import Node
@@ -104,7 +104,7 @@ def _record(g: Exporter, fn: Any, examples: Any) -> tuple[nodes.Named, nodes.Nam
     given = {name: x for name, x in pairs if isinstance(x, Tensor | Traced)}
     args = trees.rebuild(structure, iter(stand_ins))
     try:
-        found = Recording(g, fn, args, {}, list(given.values()), Use.EXPORT)
+        found = TracedFunction(g, fn, args, {}, list(given.values()), Purpose.EXPORT)
     except Failure as failure:
         raise failure.__cause__ from None  # type: ignore[misc]
     except Refusal as refusal:
@@ -135,7 +135,7 @@ def _stand_in(g: Exporter, x: Any) -> Any:
     if x is None or isinstance(x, bool | str):
         return x
     if isinstance(x, Tensor):
-        return g.tensor(Form.of(x, False), in_place=False)
+        return g.tensor(TensorSpec.of(x, False), in_place=False)
     if not isinstance(x, (list, *_VALUES)) or (array := np.asarray(x)).dtype.kind not in "biuf":
         raise TypeError(
             f"{_NAME}: examples are real arrays, numbers, tensors, strings, None, or tuples, lists "

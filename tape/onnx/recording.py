@@ -10,11 +10,12 @@ import numpy as np
 
 from tape import tracing
 from tape.callers import users_line
-from tape.compiler.recorder import Form, Ops, Recorder
 from tape.core import Tensor, validation
+from tape.graph import Recorder
 from tape.kernels import recurrent
 from tape.onnx import nodes
 from tape.ops import unrolled
+from tape.recorder.symbolic_graph import Ops, TensorSpec
 from tape.tracing import fused
 from tape.tracing.program import CONSTANT, Node, Program
 from tape.tracing.trace import Primitive
@@ -157,7 +158,7 @@ class Exporter(Recorder):
         if not isinstance(x, Tensor) or validation.is_result_of(self, x):
             return x
         if x not in self.closed_over:
-            self.closed_over[x] = self.tensor(Form.of(x, False), in_place=True)
+            self.closed_over[x] = self.tensor(TensorSpec.of(x, False), in_place=True)
         return self.closed_over[x]
 
     @property

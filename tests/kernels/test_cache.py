@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tape.kernels.activations import apply
 
 import tape
-from tape.kernels.activations import apply
 from tape.kernels.jit import kernel
 
 SCRIPT = """
