@@ -18,7 +18,7 @@ from tape.machine.loop import Loop, Pairs
 from tape.recorder.refusal import Refusal
 from tape.recorder.symbolic_graph import gradient_mask
 from tape.recorder.traced_function import TracedFunction, add_product
-from tape.tracing import primitives, take_rows
+from tape.tracing import fused, primitives, take_rows
 from tape.tracing.program import INPUT, Node
 
 Order = slice | tuple[Array, ...]  # an index that puts steps in reading order, and back again
@@ -60,6 +60,8 @@ class Scan:
             raise Refusal("does not just return a tensor and a state of tensors")
         if cell.guard.tests_identity:
             raise Refusal("asks whether two things are the same, which may differ between steps")
+        if cell.draws and any(x.primitive is fused.python for x in cell.backward):
+            raise Refusal("may draw in its backward pass, which a loop would do in another order")
         self.cell, self.unread, self.new_state = cell, cell.only_looked_up(), result[1]
         self.steady = _form(state) == _form(self.new_state)
         self.weights = {x: one for x, one in cell.inputs.items() if isinstance(x, Tensor)}
@@ -105,11 +107,11 @@ class Scan:
         return loop.run(len(sequences[0]), known, state if self.steady else [])
 
     def forward(
-        self, sequences: list[Array], state: list[Array], rng: np.random.Generator | None
+        self, g: Graph, sequences: list[Array], state: list[Array]
     ) -> tuple[Array, list[Array], motion.Values]:
         """The outputs, the last state, and all that `backward` needs."""
         if self.cell.draws:
-            self.cell.draws.rng = rng
+            self.cell.draws.rng = g.rng
         known = {one.value: x.array for x, one in self.weights.items()}
         values, lasts, _ = self._run(self._forward, known, self._fed, sequences, state)
         y, *new = self.cell.outputs
@@ -118,9 +120,8 @@ class Scan:
         return _each_step(values[y], y, len(sequences[0])), lasts, values
 
     def backward(
-        self, values: motion.Values, dy: Array, dstate: list[Array], mask: int,
-        rng: np.random.Generator | None,
-    ) -> tuple[Array | None, list[Array], int]:  # fmt: skip
+        self, values: motion.Values, dy: Array, dstate: list[Array], mask: int
+    ) -> tuple[Array | None, list[Array], int]:
         """The gradients of x, if it gets any, and of the first state.
 
         `mask` has a bit for y and for each part of the last state, which is set if a gradient has
@@ -130,8 +131,6 @@ class Scan:
         if self._backward is None or not masks:
             return None, [np.zeros(x.value.shape, x.value.dtype) for x in self._state], 0
         self.cell.guard.require_late(self.cell.name)
-        if self.cell.draws:
-            self.cell.draws.rng = rng
         skipped, T, kinds = len(dy) - len(masks), len(masks), set(masks)
         known = {x: one[skipped:] if x in self._changing else one for x, one in values.items()}
         backward, flags = self._backward, self.cell.flags
@@ -249,18 +248,17 @@ def scan(
     if not (parts := _parts(g, scan_for, x, state, valid)):
         return None
 
-    rng = g.rng if any(part.cell.draws for part, _ in parts) else None
     sequences = [x.array[order]] if valid is None else [safely_padded(x.array, valid)[order], valid]
     ys, lasts, saved = [], [one.array for one in firsts], []
     for part, when in parts:
-        y, lasts, values = part.forward([one[when] for one in sequences], lasts, rng)
+        y, lasts, values = part.forward(g, [one[when] for one in sequences], lasts)
         ys.append(y)
         saved.append(values)
 
     def backward(dy: Array, *dlasts: Array) -> None:
         dy, dstate, mask, dxs = _masked(dy[order], valid), list(dlasts), gradient_mask(results), []
         for (part, when), values in zip(parts[::-1], saved[::-1], strict=True):
-            dx, dstate, mask = part.backward(values, dy[when], dstate, mask, rng)
+            dx, dstate, mask = part.backward(values, dy[when], dstate, mask)
             dxs.append((when, dx))
         if x.requires_grad and any(dx is not None for _, dx in dxs):
             pieces = [np.zeros_like(x.array[when]) if dx is None else dx for when, dx in dxs[::-1]]

@@ -44,9 +44,8 @@ class TensorSpec:
 
     @staticmethod
     def of(x: Tensor, wanted: bool) -> TensorSpec:
-        return TensorSpec(
-            x.shape, x.dtype, wanted, x.is_leaf, type(x) is SparseTensor, padding_row(x)
-        )
+        is_sparse = type(x) is SparseTensor
+        return TensorSpec(x.shape, x.dtype, wanted, x.is_leaf, is_sparse, padding_row(x))
 
 
 class Result(StandIn):

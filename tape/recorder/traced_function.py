@@ -180,7 +180,8 @@ class TracedFunction:
         self.seeds = [None if self.purpose is Purpose.STEP else g.seed(y) for y in tensors]
         bits: dict[Tensor, int] = {}
         for i, y in enumerate(tensors):
-            bits |= {y: bits.get(y, 0) | 1 << i} if self.seeds[i] else {}
+            if self.seeds[i]:
+                bits[y] = bits.get(y, 0) | 1 << i
         reach = g.trace_backward(bits)
         is_certain = self.purpose in (Purpose.STEP, Purpose.LOG)  # which results get a gradient
         sources: list[tuple[Source, object]] = [*enumerate(given), *g.closed_over.items()]

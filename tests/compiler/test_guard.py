@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import importlib.util
 import io
 import itertools
 import logging
@@ -24,6 +25,7 @@ import pytest
 
 import tape
 from tape import Graph, Tensor, losses, nn, optim
+from tape.recorder.guard import purity
 
 X = np.float32([1, 2])
 RATE = 1.0
@@ -680,3 +682,20 @@ def test_an_error_that_the_function_catches_does_not_get_past_it():
 
     with pytest.warns(UserWarning, match="catches errors"):
         assert [step(np.array([i])).item() for i in (0, 5)] == [4, 3]
+
+
+def test_the_modules_that_the_guard_knows_by_name_exist():
+    """If one were renamed, the guard would take it for pure, or would no longer follow it."""
+    names = [*purity.READING_ATTRIBUTES, *purity.SEARCHING, *purity._IMPURE_MODULES]
+    names += [f"tape.{name}" for name in purity._OURS]
+    assert [name for name in names if not importlib.util.find_spec(name.rstrip("."))] == []
+
+
+def test_a_function_or_an_op_that_is_recorded_is_handed_a_graph():
+    def fn(g, x):
+        return g.mul(x, 1 + isinstance(g, Graph))
+
+    assert tape.compile(fn, strict=True)(Tensor(3.0)).item() == 6
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # that it cannot wait
+        assert tape.op(fn)(Graph(lazy=True), Tensor(3.0)).item() == 6

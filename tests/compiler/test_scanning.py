@@ -240,3 +240,15 @@ def test_a_cell_may_ask_whether_its_state_is_the_first():
         lambda g, x, h: (y := plain(g, x, h) * (2 if h is first else 1), y),
         [W, U], inputs(4, 2, 3), first, is_one_entry=False,
     )  # fmt: skip
+
+
+def test_an_op_that_draws_in_backward_draws_as_on_the_plain_tape():
+    @tape.op
+    def noisy(g, x):
+        (x,) = g.operands(x)
+        return g.record("noisy", x.data * 1, (x,), lambda dy: x.accumulate(dy * g.rng.random(4)))
+
+    assert_same(
+        lambda g, x, h: (y := noisy(g, plain(g, x, h)), y),
+        [W, U], inputs(4, 2, 3), inputs(2, 4), is_one_entry=False,
+    )  # fmt: skip

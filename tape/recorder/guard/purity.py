@@ -47,7 +47,10 @@ _REFLECTING += [operator.attrgetter, operator.methodcaller]
 _REFLECTING += [dataclasses.asdict, dataclasses.astuple, dataclasses.replace]
 
 # Ours that read the attributes of users' objects, which are followed for that.
-READING_ATTRIBUTES = "tape.plain_graph", "tape.nn.", "tape.derivatives.functions", "tape.state.re"
+READING_ATTRIBUTES = (
+    "tape.derivatives.functions", "tape.nn.", "tape.plain_graph", "tape.state.rebinding",
+    "tape.state.references",
+)  # fmt: skip
 SEARCHING = ("tape.nn.module",)  # where `vars` only looks for the tensors among them
 
 _CONSTANTS = {bool, int, float, complex, str, bytes, range, object, type(None), type(...)}
