@@ -48,7 +48,7 @@ def before_line(count, action):
     try:
         action()
     except KeyboardInterrupt:
-        assert ran == count
+        assert 0 < count <= ran  # a recording puts our hook back, which then counts on
     else:
         assert not 0 < count <= ran, "the interrupt was swallowed"
     finally:
