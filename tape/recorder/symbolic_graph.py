@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -168,13 +169,12 @@ class SymbolicGraph(PlainGraph):
 
     def record_from(self, run: Callable[[], None], hides_values: bool, is_whole_step: bool) -> None:
         """Call `run`, and then let go of all results. A whole step may run backward itself."""
-        outside, self._is_whole_step = lending.recorder.get(), is_whole_step
+        self._is_whole_step, self.program.hides_values = is_whole_step, hides_values
+        context = contextvars.copy_context()  # so that not even Ctrl-C leaves the thread recording
+        context.run(lending.recorder.set, self)
         try:
-            lending.recorder.set(self)
-            self.program.hides_values = hides_values
-            run()
+            context.run(run)
         finally:
-            lending.recorder.set(outside)
             self.program.hides_values = False
             self._entries.clear()
             lending.remove_reader(self._writes)
