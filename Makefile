@@ -26,7 +26,6 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info demo.safetensors

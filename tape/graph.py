@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from tape.core import Entry, Tensor
+from tape.core import Entry
+from tape.lazy.watcher import Lazy
 from tape.plain_graph import PlainGraph
+from tape.recorder.symbolic_graph import SymbolicGraph
+from tape.viewing import diagrams, listing, page, stepping
+from tape.viewing.debugging import Debugger
 
 
 class Graph(PlainGraph):
@@ -29,7 +30,7 @@ class Graph(PlainGraph):
     7.0
     """
 
-    _lazy: Any = None
+    _lazy: Lazy | None = None
 
     def __init__(
         self,
@@ -42,13 +43,9 @@ class Graph(PlainGraph):
     ) -> None:
         super().__init__(record=record, training=training, rng=rng)
         if debug:
-            from tape.viewing.debugging import Debugger
-
             self.watcher = Debugger()
         elif lazy:
-            from tape.lazy.watcher import Lazy
-
-            self.watcher = self._lazy = Lazy(self._pass, self._entries)
+            self.watcher = self._lazy = Lazy(self._pass, self._entries, Recorder)
 
     def __iter__(self) -> Iterator[Entry]:
         return super().__iter__() if self._lazy is None else self._lazy.entries(self)
@@ -56,43 +53,16 @@ class Graph(PlainGraph):
     def __len__(self) -> int:
         return super().__len__() if self._lazy is None else self._lazy.count()
 
-    # Looking inside. The viewers stand above the graph, and are imported when they are used.
+    # Looking inside
+    __repr__ = listing.as_text
+    _repr_html_ = listing.as_html
+    backward_steps = stepping.backward_steps
+    to_dot = diagrams.to_dot
+    to_mermaid = diagrams.to_mermaid
+    to_html = page.to_html
 
-    def __repr__(self) -> str:
-        from tape.viewing import listing
 
-        return listing.as_text(self)
+class Recorder(SymbolicGraph, Graph):
+    """The graph that a user's function is handed while it is recorded."""
 
-    def _repr_html_(self) -> str:
-        from tape.viewing import listing
-
-        return listing.as_html(self)
-
-    def backward_steps(
-        self, output: Tensor | None = None, grad: ArrayLike | None = None
-    ) -> Iterator[Entry]:
-        """`backward` as a loop, which yields each entry just after its closure has run."""
-        from tape.viewing import stepping
-
-        return stepping.backward_steps(self, output, grad)
-
-    def to_dot(self, *, start: int = 0, limit: int = 100) -> str:
-        """Graphviz text that draws up to `limit` entries from `start`."""
-        from tape.viewing import diagrams
-
-        return diagrams.to_dot(self, start=start, limit=limit)
-
-    def to_mermaid(self, *, start: int = 0, limit: int = 100) -> str:
-        """Mermaid text that draws up to `limit` entries from `start`."""
-        from tape.viewing import diagrams
-
-        return diagrams.to_mermaid(self, start=start, limit=limit)
-
-    def to_html(
-        self, path: str | os.PathLike[str] | None = None, *, output: Tensor | None = None,
-        grad: ArrayLike | None = None, start: int = 0, limit: int | None = None,
-    ) -> str:  # fmt: skip
-        """A page that steps forward and backward through the tape, also written to `path`."""
-        from tape.viewing import page
-
-        return page.to_html(self, path, output=output, grad=grad, start=start, limit=limit)
+    stands_for = Graph

@@ -20,11 +20,11 @@ from tape import optim, trees
 from tape.core import Tensor, gradients
 from tape.graph import Graph
 from tape.kernels import workspace
-from tape.nn.members import members
 from tape.nn.module import Module
 from tape.ops import checks
 from tape.optim import Optimizer
 from tape.sparse import SparseTensor
+from tape.state.members import members
 from tape.viewing.columns import Table
 from tape.viewing.labels import escaped
 

@@ -13,9 +13,9 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn.building import Seed, generator
 from tape.nn.layers import Conv1d, Linear
-from tape.nn.members import members
 from tape.nn.module import M, Module
 from tape.ops import checks
+from tape.state.members import members
 
 __all__ = ["lsuv", "normal", "orthogonal", "uniform", "xavier_normal", "xavier_uniform"]
 

@@ -14,7 +14,7 @@ from tape.graph import Graph
 from tape.habits import Habit, without_habits
 from tape.kernels import Array
 from tape.nn import loading
-from tape.nn.members import Owner, forget, leaves_and_results, members, survey
+from tape.state.members import Owner, forget, leaves_and_results, members, survey
 from tape.state.rebinding import rebound
 
 M = TypeVar("M", bound="Module")

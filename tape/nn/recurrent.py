@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tape import trees
-from tape.compiler.compiled import Compiled
+from tape.compiler.function import Compiled
 from tape.compiler.scanning import safely_padded
 from tape.core import Operand, Tensor, op
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn.inputs import real_steps
-from tape.nn.members import first_tensor
 from tape.nn.module import Module
 from tape.ops.indexing import as_padding
+from tape.state.members import first_tensor
 from tape.tracing import is_traced
 
 Cell = Callable[..., tuple[Tensor, Any]]  # its state may have any form

@@ -9,15 +9,15 @@ import numpy as np
 
 from tape import trees
 from tape.callers import users_line
-from tape.compiler.recorder import Form
-from tape.compiler.recording import Failure, Recording, Use
-from tape.compiler.refusal import Refusal
 from tape.core import Tensor
 from tape.files import FilePath, atomic_write
+from tape.nn import Module
 from tape.onnx import nodes
 from tape.onnx.lowering import Exporter
 from tape.onnx.nodes import Named
-from tape.state.references import is_module
+from tape.recorder.refusal import Failure, Refusal
+from tape.recorder.symbolic_graph import TensorSpec
+from tape.recorder.traced_function import Purpose, TracedFunction
 from tape.tracing import Traced
 from tape.tracing.program import Node
 
@@ -102,14 +102,16 @@ def _record(
     """Run the function on stand-ins: its inputs, its outputs, and its parameters' paths."""
     inner = inspect.unwrap(fn)  # of a compiled function
     leaves, structure = trees.flatten(examples, _is_array)
-    arguments = _argument_names(inner.forward if is_module(inner) else inner, len(examples))
+    arguments = _argument_names(
+        inner.forward if isinstance(inner, Module) else inner, len(examples)
+    )
     stand_ins = [_stand_in(g, x) for x in leaves]
     names = [_joined(arguments[first], rest) for (_, first), *rest in trees.paths(structure)]
     pairs = zip(names, stand_ins, strict=True)
     given = {name: x for name, x in pairs if isinstance(x, Tensor | Traced)}
     args = trees.rebuild(structure, iter(stand_ins))
     try:
-        found = Recording(g, fn, args, {}, list(given.values()), Use.EXPORT)
+        found = TracedFunction(g, fn, args, {}, list(given.values()), Purpose.EXPORT)
     except Failure as failure:
         raise failure.__cause__ from None  # type: ignore[misc]
     except Refusal as refusal:
@@ -127,7 +129,7 @@ def _record(
     if not outputs:
         raise ValueError(f"{_NAME}: the function returns no tensor")
     inputs = [(name, x.value) for name, x in zip(given, found.inputs.values(), strict=False)]
-    modules = [x for x in reversed(found.guard.reached.values()) if is_module(x)]
+    modules = [x for x in reversed(found.guard.reached.values()) if isinstance(x, Module)]
     paths = {x: path for one in modules for path, x in one.named_parameters().items()}
     return inputs, outputs, paths
 
@@ -142,7 +144,7 @@ def _stand_in(g: Exporter, x: object) -> object:
     if x is None or isinstance(x, bool | str):
         return x
     if isinstance(x, Tensor):
-        return g.tensor(Form.of(x, False), in_place=False)
+        return g.tensor(TensorSpec.of(x, False), in_place=False)
     if not isinstance(x, (list, *_VALUES)) or (array := np.asarray(x)).dtype.kind not in "biuf":
         raise TypeError(
             f"{_NAME}: examples are real arrays, numbers, tensors, strings, None, or tuples, lists "

@@ -22,8 +22,3 @@ def parts(thing: Any) -> Iterable[Any]:
     if issubclass(kind, Mapping):
         return list(thing.values())
     return thing if issubclass(kind, list | tuple) else ()
-
-
-def is_module(x: Any) -> bool:
-    """Whether it is an `nn.Module`, which stands above those who ask."""
-    return hasattr(type(x), "named_parameters") and hasattr(x, "__dict__")

@@ -115,7 +115,8 @@ class Writer:
         """Characters without end."""
         first, texts = pick(start.log_odds), self._symbols.texts
         yield from start.texts[first]
-        ids, state = np.array([[start.ids[first]]]), start.states.take([start.lanes[first]], 1)
+        ids = np.array([[start.ids[first]]])
+        state: Floats | tape.Tensor = start.states.take([start.lanes[first]], 1)
         while True:
             logits, state = self._step(ids, state)
             row = logits.data.ravel()

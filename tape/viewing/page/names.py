@@ -1,47 +1,31 @@
 """The page's names for modules and tensors, which say where in the model each belongs."""
 
-import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 from tape.core import Entry, Tensor
-from tape.state.references import is_module
+from tape.state.members import Owner, members
 from tape.viewing.labels import distinct, label_tensors, printable, result_names
 from tape.viewing.page.folding import Loop
 
 
 def module_paths(called: Iterable[object]) -> dict[int, str]:
     """The path of each module and parameter, by its id. Outermost modules go by their class."""
-    modules = {id(module): module for module in called if is_module(module)}
-    members = {key: list(_members(module)) for key, module in modules.items()}
+    modules = {id(module): module for module in called if isinstance(module, Owner)}
+    parts = {key: list(members(module)) for key, module in modules.items()}
     owned: set[int] = set()
     for key in reversed(modules):  # an owner's call ends last, and its layers may link back to it
         if key not in owned:
-            owned.update(id(member) for _, member in members[key])
+            owned.update(id(member) for _, member in parts[key])
     roots = [key for key in modules if key not in owned]
     paths: dict[int, str] = {}
     seen: Counter[str] = Counter()
     for root in roots:
         name = paths[root] = distinct(printable(type(modules[root]).__name__), seen)
-        is_whole_model = len(roots) == 1 and any(is_module(x) for _, x in members[root])
-        for path, member in members[root]:
+        is_whole_model = len(roots) == 1 and any(isinstance(x, Owner) for _, x in parts[root])
+        for path, member in parts[root]:
             paths.setdefault(id(member), printable(path if is_whole_model else f"{name}.{path}"))
     return paths
-
-
-def _members(owner: object, above: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
-    """The modules and leaves in a module or a container, at any depth, by path."""
-    above = *above, id(owner)
-    if is_module(owner):
-        owner = vars(owner)
-    elif isinstance(owner, list | tuple):
-        owner = dict(enumerate(owner))
-    for key, x in owner.items() if isinstance(owner, Mapping) else ():
-        x = inspect.unwrap(x, stop=is_module) if callable(x) else x  # `tape.compile(cell)`
-        if id(x) not in above:  # or it is a link to an owner
-            if is_module(x) or (isinstance(x, Tensor) and x.is_leaf):
-                yield str(key), x
-            yield from ((f"{key}.{path}", member) for path, member in _members(x, above))
 
 
 def state_names(loop: Loop) -> list[str]:
