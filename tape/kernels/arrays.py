@@ -1,4 +1,4 @@
-"""Copies, picks and reductions, for the machine and for large arrays on the plain tape.
+"""Copies and reductions, for the machine and for large arrays on the plain tape.
 
 A reduction takes x (a, b, c) and reduces its middle axis into y (a, c). Most walk over *strips*, so
 that one loop serves any axis. If c is 1, a strip is the b entries of one result, a vector at a
@@ -6,20 +6,18 @@ time, and its lanes are combined at the end. Otherwise it is a vector's width of
 top to bottom, and each lane has a result of its own.
 """
 
-from typing import Any
-
 import numpy as np
 
-from tape.kernels import Array, rows
+from tape.kernels import Array, Shape, rows
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.tile import prefetch
 from tape.kernels.vector import (
-    Lanes,
+    Vector,
     gather,
     lanes,
     largest,
     load,
     load_or,
+    prefetch,
     select,
     splat,
     store,
@@ -46,7 +44,7 @@ def copy(x: Array, y: Array) -> None:
 
 
 @kernel
-def transpose(x: Array, shape: Any, x_steps: Any, y_steps: Any, y: Array) -> None:
+def transpose(x: Array, shape: Shape, x_steps: Shape, y_steps: Shape, y: Array) -> None:
     """Copy four axes by tiles, for flat x and y. x runs along the third axis, y along the last."""
     for i in range(shape[0]):
         for j in range(shape[1]):
@@ -68,20 +66,6 @@ def take(table: Array, ids: Array, y: Array) -> bool:
     return True
 
 
-@kernel
-def add_at(table: Array, ids: Array, values: Array) -> bool:
-    for i in range(len(ids)):
-        if not -len(table) <= ids[i] < len(table):
-            return False
-        rows.add(values[i], table[ids[i]])
-    return True
-
-
-def add_many(table: Array, ids: Array, values: Array) -> None:
-    """`add_at` from Python, for so many ids that float32 sums could drift."""
-    rows.scatter_add(values, np.arange(len(table))[ids], table)
-
-
 @inlined
 def strip(x: Array, k: int) -> range:
     """The flat indices of the vectors in the strip of x (b, c) that starts at column k."""
@@ -89,7 +73,7 @@ def strip(x: Array, k: int) -> range:
 
 
 @inlined
-def store_strip(y: Array, k: int, j: int, value: Lanes) -> None:
+def store_strip(y: Array, k: int, j: int, value: Vector) -> None:
     store_first(y, j, value, lanes(y) if y.shape[1] == 1 else y.shape[1] - k)
 
 
@@ -100,13 +84,13 @@ def fetch_next(x: Array, j: int) -> None:
 
 
 @inlined
-def strip_total(x: Array, sums: Lanes) -> Lanes:
+def strip_total(x: Array, sums: Vector) -> Vector:
     """Each lane's result, from what it has added up along a strip."""
     return splat(sums, total(sums)) if x.shape[1] == 1 else sums
 
 
 @inlined
-def strip_max(x: Array, k: int) -> Lanes:
+def strip_max(x: Array, k: int) -> Vector:
     tops = splat(x, -np.inf)
     for j in strip(x, k):
         value = load_or(x, j, -np.inf)
@@ -115,12 +99,12 @@ def strip_max(x: Array, k: int) -> Lanes:
 
 
 @inlined
-def _term(x: Array, weights: Any, j: int, k: int) -> Any:
+def _term(x: Array, weights: Array | None, j: int, k: int) -> np.float64:
     return np.float64(x[j, k]) if weights is None else np.float64(x[j, k]) * weights[j, k]
 
 
 @inlined
-def _sum(x: Array, weights: Any, y: Array) -> None:
+def _sum(x: Array, weights: Array | None, y: Array) -> None:
     """For one block. A wide one goes row by row, which is kinder to the cache in a single pass."""
     if x.shape[1] == 1:
         y[0] = rows.total(x, weights)

@@ -15,18 +15,18 @@ padding be zeroed.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tape.kernels import Array, rows
 from tape.kernels.elementary import exp_negative, flushed
-from tape.kernels.jit import inlined, kernel
-from tape.kernels.products import ADD, ASSIGN, pack
-from tape.kernels.tile import tile
+from tape.kernels.jit import inlined, kernel, large_kernel
+from tape.kernels.products import ADD, ASSIGN, ZERO, pack
+from tape.kernels.tile import tiles
 from tape.kernels.vector import (
     BYTES,
-    Lanes,
+    Vector,
     by_dtype,
     entry,
     fits_one_register,
@@ -44,8 +44,10 @@ _UNIT = 2.0**-40  # sizes are kept times this, so that they do not overflow
 _HUGE = 1e15 * _UNIT  # steps of a smaller size are finite, and a weight of 0 hides them
 _LOWEST_32, _LOWEST_64 = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 _PLAIN, _TRANSPOSED = np.False_, np.True_
-_6X4, _4X4, _6X1 = tile(6, 4), tile(4, 4), tile(6, 1)
-_8X3, _8X2, _8X1 = (tile(8, width) for width in (3, 2, 1))  # for narrow heads and short strips
+# The tall ones are for narrow heads and short strips.
+_multiply_tile = tiles(((4, 4), (6, 4), (8, 3), (8, 2), (8, 1)), without=((6, 1),))
+_Sight = tuple[Array, int, int, int]  # what a head may see: its mask, the offset, T and S
+_Flag = bool | np.bool_
 
 
 class _Side(NamedTuple):
@@ -84,7 +86,9 @@ def _take_side(scratch: Array, S: int, width: int, queries: int) -> tuple[_Side,
 
 
 @inlined
-def _carve(scratch: Array, q: Array, v: Array, offset: int) -> Any:
+def _carve(
+    scratch: Array, q: Array, v: Array, offset: int
+) -> tuple[_Side, _Side, Array, Array, Array]:
     """Both sides, two blocks, one in panels, and a *state* of three numbers for each query.
 
     The state is the largest score, the sum or its inverse, and a spare. Keys that come after every
@@ -172,9 +176,9 @@ def _allows_any(mask: Array, s: int, s_end: int, t: int, t_end: int) -> bool:
 
 
 @kernel
-def _clean(x: Array, first: Any, are_keys: np.bool_, visibility: Any) -> float:
+def _clean(x: Array, first: int, are_keys: _Flag, sight: _Sight) -> float:
     """The size of some steps, once padding that a weight of 0 would not hide has been zeroed."""
-    mask, offset, T, S = visibility
+    mask, offset, T, S = sight
     size = _size(x)
     if size < _HUGE:
         return size
@@ -187,9 +191,9 @@ def _clean(x: Array, first: Any, are_keys: np.bool_, visibility: Any) -> float:
 
 
 @inlined
-def _fetch(x: Array, head: int, first: Any, to: Array, are_keys: Any, visibility: Any) -> float:
+def _fetch(x: Array, head: int, first: int, to: Array, are_keys: _Flag, sight: _Sight) -> float:
     _gather(x, head, first, to)
-    return _clean(to, first, are_keys, visibility)
+    return _clean(to, first, are_keys, sight)
 
 
 @kernel
@@ -211,7 +215,9 @@ def _pack_queries(strip: Array, size: float, key_size: float, scale: float, to: 
 
 
 @kernel
-def _multiply(a: Array, transposed: Any, panels: Array, depth: int, c: Array, adding: Any) -> None:
+def _multiply(
+    a: Array, transposed: _Flag, panels: Array, depth: int, c: Array, adding: _Flag
+) -> None:
     """c (+)= a or its transpose @ panels, over so much of the inner axis. All are in the cache."""
     down, across = (1, a.shape[1]) if transposed else (a.shape[1], 1)
     most, gap = 4 if fits_one_register() else 1, panels.shape[1] * lanes(a)
@@ -220,33 +226,24 @@ def _multiply(a: Array, transposed: Any, panels: Array, depth: int, c: Array, ad
         right = panel * gap, gap, depth, panel * gap
         while i < len(c):
             rest = len(c) - i
-            left, where = (i * down, down, across), (i, panel * lanes(a), rest, np.intp(adding))
             if not fits_one_register():
-                _6X1(a, left, panels, right, c, where)
-                i += 6
-            elif width == 4 and rest > 4 and rest != 8:
-                _6X4(a, left, panels, right, c, where)
-                i += 6
+                height = 6
             elif width == 4:
-                _4X4(a, left, panels, right, c, where)
-                i += 4
+                height = 6 if rest > 4 and rest != 8 else 4
             else:
-                if width == 3:
-                    _8X3(a, left, panels, right, c, where)
-                elif width == 2:
-                    _8X2(a, left, panels, right, c, where)
-                else:
-                    _8X1(a, left, panels, right, c, where)
-                i += 8
+                height = 8
+            where = i, panel * lanes(a), min(rest, height), adding
+            _multiply_tile(width, a, (i * down, down, across), panels, right, c, where)
+            i += height
 
 
 @kernel
 def _score(
-    keys: Array, queries: Array, bias: Array, stretch: float, visibility: Any, s: int, t: int,
+    keys: Array, queries: Array, bias: Array, stretch: float, sight: _Sight, s: int, t: int,
     scores: Array,
 ) -> None:  # fmt: skip
     """The block of scores / stretch that starts at key s and query t. Hidden ones are −inf."""
-    mask, offset, T, _ = visibility
+    mask, offset, T, _ = sight
     _multiply(keys, _PLAIN, queries, keys.shape[1], scores, ASSIGN)
     count, shrink = min(T - t, scores.shape[1]), 1 / stretch
     for i in range(len(scores) if bias.size else 0):
@@ -267,7 +264,7 @@ def _score(
 
 
 @inlined
-def _larger(a: Lanes, b: Lanes) -> Lanes:
+def _larger(a: Vector, b: Vector) -> Vector:
     return select(a > b, a, b)
 
 
@@ -293,7 +290,7 @@ def _weigh(scores: Array, stretch: float, unit: float, state: Array, to: Array, 
             store(y, i, load_whole(y, i) * fading)
 
 
-@kernel
+@large_kernel
 def forward(
     q: Array, k: Array, v: Array, bias: Array, mask: Array, heads: Array, scale: Array, offset: int,
     softmaxes: Array, y: Array, scratch: Array, first: int, last: int,
@@ -301,18 +298,17 @@ def forward(
     """Write y and `softmaxes` for the heads from `first` to `last`."""
     keys, values, blocks, panels, state = _carve(scratch, q, v, offset)
     step, T, S, width = lanes(q), q.shape[1], len(keys.steps), len(keys.strip)
-    zero = np.intp(0)
     for head in range(first, last):
         of = heads[head]
-        visibility = mask[of[4]], offset, T, S
-        key_size = _fetch(k, of[1], zero, keys.steps, np.True_, visibility)
-        is_tame = _fetch(v, of[2], zero, values.steps, np.True_, visibility) < _HUGE
+        sight = mask[of[4]], offset, T, S
+        key_size = _fetch(k, of[1], ZERO, keys.steps, np.True_, sight)
+        is_tame = _fetch(v, of[2], ZERO, values.steps, np.True_, sight) < _HUGE
         unit = 1.0 if is_tame else 2.0**-20  # the sums are not yet means, and could overflow
         for t in range(0, T, width):
             strip = keys.strip[: T - t]
             vectors = (len(strip) + step - 1) // step
             queries, weights = keys.columns[:vectors], panels[:vectors]
-            size = _fetch(q, of[0], t, strip, np.False_, visibility)
+            size = _fetch(q, of[0], t, strip, np.False_, sight)
             stretch = _pack_queries(strip, size, key_size, scale[0], queries)
             rows.fill(state[0], by_dtype(q, _LOWEST_32, _LOWEST_64))  # −inf − −inf would be NaN
             rows.fill(state[1], 0.0)
@@ -323,7 +319,7 @@ def forward(
             for s in range(0, end, _KEYS):
                 stop = min(s + _KEYS, end)
                 scores = blocks[0, : stop - s]
-                _score(keys.steps[s:stop], queries, bias[of[3]], stretch, visibility, s, t, scores)
+                _score(keys.steps[s:stop], queries, bias[of[3]], stretch, sight, s, t, scores)
                 so_far = values.sums if s > 0 else values.sums[:0]
                 _weigh(scores, stretch, unit, state, weights, so_far)
                 _multiply(values.steps[s:stop], _TRANSPOSED, weights, stop - s, values.sums, s > 0)
@@ -365,7 +361,7 @@ def _add_to_bias(slopes: Array, s: int, t: int, count: int, dbias: Array) -> Non
                 sums[j] += row[j]
 
 
-@kernel
+@large_kernel
 def backward(
     q: Array, k: Array, v: Array, bias: Array, mask: Array, heads: Array, scale: Array, offset: int,
     softmaxes: Array, y: Array, dy: Array, dq: Array, dk: Array, dv: Array, dbias: Array,
@@ -374,13 +370,13 @@ def backward(
     """Write dq, dk and dv, which have y's heads, and add to `dbias`, which is float64 or empty."""
     keys, values, blocks, panels, state = _carve(scratch, q, v, offset)
     step, T, S, width = lanes(q), q.shape[1], len(keys.steps), len(keys.strip)
-    zero, E = np.intp(0), v.shape[3]
+    E = v.shape[3]
     outputs = values.sums.reshape(values.columns.shape)
     for head in range(first, last):
         of = heads[head]
-        visibility = mask[of[4]], offset, T, S
-        key_size = _fetch(k, of[1], zero, keys.steps, np.True_, visibility)
-        _fetch(v, of[2], zero, values.steps, np.True_, visibility)
+        sight = mask[of[4]], offset, T, S
+        key_size = _fetch(k, of[1], ZERO, keys.steps, np.True_, sight)
+        _fetch(v, of[2], ZERO, values.steps, np.True_, sight)
         rows.fill(keys.dsteps, 0.0)
         rows.fill(values.dsteps, 0.0)
         for t in range(0, T, width):
@@ -388,7 +384,7 @@ def backward(
             vectors = (count + step - 1) // step
             strip, queries = keys.strip[:count], keys.columns[:vectors]
             dstrip, dys, packed = values.strip[:count], values.columns[:vectors], panels[:vectors]
-            size = _fetch(q, of[0], t, strip, np.False_, visibility)
+            size = _fetch(q, of[0], t, strip, np.False_, sight)
             pack(strip, _PLAIN, keys.panels)
             stretch = _pack_queries(strip, size, key_size, scale[0], queries)
             _gather(y, head, t, dstrip)
@@ -409,7 +405,7 @@ def backward(
             for s in range(0, end, _KEYS):
                 stop = min(s + _KEYS, end)
                 scores, slopes = blocks[0, : stop - s], blocks[1, : stop - s]
-                _score(keys.steps[s:stop], queries, bias[of[3]], stretch, visibility, s, t, scores)
+                _score(keys.steps[s:stop], queries, bias[of[3]], stretch, sight, s, t, scores)
                 _multiply(values.steps[s:stop], _PLAIN, dys, E, slopes, ASSIGN)
                 _slopes(scores, stretch, state, slopes, packed)
                 _multiply(keys.steps[s:stop], _TRANSPOSED, packed, stop - s, keys.sums, s > 0)
@@ -422,7 +418,7 @@ def backward(
             for j in range(count):
                 if end <= 0 or state[1, j] == 0:  # it sees nothing
                     rows.fill(dq[head // dq.shape[2], t + j, head % dq.shape[2]], 0.0)
-        _clean(keys.dsteps, zero, np.True_, visibility)
-        _clean(values.dsteps, zero, np.True_, visibility)
+        _clean(keys.dsteps, ZERO, np.True_, sight)
+        _clean(values.dsteps, ZERO, np.True_, sight)
         _scatter(keys.dsteps, scale[0], dk, head)
         _scatter(values.dsteps, 1.0, dv, head)

@@ -8,11 +8,11 @@ import numpy as np
 
 from tape.kernels import Array, elementary
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.vector import Lanes, by_dtype, lanes, load, select, store, store_first
+from tape.kernels.vector import Vector, by_dtype, lanes, load, select, store, store_first
 
 
 @inlined
-def _arrivals(stay: Lanes, move: Lanes, skip: Lanes, may_skip: Lanes) -> Lanes:
+def _arrivals(stay: Vector, move: Vector, skip: Vector, may_skip: Vector) -> Vector:
     """The logarithm of the summed probabilities of the three moves."""
     skip = select(may_skip > 0, skip, -np.inf)
     top = select(stay > move, stay, move)

@@ -7,16 +7,10 @@ few ulp in both dtypes. A comparison with NaN is false, so each clamp lets NaN t
 
 import math
 
-from tape.kernels.jit import inlined
-from tape.kernels.vector import (
-    Lanes,
-    by_dtype,
-    copysign,
-    exponent_field,
-    select,
-    shift_into_exponent,
-    splat,
-)
+import numpy as np
+
+from tape.kernels.jit.codegen import INT32, intrinsic
+from tape.kernels.vector import Vector, by_dtype, copysign, select, splat
 
 # Coefficients, highest power first: (expm1(r) − r)/r² in r, and atanh(s)/s in s².
 _EXPM1_32, _EXPM1_64 = (tuple(1 / math.factorial(k) for k in range(n, 1, -1)) for n in (7, 13))
@@ -43,45 +37,46 @@ _TAIL_64 = (
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 
 
-@inlined
-def _polynomial(x: Lanes, coefficients: tuple[float, ...]) -> Lanes:
+def _polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
     y = splat(x, coefficients[0])
-    for k in range(1, len(coefficients)):
-        y = y * x + coefficients[k]
+    for coefficient in coefficients[1:]:
+        y = y * x + coefficient
     return y
 
 
-@inlined
-def _rounded(x: Lanes) -> Lanes:
+def _rounded(x: Vector) -> Vector:
     """The nearest whole number: adding a large constant pushes the fraction out."""
-    large = by_dtype(x, 1.5 * 2.0**23, 1.5 * 2.0**52)
+    large: float = by_dtype(x, 1.5 * 2.0**23, 1.5 * 2.0**52)
     return (x + large) - large
 
 
-@inlined
-def _power_of_two(n: Lanes) -> Lanes:
+def _power_of_two(n: Vector) -> Vector:
     """2ⁿ for a whole n in the normal range; one below that range gives 0."""
-    return shift_into_exponent(n + by_dtype(n, 2.0**23 + 127, 2.0**52 + 1023))
+    biased = n + by_dtype(n, 2.0**23 + 127, 2.0**52 + 1023)  # its lowest bits are the exponent's
+    return (_bits(biased) << np.finfo(n.dtype).nmant).view(n.dtype)
 
 
-@inlined
-def _reduce(x: Lanes) -> tuple[Lanes, Lanes]:
+def _bits(x: Vector) -> Vector:
+    return x.view(np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def _reduce(x: Vector) -> tuple[Vector, Vector]:
     """n and expm1(r), where x = n·ln 2 + r."""
     n = _rounded(x * 1.4426950408889634)
     r = (x - n * _LN2_HIGH) - n * _LN2_LOW
     return n, r + r * r * _polynomial(r, by_dtype(x, _EXPM1_32, _EXPM1_64))
 
 
-@inlined
-def exp(x: Lanes) -> Lanes:
+@intrinsic
+def exp(x: Vector) -> Vector:
     limit = by_dtype(x, 110.0, 760.0)
     n, rest = _reduce(select(abs(x) > limit, copysign(splat(x, limit), x), x))
     half = _rounded(n * 0.5)  # scaling in two steps overflows and underflows as exp does
     return (rest + 1) * _power_of_two(half) * _power_of_two(n - half)
 
 
-@inlined
-def exp_negative(x: Lanes) -> Lanes:
+@intrinsic
+def exp_negative(x: Vector) -> Vector:
     """exp x for x ≤ 0: quicker than `exp`, and 0 where that is well into the denormals."""
     floor = by_dtype(x, -88.0, -709.0)
     n, rest = _reduce(select(x < floor, floor, x))
@@ -89,16 +84,16 @@ def exp_negative(x: Lanes) -> Lanes:
     return rest * scale + scale
 
 
-@inlined
-def expm1_negative(x: Lanes) -> Lanes:
+@intrinsic
+def expm1_negative(x: Vector) -> Vector:
     """exp x − 1 for x ≤ 0, accurate near 0."""
     n, rest = _reduce(select(x < -40, -40, x))
     scale = _power_of_two(n)
     return rest * scale + (scale - 1)
 
 
-@inlined
-def expm1(x: Lanes) -> Lanes:
+@intrinsic
+def expm1(x: Vector) -> Vector:
     limit = by_dtype(x, 110.0, 760.0)
     n, rest = _reduce(select(x < -40, -40, select(x > limit, limit, x)))
     half = _rounded(n * 0.5)
@@ -106,12 +101,13 @@ def expm1(x: Lanes) -> Lanes:
     return (rest * scale + (scale - _power_of_two(half - n))) * _power_of_two(n - half)
 
 
-@inlined
-def log(x: Lanes) -> Lanes:
+@intrinsic
+def log(x: Vector) -> Vector:
     """From x = m·2ⁿ with m within a factor √2 of 1, and ln m = 2·atanh((m − 1)/(m + 1))."""
     shift = select(x < 1, 64, -64)  # away from the denormals, and from overflow
     scaled = x * _power_of_two(shift)
-    n = exponent_field(scaled * math.sqrt(2)) - by_dtype(x, 127, 1023)
+    exponent = _bits(scaled * math.sqrt(2)) >> np.finfo(x.dtype).nmant
+    n = exponent.cast(INT32).cast(x.dtype) - by_dtype(x, 127, 1023)
     m = scaled * _power_of_two(-n)
     s, n = 2 * (m - 1) / (m + 1), n - shift
     small = s * _polynomial(s * s / 4, by_dtype(x, _ATANH_32, _ATANH_64)) + n * _LN2_LOW
@@ -119,14 +115,14 @@ def log(x: Lanes) -> Lanes:
     return select((x > 0) & (x < math.inf), n * _LN2_HIGH + small, special)
 
 
-@inlined
-def log1p(x: Lanes) -> Lanes:
+@intrinsic
+def log1p(x: Vector) -> Vector:
     u = 1 + x
     return log(u) + select((u > 0) & (u < 1e30), (x - (u - 1)) / u, 0)  # what rounding took from u
 
 
-@inlined
-def normal_cdf(x: Lanes) -> Lanes:
+@intrinsic
+def normal_cdf(x: Vector) -> Vector:
     """Φ(x). Far out on the left, the rounding of x² costs about x²/2 ulp."""
     a = select(abs(x) > 40, 40, abs(x))
     inverse = 1 / (a + 4)
@@ -135,39 +131,39 @@ def normal_cdf(x: Lanes) -> Lanes:
     return select(x > 0, 1 - tail, tail)
 
 
-@inlined
-def erf(x: Lanes) -> Lanes:
+@intrinsic
+def erf(x: Vector) -> Vector:
     far = copysign(1 - 2 * normal_cdf(-math.sqrt(2) * abs(x)), x)
     return select(abs(x) < 1, x * _polynomial(x * x, by_dtype(x, _ERF_32, _ERF_64)), far)
 
 
-@inlined
-def tanh(x: Lanes) -> Lanes:
+@intrinsic
+def tanh(x: Vector) -> Vector:
     e = expm1_negative(-2 * abs(x))
     return copysign(e / (e + 2), x)
 
 
-@inlined
-def sigmoid(x: Lanes) -> Lanes:
+@intrinsic
+def sigmoid(x: Vector) -> Vector:
     e = exp(-abs(x))
     return select(x > 0, 1, e) / (1 + e)
 
 
-@inlined
-def gate(x: Lanes) -> Lanes:
+@intrinsic
+def gate(x: Vector) -> Vector:
     """`sigmoid` for a recurrent cell: quicker, and 0 where that would be denormal."""
     e = exp_negative(-abs(x))
     return select(x > 0, 1, e) / (1 + e)
 
 
-@inlined
-def softplus(x: Lanes) -> Lanes:
+@intrinsic
+def softplus(x: Vector) -> Vector:
     e = exp(-abs(x))
     s = 2 * e / (2 + e)  # ln(1 + e) = 2·atanh(s/2)
     return select(x > 0, x, 0) + s * _polynomial(s * s / 4, by_dtype(x, _ATANH_32, _ATANH_64))
 
 
-@inlined
-def flushed(x: Lanes) -> Lanes:
+@intrinsic
+def flushed(x: Vector) -> Vector:
     """x, or 0 if x is so small that products with it would be denormal, which CPUs do slowly."""
     return select(abs(x) < by_dtype(x, 1e-30, 1e-290), 0, x)

@@ -1,11 +1,10 @@
 """Normal noise."""
 
-from typing import Any
-
 import numpy as np
 
-from tape.kernels import Array
+from tape.kernels import Array, Shape
 from tape.kernels.jit import kernel
+from tape.kernels.jit.codegen import DType
 
 _MANY = 1 << 12  # numbers, for which it pays to hand the generator to a kernel
 
@@ -16,7 +15,7 @@ def _fill(rng: np.random.Generator, mean: float, std: float, y: Array) -> None:
         y[i] = rng.normal(mean, std)
 
 
-def normal(rng: np.random.Generator, shape: Any, dtype: Any, mean: float, std: float) -> Array:
+def normal(rng: np.random.Generator, shape: Shape, dtype: DType, mean: float, std: float) -> Array:
     """The numbers of `rng.normal`, of which Numba's version takes a third of the time."""
     if type(rng) is not np.random.Generator or (y := np.empty(shape, dtype)).size < _MANY:
         return np.asarray(rng.normal(mean, std, shape), dtype)

@@ -12,7 +12,7 @@ from tape.kernels import Array, elementary
 from tape.kernels.arrays import fetch_next, store_strip, strip, strip_max, strip_total
 from tape.kernels.jit import inlined, kernel
 from tape.kernels.vector import (
-    Lanes,
+    Vector,
     by_dtype,
     keep_first,
     lanes,
@@ -29,7 +29,7 @@ from tape.kernels.vector import (
 
 
 @inlined
-def _shifted(x: Lanes, shift: Lanes) -> Lanes:
+def _shifted(x: Vector, shift: Vector) -> Vector:
     """x − shift, with ∞ − ∞ as 0."""
     return select(x == np.inf, 0, x - shift)
 
@@ -59,7 +59,7 @@ def softmax(x: Array, log: bool, y: Array, tops: Array, masses: Array) -> None:
 
 
 @inlined
-def _moment(x: Array, k: int, centre: Lanes, scale: Lanes, squared: bool) -> Lanes:
+def _moment(x: Array, k: int, centre: Vector, scale: Vector, squared: bool) -> Vector:
     """The mean of (x − centre)·scale or of its square, in float64."""
     sums = splat(centre, 0)
     for j in strip(x, k):
@@ -69,7 +69,7 @@ def _moment(x: Array, k: int, centre: Lanes, scale: Lanes, squared: bool) -> Lan
 
 
 @inlined
-def _safe_scale(x: Array, k: int, mean: Lanes, eps: float) -> Lanes:
+def _safe_scale(x: Array, k: int, mean: Vector, eps: float) -> Vector:
     """A power of 2 that keeps the squares of (x − mean) within float64."""
     sizes = splat(mean, 0)
     for j in strip(x, k):
@@ -99,7 +99,7 @@ def standardize(x: Array, eps: float, y: Array, spreads: Array) -> None:
 
 
 @functools.cache
-def slope(formula: Callable[..., Lanes]) -> Callable[..., None]:
+def slope(formula: Callable[..., Vector]) -> Callable[..., None]:
     """The kernel that writes dx = formula(y, dy, Σ dy / count, Σ y ⊙ dy / count, saved).
 
     The compiler drops a sum that the formula does not use.

@@ -5,14 +5,15 @@ as much as the arithmetic. `pack` does that once, and `multiply` can then be cal
 """
 
 import functools
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from tape.kernels import Array, threads, workspace
+from tape.kernels import Array, Shape, threads, workspace
 from tape.kernels.jit import inlined, kernel
+from tape.kernels.jit.codegen import DType
 from tape.kernels.rows import add, copy
-from tape.kernels.tile import prefetch, tile, transpose_square
+from tape.kernels.tile import tiles, transpose_square
 from tape.kernels.vector import (
     BYTES,
     entry,
@@ -20,20 +21,23 @@ from tape.kernels.vector import (
     lanes,
     load,
     load_whole,
+    prefetch,
     splat,
     store,
     total,
 )
 
-# For `multiply`. Numba would compile it anew for each of Python's own True and False.
+# Numba would compile a kernel anew for each of Python's own True, False and 0.
 ASSIGN, ADD = np.False_, np.True_
+ZERO = cast(int, np.intp(0))
 
 # A tile has 6 rows. With AVX-512's 32 registers it is 4 vectors wide, which takes 24 for its sums.
 # Elsewhere a vector is several registers, and one is as wide as fits.
 _HEIGHT = 6
-_6X4, _6X2, _6X1 = (tile(_HEIGHT, width) for width in (4, 2, 1))
-_1X4, _1X1 = tile(1, 4), tile(1, 1)
-_5X4, _5X1, _4X4, _4X1 = tile(5, 4), tile(5, 1), tile(4, 4), tile(4, 1)
+_multiply_tile = tiles(
+    with_avx512=((1, 4), (4, 4), (5, 4), (6, 4), (6, 2), (1, 1), (4, 1), (5, 1), (6, 1)),
+    without=((1, 4), (1, 1), (4, 1), (5, 1), (6, 1)),
+)
 # A block takes so much of the inner axis, and so many rows of the left side. One panel then stays
 # in the first-level cache. Four do not, and then it is best to go deeper: with AVX-512 the
 # second-level cache is large enough for that.
@@ -105,7 +109,7 @@ def vecmat(x: Array, matrix: Array, y: Array) -> None:
 
 
 @functools.lru_cache(256)
-def panels_shape(k: int, n: int, dtype: np.dtype[np.floating]) -> tuple[int, int, int]:
+def panels_shape(k: int, n: int, dtype: DType) -> tuple[int, int, int]:
     """The shape of a packed (k, n) matrix: panels of k rows, each one vector wide."""
     width = BYTES // dtype.itemsize
     return -(-n // width), k, width
@@ -128,7 +132,7 @@ def packed(matrix: Array, transposed: bool) -> Array:
 
 
 @kernel
-def _pack_columns(matrix: Array, column: Any, panels: Array) -> None:
+def _pack_columns(matrix: Array, column: int, panels: Array) -> None:
     width = lanes(matrix)
     for first in range(0, len(matrix), 8):  # a few rows at a time: both sides are then read in runs
         for panel in range(len(panels)):
@@ -143,7 +147,7 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
     count, k, _ = panels.shape
     width = lanes(matrix)
     if not transposed:
-        _pack_columns(matrix, np.intp(0), panels)
+        _pack_columns(matrix, ZERO, panels)
         return
     for panel in range(count):
         target, first = panels[panel], panel * width
@@ -160,7 +164,7 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
 
 
 @kernel
-def _block(a: Array, left: Any, panels: Array, right: Any, c: Array, rows: Any) -> None:
+def _block(a: Array, left: Shape, panels: Array, right: Shape, c: Array, rows: Shape) -> None:
     """Some rows of c (+)= those of the left side @ some panels, for a part of the inner axis.
 
     `right` is the first panel, the end of the panels, and the start and depth of that part.
@@ -180,46 +184,21 @@ def _block(a: Array, left: Any, panels: Array, right: Any, c: Array, rows: Any) 
             following = (start + depth) % panels.shape[1] * lanes(a)
         for done in range(0, count, group):
             size = min(group, count - done)
-            tiles, row = (size + _HEIGHT - 1) // _HEIGHT, 0
-            for number in range(tiles):  # their heights are even: 25 rows are 5 of 5
-                height = size // tiles + (number < size % tiles)
+            parts, row = (size + _HEIGHT - 1) // _HEIGHT, 0
+            for number in range(parts):  # their heights are even: 25 rows are 5 of 5
+                height = size // parts + (number < size % parts)
                 x = at + done // group * leap + row * down, down, across
                 y = first, gap, depth, following + turn * gap if turn < width else first
                 z = i + done + row, panel * lanes(a), height, adding
-                _tile(height, width, a, x, panels, y, c, z)
+                _multiply_tile(width, a, x, panels, y, c, z)
                 row, turn = row + height, turn + 1
         panel += width
-
-
-@inlined
-def _tile(
-    height: int, width: int, a: Array, x: Any, panels: Array, y: Any, c: Array, z: Any
-) -> None:
-    if height == 1 and width == 4:
-        _1X4(a, x, panels, y, c, z)
-    elif height == 1:
-        _1X1(a, x, panels, y, c, z)
-    elif fits_one_register() and width == 4:
-        if height == 6:
-            _6X4(a, x, panels, y, c, z)
-        elif height == 5:
-            _5X4(a, x, panels, y, c, z)
-        else:
-            _4X4(a, x, panels, y, c, z)
-    elif fits_one_register() and width == 2:
-        _6X2(a, x, panels, y, c, z)
-    elif height == 6:
-        _6X1(a, x, panels, y, c, z)
-    elif height == 5:
-        _5X1(a, x, panels, y, c, z)
-    else:
-        _4X1(a, x, panels, y, c, z)
 
 
 @kernel
 def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
     """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
-    _multiply(a, panels, c, adding, np.intp(0), len(panels))
+    _multiply(a, panels, c, adding, ZERO, len(panels))
 
 
 @kernel
@@ -232,13 +211,12 @@ def multiply_plus(a: Array, panels: Array, c: Array, bias: Array) -> None:
 
 
 @kernel
-def _multiply(a: Array, panels: Array, c: Array, adding: np.bool_, first: Any, end: int) -> None:
-    k, zero = a.shape[1], np.intp(0)
-    depth = _depth(k)
+def _multiply(a: Array, panels: Array, c: Array, adding: np.bool_, first: int, end: int) -> None:
+    k, depth = a.shape[1], _depth(a.shape[1])
     for i in range(0, len(c), _ROWS):
         for start in range(0, k, depth):
-            left = i * k + start, k, zero + 1, zero, zero + _ROWS
-            rows = i, min(_ROWS, len(c) - i), np.intp(adding or start > 0)
+            left = i * k + start, k, ZERO + 1, ZERO, ZERO + _ROWS
+            rows = i, min(_ROWS, len(c) - i), int(adding or start > 0)
             _block(a, left, panels, (first, end, start, min(depth, k - start)), c, rows)
 
 
@@ -311,7 +289,7 @@ def _depth(size: int) -> int:
 
 
 @functools.lru_cache(256)
-def outer_products_scratch(k: int, n: int, dtype: np.dtype[np.floating]) -> list[tuple[int, ...]]:
+def outer_products_scratch(k: int, n: int, dtype: DType) -> list[Shape]:
     """The shapes of the two arrays that `add_outer_products` packs into."""
     return [panels_shape(min(k, _DEEPER), columns, dtype) for columns in (_ROWS, n)]
 
@@ -322,12 +300,12 @@ def add_outer_products(
 ) -> None:
     """Rows first..last of c += leftᵀ @ right. Both sides are packed, a batch of rows at a time."""
     width, depth = lanes(c), _depth(len(left))
-    layout = np.intp(0), np.intp(1), width, lefts.shape[1] * width, width
+    layout = ZERO, ZERO + 1, width, lefts.shape[1] * width, width
     for start in range(0, len(left), depth):
         batch = left[start : start + depth]
-        _pack_columns(right[start : start + depth], np.intp(0), rights)
+        _pack_columns(right[start : start + depth], ZERO, rights)
         for i in range(first, last, _ROWS):
             count = min(_ROWS, last - i)
             _pack_columns(batch, i, lefts[: (count + width - 1) // width])
-            part = np.intp(0), len(rights), np.intp(0), len(batch)
-            _block(lefts, layout, rights, part, c, (i, count, np.intp(1)))
+            part = ZERO, len(rights), ZERO, len(batch)
+            _block(lefts, layout, rights, part, c, (i, count, ZERO + 1))

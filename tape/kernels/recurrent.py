@@ -15,26 +15,26 @@ With G gates:
 
 from tape.kernels import Array, products, rows
 from tape.kernels.elementary import flushed, gate, tanh
-from tape.kernels.jit import inlined, kernel
-from tape.kernels.vector import Lanes, lanes, load, select, store
+from tape.kernels.jit import inlined, kernel, large_kernel
+from tape.kernels.vector import Vector, lanes, load, select, store
 
 TANH, RELU, GRU, LSTM = range(4)
 GATES = (1, 1, 3, 4)  # of each kind
 
 
 @inlined
-def _get(row: Array, part: int, size: int, j: int) -> Lanes:
+def _get(row: Array, part: int, size: int, j: int) -> Vector:
     """Lanes of one gate. Those past its end are the next gate's, and `_put` drops them."""
     return load(row, part * size + j)
 
 
 @inlined
-def _put(row: Array, part: int, size: int, j: int, value: Lanes) -> None:
+def _put(row: Array, part: int, size: int, j: int, value: Vector) -> None:
     store(row[: (part + 1) * size], part * size + j, value)
 
 
 @inlined
-def _sum(x: Array, bias: Array, z: Array, part: int, size: int, j: int) -> Lanes:
+def _sum(x: Array, bias: Array, z: Array, part: int, size: int, j: int) -> Vector:
     return _get(x, part, size, j) + _get(bias, part, size, j) + _get(z, part, size, j)
 
 
@@ -131,7 +131,7 @@ def _next_row(starts: Array, lengths: Array, gates: Array, step: int, b: int) ->
     return (starts[step + 1] if step + 1 < lengths[b] else len(gates)) + b
 
 
-@kernel
+@large_kernel
 def forward(
     kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
     gates: Array, hs: Array, cs: Array, panels: Array, inputs: Array, bias: Array, y: Array,
@@ -157,7 +157,7 @@ def forward(
             rows.copy(h, y[places[row]])
 
 
-@kernel
+@large_kernel
 def backward(
     kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
     gates: Array, hs: Array, cs: Array, panels: Array, dy: Array, dh: Array, dc: Array,

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array, vector
+from tape.kernels import Array, Shape, vector
 from tape.kernels.jit import inlined, kernel
 from tape.kernels.vector import entry, lanes, load, splat, store, widened
 
 LONG = 4096  # terms. Added one by one in float32, more can drift by over 1e-4 of their sum
-Shape = tuple[int, ...]
 _ALL = slice(None)
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 _FEW = 128  # entries, which NumPy adds in less time than it takes to work out where they go
@@ -35,7 +34,7 @@ def add(source: Array, target: Array) -> None:
 
 
 @inlined
-def total(x: Array, weights: Any = None) -> float:
+def total(x: Array, weights: Array | None = None) -> float:
     """Σ x, or Σ x ⊙ weights, in float64. It is a sum of short sums, which drifts less."""
     if x.size < 16:  # combining the lanes would take longer
         few = 0.0
@@ -71,13 +70,17 @@ def add_up(values: Array, totals: Array) -> None:
 
 
 @kernel
-def _scatter_add(values: Array, ids: Array, table: Array) -> None:
+def add_rows(table: Array, ids: Array, values: Array) -> bool:
+    """table[ids[i]] += values[i], for every i, unless an id is out of range."""
     for i in range(len(ids)):
+        if not -len(table) <= ids[i] < len(table):
+            return False
         add(values[i], table[ids[i]])
+    return True
 
 
 @kernel
-def _scatter_add_entries(values: Array, ids: Array, table: Array) -> None:
+def _add_entries(table: Array, ids: Array, values: Array) -> None:
     for i in range(len(ids)):
         table[ids[i], 0] += values[i, 0]
 
@@ -85,17 +88,17 @@ def _scatter_add_entries(values: Array, ids: Array, table: Array) -> None:
 def scatter_add(values: Array, ids: Array, table: Array) -> None:
     """table[ids[i]] += values[i], for every i. If an id is frequent, the sums are in float64."""
     if len(ids) <= LONG or (counts := np.bincount(ids)).max() <= LONG:
-        _scatter_add(values, ids, table)
+        add_rows(table, ids, values)
         return
     used = np.flatnonzero(counts)
     sums = np.zeros((len(used), table.shape[1]))
     for start in range(0, len(ids), LONG):  # so that the wide copy stays small
         part = slice(start, start + LONG)
-        _scatter_add(values[part].astype(float), used.searchsorted(ids[part]), sums)
+        add_rows(sums, used.searchsorted(ids[part]), values[part].astype(float))
     table[used] += sums
 
 
-def along_one_axis(shape: Shape, key: Any) -> tuple[Shape, Array, Shape] | None:
+def along_one_axis(shape: Shape, key: object) -> tuple[Shape, Array, Shape] | None:
     """x[key] as x.reshape(blocks).take(ids, 1).reshape(result), if one array does all the picking.
 
     That is a mask, or ids that are in range and count from the front.
@@ -141,7 +144,7 @@ def _picks(shape: Shape, key: Any) -> tuple[Array, int]:
     return np.ravel(ids), math.prod(shape[len(leading) :])
 
 
-def axes_reached(parts: tuple[Any, ...], ndim: int) -> int:
+def axes_reached(parts: tuple[object, ...], ndim: int) -> int:
     """How many leading axes the parts of an index bear on. It takes the others whole."""
     if any(part is Ellipsis for part in parts):
         return ndim
@@ -163,10 +166,10 @@ def add_at(x: Array, key: Any, values: Array) -> None:
         if len(ids) > LONG and _most_repeats(key) > LONG and np.bincount(ids & 4095).max() > LONG:
             scatter_add(values, ids, x.reshape(-1, width))
         else:
-            (_scatter_add if width > 1 else _scatter_add_entries)(values, ids, x.reshape(-1, width))
+            (add_rows if width > 1 else _add_entries)(x.reshape(-1, width), ids, values)
 
 
-def _most_repeats(key: Any) -> int:
+def _most_repeats(key: object) -> int:
     """A bound on how often an index picks one entry. Slices and masks never pick it twice."""
     parts = map(np.asarray, key if type(key) is tuple else (key,))
     return math.prod(part.size for part in parts if part.dtype != bool)

@@ -6,29 +6,27 @@ belong in the pool, never one that a user will see.
 """
 
 import contextlib
+import ctypes
+import functools
 import math
+import sys
 import weakref
 from collections import deque
-from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array
+from tape.kernels import Array, Shape
+from tape.kernels.jit.codegen import DType
 
 _SMALL = 1 << 17  # bytes; the allocator reuses smaller arrays well enough
 _MOST_IDLE = 1 << 29  # bytes kept for reuse
 _ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 15  # bytes
 
-# Results cannot be pooled, and glibc hands the top of its heap back to the system as soon as twice
-# the largest block that it has seen freed is idle there: a step's results would fault in anew each
-# time. So let it see the largest block that counts, which is never touched and costs nothing.
-np.empty((1 << 25) - (1 << 13), np.uint8)
-
 # A deque's append and pop are atomic, so threads and finalizers need no lock.
 _idle: deque[Array] = deque(maxlen=64)
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def empty(shape: Shape, dtype: DType) -> Array:
     """An uninitialised array. A large one starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL:
@@ -39,7 +37,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return lease.reshape(shape)
 
 
-def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def zeros(shape: Shape, dtype: DType) -> Array:
     """An array to keep, such as a weight. A large one starts on a cache line.
 
     NumPy's own seldom do, and then each load of a vector reads two lines.
@@ -50,17 +48,35 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def _on_a_line(raw: Array, size: int) -> Array:
+    _keep_the_heap()
     start = -raw.ctypes.data % _ALIGNMENT // raw.itemsize
     return raw[start : start + size]
 
 
 def aligned(array: Array) -> Array:
     """A large array's values on a cache line. A small one stays as it is."""
-    if array.nbytes < _WORTH_ALIGNING or not array.ctypes.data % _ALIGNMENT:
+    if array.nbytes < _WORTH_ALIGNING:
+        return array
+    _keep_the_heap()
+    if not array.ctypes.data % _ALIGNMENT:
         return array
     copy = zeros(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+@functools.cache
+def _keep_the_heap() -> None:
+    """Once arrays are large, stop the results of a step from faulting in anew each time.
+
+    Results cannot be pooled, and glibc hands the top of its heap back to the system as soon as
+    twice the largest block that it has seen freed is idle there. So let it see the largest block
+    that counts, which is never touched and takes no memory.
+    """
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t((1 << 25) - (1 << 13)))))
 
 
 def release() -> None:

@@ -5,12 +5,13 @@ memory     buffers, views of them, and their places in one arena
 emitting   where each result goes, so that little is copied
 lowering   each primitive as calls of kernels, or else of NumPy
 strips     fusing chains of entrywise calls
-plan       the table of those calls, which `tape.kernels.machine` runs
+plan       a program's calls with their addresses
+table      the loop that makes those calls
 loop       a plan as the body of a loop over time
 motion     moving work out of such a loop
 rows       whether threads can share a batch
 routine    a small plan that stops for a product, which many calls can then share
-batch      a log of calls of routines, run in one go
+batch      a log of calls of routines, which `scheduler` orders and `executor` runs in one go
 """
 
 from tape.machine.plan import Plan, Regions, Stage

@@ -1,20 +1,24 @@
-"""A log of calls of routines, run in one go. `kernels.agenda` says what a log and a slot are."""
+"""A log of calls of routines, run in one go. `scheduler` says what a log and a slot are."""
 
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from tape.kernels import Array, agenda, calls, workspace
-from tape.kernels.machine import address
-from tape.machine.plan import Regions
+from tape.kernels import Array, Shape, workspace
+from tape.kernels.jit.codegen import DType
+from tape.kernels.vector import BYTES
+from tape.machine import executor, scheduler
+from tape.machine.memory import Shaped
+from tape.machine.plan import Plan, Regions
 from tape.machine.routine import LARGEST
-from tape.tracing.trace import Shape
+from tape.machine.table import address
 
-_BYTE = agenda.BYTE
+T = TypeVar("T")
+_BYTE = np.dtype(np.uint8)
 _MEMORY = ctypes.c_char * (1 << 40)  # all from an address on, for a view to pick from
 
 
@@ -27,39 +31,37 @@ class Batch:
 
     def __init__(
         self, words: Sequence[int], pool: bytes, arrays: dict[int, Array], count: int,
-        plan_at: Callable[[int], Any],
+        plan_at: Callable[[int], Plan],
     ) -> None:  # fmt: skip
         log = self._log = np.frombuffer(struct.pack(f"{len(words)}q", *words), np.int64)
         self._pool, self._arrays, self._plan_at = np.frombuffer(pool, _BYTE), arrays, plan_at
-        self._frames = workspace.empty((_rounded(agenda.frames_size(self._log)),), _BYTE)
+        self._frames = _scratch(scheduler.frames_size(log))
         self._start = address(self._frames)
-        slots = self._slots = np.zeros(count, agenda.SLOT)
+        slots = self._slots = np.zeros(count, scheduler.SLOT)
         slots["value"][list(arrays)] = [address(array.ravel()) for array in arrays.values()]
-        made, links = np.zeros(count, agenda.CALL), np.empty((len(log), 2), np.int64)
-        count, groups = agenda.read(self._log, self._start, made, slots, links)
-        self._calls, self._groups = made[:count], np.zeros(groups + 1, agenda.GROUP)
+        made, links = np.zeros(count, scheduler.CALL), np.empty((len(log), 2), np.int64)
+        count, groups = scheduler.read(self._log, self._start, made, slots, links)
+        self._calls, self._groups = made[:count], np.zeros(groups + 1, scheduler.GROUP)
         order, ends, *lists = np.zeros((4, count + 1), np.int64)
-        runs = agenda.schedule(
-            self._log, self._calls, slots, links, self._groups, order, ends, *lists
-        )
+        runs = scheduler.schedule(log, self._calls, slots, links, self._groups, order, ends, *lists)
         self._order, self._ends = order[:count], ends[: runs + 1]
         self._bases = np.zeros(2 * len(log), np.int64)
-        self._execute(self._order, self._ends, calls.FORWARD)
+        self._execute(self._order, self._ends, executor.FORWARD)
 
     def _execute(self, order: Array, ends: Array, direction: int) -> None:
-        size = calls.reserve(self._calls, self._groups, order, ends, direction)
-        scratch = workspace.empty((_rounded(LARGEST + size),), _BYTE)
+        size = executor.reserve(self._calls, self._groups, order, ends, direction)
+        scratch = _scratch(LARGEST + size)
         self._bases[2] = address(scratch)
         tables = self._log, self._pool, self._calls, self._slots, self._groups, order, ends
         done = -1
         while (
-            done := calls.execute(*tables, direction, self._bases, scratch[LARGEST:], done)
+            done := executor.execute(*tables, direction, self._bases, scratch[LARGEST:], done)
         ) >= 0:
             self._in_python(self._calls[order[ends[-2 - done if direction else done]]], direction)
-        if done == calls.FAILED:
+        if done == executor.FAILED:
             raise IndexError("an op on a lazy graph has computed an index that is out of range")
 
-    def _in_python(self, call: Any, direction: int) -> None:
+    def _in_python(self, call: np.void, direction: int) -> None:
         plan, start = self._plan_at(int(call["routine"])), int(call["frame"]) - self._start
         bases = self._bases[: len(plan.regions.bases)].tolist()
         regions = Regions(list(map(_MEMORY.from_address, bases)), self._bases)
@@ -69,7 +71,7 @@ class Batch:
 
     def runs(self, direction: int) -> Iterator[tuple[list[int], bool]]:
         """In a pass's order: the numbers of each run's calls, and whether it packs a matrix."""
-        calls.reserve(self._calls, self._groups, self._order, self._ends, direction)
+        executor.reserve(self._calls, self._groups, self._order, self._ends, direction)
         packs = (self._groups["panels"] != 0)[self._calls["group"]].tolist()
         runs = [self._order[a:b].tolist() for a, b in itertools.pairwise(self._ends.tolist())]
         return ((run, packs[run[0]]) for run in (runs[::-1] if direction else runs))
@@ -82,18 +84,18 @@ class Batch:
         is_input[self._calls["inputs"] - 1] = is_input[self._calls["inputs"] - 2] = False
         return np.flatnonzero(np.bincount(self._log[is_input]) > least).tolist()
 
-    def views(self, field: str, forms: dict[int, Any]) -> list[Array]:
-        """The "value" or the "grad" of outputs, by slot. A form has a shape and a dtype."""
+    def views(self, field: str, forms: Mapping[int, Shaped]) -> list[Array]:
+        """The "value" or the "grad" of outputs, by slot."""
         column = self._slots[field]
         return [
             np.ndarray(form.shape, form.dtype, self._frames, column.item(slot) - self._start)
             for slot, form in forms.items()
         ]
 
-    def pooled(self, source: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    def pooled(self, source: int, shape: Shape, dtype: DType) -> Array:
         return np.ndarray(shape, dtype, self._pool, ~source)
 
-    def marked(self, field: str, things: dict[int, Any]) -> dict[int, Any]:
+    def marked(self, field: str, things: dict[int, T]) -> dict[int, T]:
         """Those whose slots have a "maker" or a "user", or that backward last "reached"."""
         column = self._slots[field]
         return {slot: thing for slot, thing in things.items() if column.item(slot)}
@@ -112,29 +114,26 @@ class Batch:
         order, ends, slots = self._order, self._ends, self._slots
         if only is not None:
             order, ends = np.array([only], np.int64), np.arange(2, dtype=np.int64)
-        calls.clear(self._log, self._calls, slots, order)
+        executor.clear(self._log, self._calls, slots, order)
         if any(dy.nbytes != slots["unset"].item(slot) for slot, dy in seeds.items()):
             raise RuntimeError("backward: a result changed shape or dtype after it was made")
         for view, dy in zip(self.views("grad", seeds), seeds.values(), strict=True):
             view[...] = dy
         slots["reached"][sources] = slots["unset"][[*seeds, *sources]] = 0
         slots["reached"][list(seeds)] = 1
-        calls.reach(self._log, self._calls, slots, order)
+        executor.reach(self._log, self._calls, slots, order)
 
         flags = zip(sources, slots[["directly", "reached"]][sources].tolist(), strict=True)
         grads = {slot: gradient(slot, reached) for slot, (directly, reached) in flags if directly}
         slots["grad"][list(grads)] = [address(grad.ravel()) for grad in grads.values()]
         sizes = slots["shares"][sources]
-        rooms = sizes + -sizes % 64
-        starts, memory = (
-            rooms.cumsum().reshape(rooms.shape) - rooms,
-            workspace.empty((_rounded(int(rooms.sum())),), _BYTE),
-        )
+        rooms = sizes + -sizes % BYTES
+        starts, memory = rooms.cumsum().reshape(rooms.shape) - rooms, _scratch(int(rooms.sum()))
         slots["shares"][sources] = starts + address(memory)
         totals = {slot: np.zeros(size) for slot, size in (heavy or {}).items()}
         for slot, total in totals.items():
             slots[["wide", "entries", "uses"]][slot] = address(total), total.size, 0
-        self._execute(order, ends, calls.BACKWARD)
+        self._execute(order, ends, executor.BACKWARD)
         for slot, total in totals.items():
             slots["wide"][slot] = 0
             if slot in grads:
@@ -147,6 +146,6 @@ class Batch:
         ]
 
 
-def _rounded(size: int) -> int:
-    """Up to one of a few sizes, so that the pool has a block for a log of any length."""
-    return size + -size % (1 << max(size.bit_length() - 2, 0))
+def _scratch(size: int) -> Array:
+    """At least so many bytes. It has one of a few sizes, so that the pool serves any log."""
+    return workspace.empty((size + -size % (1 << max(size.bit_length() - 2, 0)),), _BYTE)

@@ -7,58 +7,57 @@ concatenated is computed in its place in the whole.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tape.kernels import Array, arrays, entrywise
-from tape.machine.memory import ARENA, Buffer, View, collapsed
+from tape.kernels import arrays, entrywise
+from tape.kernels.jit import Kernel
+from tape.kernels.vector import Vector
+from tape.machine.memory import ARENA, WHOLE, Buffer, View, collapsed
 from tape.tracing import fused, primitives
-from tape.tracing.primitives import BOOL, INTEGER
+from tape.tracing.primitives import BOOL, INTEGER, Key
 from tape.tracing.program import Node
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 DTYPES = *FLOATS, INTEGER, BOOL  # that kernels take
-WHOLE = (None, None, None)
+_copy_in_python = functools.partial(np.copyto, casting="unsafe")
 
 
 class Call(NamedTuple):
     """One step of a plan: a kernel on views and whole numbers, or else Python on arrays."""
 
     name: str
-    function: Any
-    arguments: tuple[Any, ...]
+    function: Kernel
+    arguments: tuple[View | int, ...]
     layout: str = "C"  # of a kernel's arrays, as Numba calls it; "" for Python
-    explain: Callable[..., Any] | None = None  # raises the error, if the kernel returns False
+    explain: Kernel | None = None  # raises the error, if the kernel returns False
     is_entrywise: bool = False  # its arguments are matrices of one shape, and it writes the first
 
+    @property
+    def views(self) -> list[View]:
+        return [x for x in self.arguments if isinstance(x, View)]
 
-def _same(x: Any) -> Any:
+
+def _same(x: Vector) -> Vector:
     return x
 
 
 class Emitter:
     """Collects `calls`. `until` has the position of the last node that reads each one."""
 
-    def __init__(
-        self, nodes: list[Node], until: dict[Node, float], given: dict[Node, View]
-    ) -> None:
+    def __init__(self, nodes: list[Node], until: dict[Node, float]) -> None:
         self.calls: list[Call] = []
-        self.constants: list[tuple[Buffer, Array]] = []
-        self.fixed: set[Buffer] = set()  # what is packed from these is packed `once`
-        self.once: list[Call] = []
-        self.views: dict[Node, Any] = {}
-        self._until, self._given, self._now = until, given, 0
-        self._homes: dict[Node, tuple[Node, Any]] = {}  # the concatenation, and the key in it
+        self.views: dict[Node, View] = {}
+        self._until, self._now = until, 0
+        self._homes: dict[Node, tuple[Node, Key]] = {}  # the concatenation, and the key in it
         self._targets: dict[Node, View] = {}
         self._offered: set[Buffer] = set()
-        self._copies: dict[Any, View] = {}  # dense or packed, by node
+        self._dense: dict[Node, View] = {}
         for node in nodes:
             if node.primitive is primitives.concatenate:
                 for x, key in pieces(node):
-                    source = x.inputs[0] if x.primitive is primitives.reshape else x
-                    self._homes.setdefault(source, (node, key))
+                    self._homes.setdefault(_unshaped(x), (node, key))
 
     # Where results go
 
@@ -66,7 +65,7 @@ class Emitter:
         """Offer a dense view that nothing reads as the place for a node's result."""
         view.buffer.until = math.inf
         self._offered.add(view.buffer)
-        source = node.inputs[0] if node.primitive is primitives.reshape else node
+        source = _unshaped(node)
         self._targets.setdefault(source, view.dense(*source.shape))
 
     def write_back(self, updates: list[tuple[Node, View]]) -> None:
@@ -75,7 +74,7 @@ class Emitter:
         for node, target in updates:
             view = self.views[node]
             if view.buffer in targets and not (view.buffer is target.buffer and view.is_dense):
-                self.copy(view, view := View.new(node.shape, node.dtype))
+                view = self._copied(view)
             copies.append((view, target))
         for view, target in copies:
             self.copy(view, target)
@@ -92,7 +91,7 @@ class Emitter:
                     whole, key = self._homes[piece]
                     view = self._targets[whole].sliced(key).reshaped(piece.shape)
                 if view is None or (dense and piece is node and not view.is_dense):
-                    view = View.new(piece.shape, piece.dtype)
+                    view = View.like(piece)
                 self._targets[piece] = view
         return self._targets[node]
 
@@ -104,29 +103,29 @@ class Emitter:
         """One of a node's inputs, or a copy of it, for the node to change."""
         x = node.inputs[position]
         if x.primitive is fused.unset:
-            return View.new(x.shape, x.dtype)
-        view: View = self.views[x]
+            return View.like(x)
+        view = self.views[x]
         is_shared = sum(self.views[one].buffer is view.buffer for one in node.inputs) > 1
-        if is_shared or not self._is_spent(view):
-            self.copy(view, view := View.new(x.shape, x.dtype))
-        return view
+        return view if self._is_spent(view) and not is_shared else self._copied(view)
+
+    def _copied(self, x: View) -> View:
+        self.copy(x, y := View.like(x))
+        return y
 
     def dense(self, node: Node) -> View:
         if self.views[node].is_dense:
-            return self.views[node].dense(*node.shape)  # type: ignore[no-any-return]
-        if node not in self._copies:
-            self.copy(
-                self.views[node], self._copies.setdefault(node, View.new(node.shape, node.dtype))
-            )
-            self._copies[node].buffer.until = self._until[node]
-        return self._copies[node]
+            return self.views[node].dense(*node.shape)
+        if node not in self._dense:
+            self._dense[node] = self._copied(self.views[node])
+            self._dense[node].buffer.until = self._until[node]
+        return self._dense[node]
 
-    def _emit(self, kernel: Any, *arguments: Any, **options: Any) -> None:
-        self.calls.append(Call(kernel.__name__, kernel, arguments, **options))
+    def _emit(self, kernel: Kernel, *arguments: View | int, explain: Kernel | None = None) -> None:
+        self.calls.append(Call(kernel.__name__, kernel, arguments, explain=explain))
 
     # Entry by entry
 
-    def _try_loop(self, name: str, formula: Any, y: View, xs: list[View]) -> bool:
+    def _try_loop(self, name: str, formula: entrywise.Formula, y: View, xs: list[View]) -> bool:
         """Emit y = formula(*xs), unless the strides are not those that a loop takes."""
         if not y.size:
             return True
@@ -138,16 +137,12 @@ class Emitter:
         self.calls.append(Call(name, loop, tuple(views), "A", is_entrywise=True))
         return True
 
-    def _loop(self, name: str, formula: Any, y: View, xs: list[View]) -> None:
+    def _loop(self, name: str, formula: entrywise.Formula, y: View, xs: list[View]) -> None:
         if self._try_loop(name, formula, y, xs):
             return
-        dense = [x if x.size == 1 else x.broadcast(y.shape) for x in xs]
-        for i, x in enumerate(dense):
-            if not x.is_dense:
-                dense[i] = View.new(x.shape, x.dtype)
-                self.copy(x, dense[i])
-        result = y if y.is_dense else View.new(y.shape, y.dtype)
-        self._try_loop(name, formula, result, dense)
+        xs = [x if x.size == 1 else x.broadcast(y.shape) for x in xs]
+        result = y if y.is_dense else View.like(y)
+        self._try_loop(name, formula, result, [x if x.is_dense else self._copied(x) for x in xs])
         self.copy(result, y)
 
     def copy(self, x: View, y: View) -> None:
@@ -157,23 +152,25 @@ class Emitter:
         if x == y or (is_dense and (x.buffer, x.start) == (y.buffer, y.start)) or not y.size:
             return
         if x.dtype not in DTYPES or y.dtype not in DTYPES or not (views := collapsed([x, y], 4)):
-            self.calls.append(
-                Call("copy", functools.partial(np.copyto, casting="unsafe"), (y, x), "")
-            )
+            self.calls.append(Call("copy", _copy_in_python, (y, x), layout=""))
         elif x.dtype != y.dtype and is_dense:
             self._emit(arrays.convert, x.dense(x.size), y.dense(y.size))
         elif x.dtype != y.dtype or not self._try_loop("copy", _same, y, [x]):
-            self._emit(arrays.copy, *views, layout="A")
+            self.calls.append(Call("copy", arrays.copy, tuple(views), layout="A"))
 
     def keep(self, node: Node) -> View:
         """A node's value in the arena, where Python can read it after a run."""
         if (view := self.dense(node)).buffer.region != ARENA:
-            self.copy(view, view := View.new(node.shape, node.dtype))
+            view = self._copied(view)
         view.buffer.pinned = True
         return view
 
 
-def pieces(node: Node) -> list[tuple[Node, Any]]:
+def _unshaped(node: Node) -> Node:
+    return node.inputs[0] if node.primitive is primitives.reshape else node
+
+
+def pieces(node: Node) -> list[tuple[Node, Key]]:
     """The inputs of a concatenation, each with its key in the result."""
     pieces, start, axis = [], 0, node.params["axis"]
     for x in node.inputs:

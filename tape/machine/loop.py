@@ -3,9 +3,10 @@
 If the rows of the batch never meet, threads share them, and each runs its own to the end.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -100,27 +101,24 @@ class Loop:
             self._plans[count] = Plan([stage], regions, updates, fixed=fixed)
         return self._plans[count]
 
-    def run(self, T: int, known: Values, firsts: Sequence[Array]) -> tuple[Values, Any, Any]:
+    def run(
+        self, T: int, known: Values, firsts: Sequence[Array]
+    ) -> tuple[Values, list[Array], list[Array]]:
         """The outputs' values, each carry's last value, and the totals."""
-        parts, values = self._parts, self._parts.begin(known, T)
-        reads = [
-            _Region(
-                np.asarray(values[x], order="C"),
-                x in parts.changing,
-                x in parts.changing and bool(x.shape),
-            )
-            for x in parts.given
-        ]
+        parts, values, reads = self._parts, self._parts.begin(known, T), []
+        for x in parts.given:
+            array, varies = np.asarray(values[x], order="C"), x in parts.changing
+            reads.append(_Region(array, varies, has_rows=varies and bool(x.shape)))
         values |= {x: workspace.empty((T, *x.shape), x.dtype) for x in self._stored}
         writes, lasts = [_Region(values[x], True) for x in self._stored], []
         for (before, after), first in zip(self._carries, firsts, strict=True):
             states = workspace.empty((1 if self._backwards else T + 1, *before.shape), before.dtype)
             states[0] = first
             lasts.append(states[-1, ...])
-            reads.append(
-                _Region(lasts[-1], False) if self._backwards else _Region(states[:-1], True)
-            )
-            if not self._backwards:
+            if self._backwards:
+                reads.append(_Region(lasts[-1], False))
+            else:
+                reads.append(_Region(states[:-1], True))
                 writes.append(_Region(states[1:], True))
                 values = {after: states[1:], **values, before: states[:-1]}
         totals: dict[int, list[Array]] = {}
@@ -133,7 +131,11 @@ class Loop:
         threads.split(run_rows, self._batch, T * self._work, _ROWS_PER_THREAD)
         parts.evaluate(parts.after, values, T)
         shares = zip(*[totals[first] for first in sorted(totals)], strict=True)
-        return {x: values[x] for x in self._outputs}, lasts, list(map(sum, shares))
+        return (
+            {x: values[x] for x in self._outputs},
+            lasts,
+            [functools.reduce(np.add, one) for one in shares],
+        )
 
     def _repeat(self, plan: Plan, T: int, regions: list[tuple[Array, bool]]) -> list[Array]:
         """Returns the totals. A long loop runs in stretches, which are added up in float64."""

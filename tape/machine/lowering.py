@@ -1,31 +1,35 @@
 """Each primitive as calls of kernels on views. Whatever has no kernel is left to NumPy."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tape.kernels import Array, arrays, blas, products, rows, threads
-from tape.machine.emitting import DTYPES, FLOATS, WHOLE, Call, Emitter, pieces
-from tape.machine.memory import CONSTANTS, View, aligned
+from tape.kernels import Array, arrays, matmul, products, rows
+from tape.kernels.jit import Kernel
+from tape.kernels.jit.codegen import DType
+from tape.machine.emitting import DTYPES, FLOATS, Call, Emitter, pieces
+from tape.machine.memory import CONSTANTS, WHOLE, Buffer, View, aligned, nbytes
 from tape.tracing import fused, primitives
 from tape.tracing.primitives import ARRAY, BOOL, INTEGER
 from tape.tracing.program import CONSTANT, INPUT, RESULT, Node
+from tape.tracing.trace import Primitive
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
-_FORMULAS: dict[Any, Any] = {  # those that have kernels for other dtypes than floats
+_FORMULAS: dict[DType, set[object]] = {  # those that have kernels for other dtypes than floats
     INTEGER: {np.add, np.subtract, np.multiply, np.where, *_COMPARISONS},
     BOOL: {np.logical_and, np.logical_or, np.logical_not},
 }
-_WORTH_LEAVING = 4 * threads.WORTH_SPLITTING  # multiply-adds of a product that threads should share
-_CACHED = 1 << 18  # bytes of a matrix that any second-level cache holds
+_REDUCTIONS: dict[Primitive, Kernel] = {
+    primitives.sum: arrays.sum,
+    primitives.max: arrays.max,
+    primitives.argmax: arrays.argmax,
+}
+IN_KERNELS = "by rows", "by column", "packed"  # the methods of multiplying that need no Python
 
 
-def _assign(function: Callable[..., Any], y: Array, *xs: Array) -> None:
+def _assign(function: Callable[..., Array], y: Array, *xs: Array) -> None:
     result = function(*xs)
     if np.shape(result) != y.shape:
         raise ValueError(f"a result of shape {y.shape} came to have the shape {np.shape(result)}")
@@ -33,16 +37,63 @@ def _assign(function: Callable[..., Any], y: Array, *xs: Array) -> None:
 
 
 class Lowering(Emitter):
-    """Turns nodes into calls."""
+    """Turns nodes into calls. What is packed from the `fixed` inputs of a loop is packed `once`."""
 
-    def lower(self, node: Node, position: int) -> None:
-        self._now = position
-        method = _METHODS.get(node.primitive) or Lowering._entrywise
-        is_ours = all(x.dtype in DTYPES for x in (*node.inputs, node))
-        view = method(self, node) if is_ours or method in _FOR_ANY_DTYPE else None
-        view = self.views[node] = self._on_host(node) if view is None else view
-        if isinstance(view, View):
+    def __init__(
+        self, nodes: list[Node], until: dict[Node, float], given: dict[Node, View],
+        fixed: Iterable[Node],
+    ) -> None:  # fmt: skip
+        super().__init__(nodes, until)
+        self.constants: list[tuple[Buffer, Array]] = []
+        self.once: list[Call] = []
+        self._given, self._fixed = given, {given[x].buffer for x in fixed}
+        self._packed: dict[Node, View] = {}
+        self._turns: dict[Node, View] = {}  # where a matrix's products count their turns
+        self._results: dict[Node, list[View]] = {}  # of others' kernels
+
+    def lower(self, node: Node) -> None:
+        """Nodes come in their order."""
+        view = None
+        if node.primitive is fused.kernel:
+            self._kernel(node)
+        else:
+            view = self._as_view(node) or self._by_kernels(node) or self._in_python(node)
+        if view:
             view.buffer.until = max(view.buffer.until, self._until.get(node, -1))
+            self.views[node] = view
+        self._now += 1
+
+    def _as_view(self, node: Node) -> View | None:
+        """What seldom needs a call, and so works for any dtype."""
+        primitive, params = node.primitive, node.params
+        if primitive is INPUT:
+            return self._given[node]
+        if primitive is CONSTANT:
+            return self._constant(params["array"])
+        if primitive is RESULT:
+            position: int = params["position"]
+            return self._results[node.inputs[0]][position]
+        if primitive is fused.unset:
+            return View.like(node)
+        if not node.inputs:
+            return None
+        x = self.views[source := node.inputs[0]]
+        if primitive is primitives.reshape:
+            return x.reshaped(node.shape) or self.dense(source).dense(*node.shape)
+        if primitive is primitives.transpose:
+            return x.laid_out(node.shape, [x.strides[axis] for axis in params["axes"]])
+        if primitive is primitives.broadcast:
+            return x.broadcast(node.shape)
+        if primitive is primitives.index and len(node.inputs) == 1:
+            return x.sliced(params["key"])
+        if primitive is primitives.cast:
+            self.copy(x, y := self._target(node))
+            return y
+        return None
+
+    def _by_kernels(self, node: Node) -> View | None:
+        is_ours = all(x.dtype in DTYPES for x in (*node.inputs, node))
+        return _METHODS.get(node.primitive, Lowering._entrywise)(self, node) if is_ours else None
 
     # Entry by entry
 
@@ -55,46 +106,22 @@ class Lowering(Emitter):
         y = xs[0]
         is_alike = (y.shape, y.dtype) == (node.shape, node.dtype)
         overlaps = any(x.buffer is y.buffer and x != y for x in xs)
-        if (
-            not is_alike
-            or overlaps
-            or node in self._homes
-            or node in self._targets
-            or not self._is_spent(y)
-        ):
+        has_place = node in self._homes or node in self._targets
+        if not is_alike or overlaps or has_place or not self._is_spent(y):
             y = self._target(node, dense=False)
         self._loop(node.primitive.name, formula, y, xs)
-        return y  # type: ignore[no-any-return]
-
-    def _cast(self, node: Node) -> View:
-        self.copy(self.views[node.inputs[0]], y := self._target(node))
         return y
 
     # Moving entries
 
-    def _input(self, node: Node) -> View:
-        return self._given[node]
-
-    def _constant(self, node: Node) -> View:
-        array = node.params["array"]
+    def _constant(self, array: Array) -> View:
         content = array.flat[:1].reshape(()) if array.size and not any(array.strides) else array
-        view = View.new(content.shape, node.dtype, CONSTANTS)
+        view = View.like(content, CONSTANTS)
         if self.constants:
             view.buffer.offset = aligned(self.constants[-1][0].offset + self.constants[-1][0].size)
         view.buffer.until = math.inf
         self.constants.append((view.buffer, content))
-        return view.broadcast(node.shape)
-
-    def _reshape(self, node: Node) -> View:
-        (x,) = node.inputs
-        return self.views[x].reshaped(node.shape) or self.dense(x).dense(*node.shape)
-
-    def _transpose(self, node: Node) -> View:
-        x: View = self.views[node.inputs[0]]
-        return x.laid_out(node.shape, [x.strides[axis] for axis in node.params["axes"]])
-
-    def _broadcast(self, node: Node) -> View:
-        return self.views[node.inputs[0]].broadcast(node.shape)  # type: ignore[no-any-return]
+        return view.broadcast(array.shape)
 
     def _concatenate(self, node: Node) -> View:
         y = self._target(node, dense=False)
@@ -102,36 +129,32 @@ class Lowering(Emitter):
             self.copy(self.views[x], y.sliced(key))
         return y
 
-    def _index(self, node: Node) -> View | None:
-        x, *ids = node.inputs
-        if not ids:
-            return self.views[x].sliced(node.params["key"])  # type: ignore[no-any-return]
+    def _take_rows(self, node: Node) -> View | None:
         if not _picks_rows(node):
             return None
         y = self._target(node)
-        self._by_rows(arrays.take, self.dense(x), self.dense(ids[0]), y)
+        self._by_rows(arrays.take, self.dense(node.inputs[0]), self.dense(node.inputs[1]), y)
         return y
 
     def _update(self, node: Node) -> View | None:
         """`put` or `add_at`."""
         x, values, *ids = node.inputs
-        if x.dtype not in FLOATS or (
-            ids and (node.primitive is primitives.put or not _picks_rows(node))
-        ):
+        is_put = node.primitive is primitives.put
+        if x.dtype not in FLOATS or (ids and (is_put or not _picks_rows(node))):
             return None
         y = self._writable(node, 0)
         if ids:
-            self._by_rows(arrays.add_at, y, self.dense(ids[0]), self.dense(values))
+            self._by_rows(rows.add_rows, y, self.dense(ids[0]), self.dense(values))
             if math.prod(ids[0].shape) > rows.LONG:  # it may need memory for wider sums
-                self.calls[-1] = Call("add_at", arrays.add_many, self.calls[-1].arguments, "")
-        elif node.primitive is primitives.put:
+                self.calls[-1] = Call("add_at", rows.add_at, self.calls[-1].arguments, "")
+        elif is_put:
             self.copy(self.views[values], y.sliced(node.params["key"]))
         else:
             part = y.sliced(node.params["key"])
             self._loop("add", np.add, part, [part, self.views[values]])
         return y
 
-    def _by_rows(self, kernel: Any, table: View, ids: View, picked: View) -> None:
+    def _by_rows(self, kernel: Kernel, table: View, ids: View, picked: View) -> None:
         width = math.prod(table.shape[1:])
         matrices = table.dense(table.shape[0], width), picked.dense(ids.size, width)
         self._emit(kernel, matrices[0], ids.dense(ids.size), matrices[1], explain=_index_again)
@@ -148,66 +171,53 @@ class Lowering(Emitter):
         (x,) = node.inputs
         axes = [axis for axis, size in enumerate(x.shape) if size != node.shape[axis]] or [0]
         before, after = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
-        if (
-            x.dtype not in FLOATS
-            or not math.prod(x.shape)
-            or before * after != math.prod(node.shape)
-        ):
+        are_adjacent = before * after == math.prod(node.shape)
+        if x.dtype not in FLOATS or 0 in x.shape or not are_adjacent:
             return None
         result = y = self._target(node)
         if node.primitive is primitives.sum and node.dtype != FLOATS[1]:
             result = View.new(y.shape, FLOATS[1])
         blocks = (view := self.dense(x)).dense(before, view.size // (before * after), after)
-        self._emit(getattr(arrays, node.primitive.name), blocks, result.dense(before, after))
+        self._emit(_REDUCTIONS[node.primitive], blocks, result.dense(before, after))
         self.copy(result, y)
         return y
 
     def _matmul(self, node: Node) -> View | None:
+        if (method := method_of(node, "loop" if self._fixed else "program")) not in IN_KERNELS:
+            return None
         a, b = node.inputs
-        if len(node.shape) != 2 or node.dtype not in FLOATS or 0 in a.shape + b.shape:
-            return None
-        if a.shape[1] > blas.LONG:
-            return None
-        (m, k), n, right = a.shape, b.shape[1], self.views[b]
-        if m * k * n >= _WORTH_LEAVING and not self.fixed:  # a loop's threads share its rows
-            return None
-        y = self._target(node)
-        if n == 1 and m > 1:
+        (m, k), n, right, y = a.shape, b.shape[1], self.views[b], self._target(node)
+        if method == "by column":
             self._emit(products.matvec, self.dense(a), self.dense(b).dense(k), y.dense(m))
             return y
         transposed = right.T.is_dense
         matrix = right.T.dense(n, k) if transposed else self.dense(b)
-        if m > 1:
-            if (b, "packed") not in self._copies:
-                self._emit(products.pack, matrix, transposed, panels := _panels(k, n, node))
-                self._copies[b, "packed"] = panels
-                if matrix.buffer in self.fixed:
+        turns = self._turns.setdefault(b, View.new((1,), INTEGER))
+        turns.buffer.pinned = True
+        if method == "packed":
+            if b not in self._packed:
+                self._packed[b] = View.new(products.panels_shape(k, n, y.dtype), y.dtype)
+                self._emit(products.pack, matrix, transposed, self._packed[b])
+                if matrix.buffer in self._fixed:
                     self.once.append(self.calls.pop())
-            factors = self.dense(a), self._copies[b, "packed"]
-            self._emit(products.multiply_again, *factors, y, self._turns(b))
+            self._emit(products.multiply_again, self.dense(a), self._packed[b], y, turns)
             return y
         x = self.dense(a).dense(k)
-        arrays = (matrix, x, y.dense(n)) if transposed else (x, matrix, y.dense(n))
-        if matrix.size * matrix.dtype.itemsize < _CACHED:
-            self._emit(products.matvec if transposed else products.vecmat, *arrays)
+        views = (matrix, x, y.dense(n)) if transposed else (x, matrix, y.dense(n))
+        if nbytes(matrix) < matmul.CACHED:
+            self._emit(products.matvec if transposed else products.vecmat, *views)
         elif transposed:
-            self._emit(products.matvec_again, *arrays, self._turns(b))
+            self._emit(products.matvec_again, *views, turns)
         else:
             parts = View.new((products.PIECES, n), y.dtype)
-            self._emit(products.vecmat_again, *arrays, self._turns(b), parts)
+            self._emit(products.vecmat_again, *views, turns, parts)
         return y
-
-    def _turns(self, matrix: Node) -> View:
-        """Where a matrix's products count their turns."""
-        turns = self._copies.setdefault((matrix, "turns"), View.new((1,), INTEGER))
-        turns.buffer.pinned = True
-        return turns
 
     def _plus_product(self, node: Node) -> View | None:
         """A large one is left to our threads."""
         _, a, b = node.inputs
         (m, k), n, left = a.shape, b.shape[1], self.views[a].T
-        if not (left.is_dense and k <= blas.LONG and 0 < m * k * n < threads.WORTH_SPLITTING):
+        if not (left.is_dense and matmul.adds_outer_products(m, k, n, "program")):
             return None
         y = self._writable(node, 0)
         factors = left.dense(k, m), self.dense(b)
@@ -217,7 +227,7 @@ class Lowering(Emitter):
 
     # Others' kernels, and Python
 
-    def _kernel(self, node: Node) -> list[View]:
+    def _kernel(self, node: Node) -> None:
         written = node.params["written"]
         views = [
             self._writable(node, at) if at in written else self.dense(x)
@@ -226,15 +236,10 @@ class Lowering(Emitter):
         views = [view.dense(*view.shape) for view in views]
         arguments = [views[at] if is_array else at for is_array, at in node.params["arguments"]]
         self._emit(node.params["function"], *arguments)
-        return [views[at] for at in written]
+        self._results[node] = [views[at] for at in written]
 
-    def _result(self, node: Node) -> View:
-        return self.views[node.inputs[0]][node.params["position"]]  # type: ignore[no-any-return]
-
-    def _unset(self, node: Node) -> View:
-        return View.new(node.shape, node.dtype)
-
-    def _on_host(self, node: Node) -> View | None:
+    def _in_python(self, node: Node) -> View | None:
+        """None is for a call that has no result."""
         primitive, xs = node.primitive, [self.views[x] for x in node.inputs]
         name = getattr(node.params.get("function"), "__name__", primitive.name)
         function = functools.partial(primitive.update or primitive.function, **node.params)
@@ -247,6 +252,11 @@ class Lowering(Emitter):
         return y
 
 
+def method_of(product: Node, caller: matmul.Caller = "program") -> matmul.Method:
+    a, b = product.inputs
+    return matmul.method(a.shape, b.shape, product.dtype, caller=caller)
+
+
 def _picks_rows(node: Node) -> bool:
     first, *rest = node.params["key"]
     return first is ARRAY and set(rest) <= {WHOLE, Ellipsis} and node.inputs[-1].dtype == INTEGER
@@ -256,30 +266,12 @@ def _index_again(table: Array, ids: Array, _: Array) -> None:
     table.take(ids, 0)
 
 
-def _panels(k: int, n: int, like: Node) -> View:
-    return View.new(products.panels_shape(k, n, like.dtype), like.dtype)
-
-
-_METHODS: dict[Any, Callable[[Lowering, Node], Any]] = {
-    INPUT: Lowering._input,
-    CONSTANT: Lowering._constant,
-    RESULT: Lowering._result,
-    primitives.cast: Lowering._cast,
-    primitives.reshape: Lowering._reshape,
-    primitives.transpose: Lowering._transpose,
-    primitives.broadcast: Lowering._broadcast,
+_METHODS: dict[Primitive, Callable[[Lowering, Node], View | None]] = {
     primitives.concatenate: Lowering._concatenate,
-    primitives.index: Lowering._index,
+    primitives.index: Lowering._take_rows,
     primitives.put: Lowering._update,
     primitives.add_at: Lowering._update,
-    primitives.sum: Lowering._reduce,
-    primitives.max: Lowering._reduce,
-    primitives.argmax: Lowering._reduce,
     primitives.matmul: Lowering._matmul,
     fused.plus_product: Lowering._plus_product,
     fused.in_range: Lowering._in_range,
-    fused.kernel: Lowering._kernel,
-    fused.unset: Lowering._unset,
-}
-_FOR_ANY_DTYPE = {Lowering._input, Lowering._constant, Lowering._result, Lowering._kernel}
-_FOR_ANY_DTYPE |= {Lowering._cast, Lowering._reshape, Lowering._transpose, Lowering._broadcast}
+} | dict.fromkeys(_REDUCTIONS, Lowering._reduce)

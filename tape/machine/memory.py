@@ -7,15 +7,27 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tape.kernels import Array, vector
+from tape.kernels import Array, Shape, vector
+from tape.kernels.jit.codegen import DType
 from tape.tracing.primitives import Key
-from tape.tracing.trace import Shape
 
 ARENA, CONSTANTS = 0, 1  # regions; each array that is used where it lies has one more
+WHOLE = (None, None, None)  # in a key, the slice that takes all of an axis
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+def nbytes(x: Shaped) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
 
 
 @dataclass(eq=False, slots=True)
@@ -36,15 +48,19 @@ class View(NamedTuple):
     """An array within a buffer. `start` and `strides` count entries."""
 
     buffer: Buffer
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: Shape
     strides: Shape
     start: int = 0
 
     @staticmethod
-    def new(shape: Shape, dtype: np.dtype[Any], region: int = ARENA) -> View:
+    def new(shape: Shape, dtype: DType, region: int = ARENA) -> View:
         buffer = Buffer(math.prod(shape) * dtype.itemsize, region)
         return View(buffer, dtype, shape, dense_strides(shape))
+
+    @staticmethod
+    def like(x: Shaped, region: int = ARENA) -> View:
+        return View.new(x.shape, x.dtype, region)
 
     @property
     def size(self) -> int:
@@ -84,9 +100,7 @@ class View(NamedTuple):
     def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:
             return self
-        own = [
-            0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True)
-        ]
+        own = [step * (size != 1) for size, step in zip(self.shape, self.strides, strict=True)]
         return self.laid_out(shape, [0] * (len(shape) - len(own)) + own)
 
     def sliced(self, key: Key) -> View:
@@ -95,7 +109,7 @@ class View(NamedTuple):
         rest = len(self.shape) - sum(part is not None and part is not Ellipsis for part in key)
         at = key.index(Ellipsis) if Ellipsis in key else len(key)
         axes = zip(self.shape, self.strides, strict=True)
-        for part in (*key[:at], *[(None, None, None)] * rest, *key[at + 1 :]):
+        for part in (*key[:at], *[WHOLE] * rest, *key[at + 1 :]):
             size, stride = (1, 0) if part is None else next(axes)
             if type(part) is int:
                 skip += part % size * stride

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array, workspace
+from tape.kernels import Array, matmul, workspace
+from tape.machine import passes
+from tape.machine.memory import WHOLE
 from tape.tracing import fused, primitives
 from tape.tracing.program import CONSTANT, RESULT, Node
 
-Values = dict[Node, Any]  # of a node that varies, the first axis is time
+Values = dict[Node, Array]  # of a node that varies, the first axis is time
 _VIEWS = primitives.reshape, primitives.transpose, primitives.broadcast
 
 
@@ -54,19 +56,19 @@ class Partition:
         states = {before for before, _ in carried}
         essential = [after for _, after in carried]
         essential += [x for x in nodes if x.primitive.effect and x not in known]
-        needed = self._ancestors([*outputs, *essential], known)
+        needed = passes.ancestors(nodes, [*outputs, *essential], known)
         self.inputs = self._in_order(needed & known - states)
         todo = self._in_order(needed - known)
         self.before = self._lifted(todo, known)
         ready = {*self.inputs, *[x for x in self.before if not is_free(x)]}
 
-        sunk = self._sunk(todo, self._ancestors(essential, known | ready), ready)
+        sunk = self._sunk(todo, passes.ancestors(nodes, essential, known | ready), ready)
         storable = {x for x in nodes if not is_free(x)} - sunk
-        late = self._ancestors(outputs, storable)
+        late = passes.ancestors(nodes, outputs, storable)
         self.after = self._in_order(late - storable)
         self.stored = self._in_order(late & storable - ready)
 
-        inside = self._ancestors([*self.stored, *essential], ready | states)
+        inside = passes.ancestors(nodes, [*self.stored, *essential], ready | states)
         self.given = self._in_order(inside & ready)
         self.body = self._in_order(inside - ready - states)
 
@@ -81,7 +83,7 @@ class Partition:
                 early.add(node)
                 if self.is_product(node) or not (node in self.changing or is_free(node)):
                     roots.append(node)
-        return self._in_order(self._ancestors(roots, known) - known)
+        return self._in_order(passes.ancestors(self._nodes, roots, known) - known)
 
     def _sunk(self, todo: list[Node], stays: set[Node], ready: set[Node]) -> set[Node]:
         """Products that no later step needs, and what follows from them."""
@@ -96,21 +98,12 @@ class Partition:
         return sunk
 
     def is_product(self, node: Node) -> bool:
-        is_plain = node.primitive is primitives.matmul and len(node.shape) == 2
-        return is_plain and node.inputs[1] not in self.changing
+        return passes.is_product(node) and node.inputs[1] not in self.changing
 
     def _is_movable(self, node: Node) -> bool:
         """Whether `evaluate` can do it for all steps at once."""
         is_entrywise = node.primitive.formula is not None or node.primitive is primitives.cast
         return node not in self.changing or is_entrywise or is_free(node) or self.is_product(node)
-
-    def _ancestors(self, ends: Iterable[Node], stops: set[Node]) -> set[Node]:
-        """The ends and all that they need, going no further back than the stops."""
-        found = set(ends)
-        for node in reversed(self._nodes):
-            if node in found and node not in stops:
-                found.update(node.inputs)
-        return found
 
     def _in_order(self, chosen: set[Node]) -> list[Node]:
         return [node for node in self._nodes if node in chosen]
@@ -132,27 +125,26 @@ class Partition:
             elif node not in values:
                 values[node] = _value(node, values)
 
-    def _for_all_steps(self, node: Node, values: Values, T: int) -> Any:
+    def _for_all_steps(self, node: Node, values: Values, T: int) -> Array:
         primitive, params, first = node.primitive, node.params, values[node.inputs[0]]
         if primitive is primitives.matmul:
             (m, k), n = node.inputs[0].shape, node.shape[1]
             y = workspace.empty((T * m, n), node.dtype)
-            return fused.product(first.reshape(T * m, k), values[node.inputs[1]], y).reshape(
-                T, m, n
-            )
+            matmul.product(first.reshape(T * m, k), values[node.inputs[1]], y)
+            return y.reshape(T, m, n)
         if primitive is primitives.reshape:
             return first.reshape(T, *node.shape)
         if primitive is primitives.transpose:
             return first.transpose(0, *[axis + 1 for axis in params["axes"]])
         if primitive is primitives.index:
-            return primitive.function(first, key=((None, None, None), *params["key"]))
+            return np.asarray(primitive.function(first, key=(WHOLE, *params["key"])))
 
         def aligned(x: Node) -> Array:
             spare = [1] * (len(node.shape) - len(x.shape))
-            return values[x].reshape(T, *spare, *x.shape) if x in self.changing else values[x]  # type: ignore[no-any-return]
+            return values[x].reshape(T, *spare, *x.shape) if x in self.changing else values[x]
 
         params = {"shape": (T, *node.shape)} if primitive is primitives.broadcast else params
-        return primitive.function(*map(aligned, node.inputs), **params)
+        return np.asarray(primitive.function(*map(aligned, node.inputs), **params))
 
 
 def _value(node: Node, values: Values) -> Any:

@@ -3,23 +3,30 @@
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
+from tape.kernels.matmul import WORTH_PACKING
 from tape.tracing import fused, primitives
 from tape.tracing.program import Node
 
-_FEW_ROWS = 6  # a product with more already runs at full speed
-_MANY_PRODUCTS = 6  # fewer would not repay packing the matrix
+
+def ancestors(nodes: list[Node], ends: Iterable[Node], stops: Container[Node] = ()) -> set[Node]:
+    """The ends and all that they need, going no further back than the stops."""
+    found = set(ends)
+    for node in reversed(nodes):
+        if node in found and node not in stops:
+            found.update(node.inputs)
+    return found
 
 
 def needed(nodes: list[Node], outputs: Iterable[Node]) -> set[Node]:
     """The nodes that lead to an output or to an effect."""
-    found = set(outputs)
-    for node in reversed(nodes):
-        if node.primitive.effect or node in found:
-            found.add(node)
-            found.update(node.inputs)
-    return found
+    return ancestors(nodes, [*outputs, *[x for x in nodes if x.primitive.effect]])
+
+
+def is_product(node: Node) -> bool:
+    """Whether it multiplies two matrices, and not stacks of them."""
+    return node.primitive is primitives.matmul and len(node.shape) == 2
 
 
 def merge_products(nodes: list[Node]) -> list[Node]:
@@ -29,9 +36,10 @@ def merge_products(nodes: list[Node]) -> list[Node]:
     the whole matrix each time. Such a product waits as long as anything else can run. Then goes a
     matrix whose products are all waiting, or else the one that most other products wait for.
     """
-    small = [node for node in nodes if _is_small_product(node)]
+    # A product with more rows already runs at full speed.
+    small = [node for node in nodes if is_product(node) and node.shape[0] < WORTH_PACKING]
     left = Counter(node.inputs[1] for node in small)  # by matrix
-    candidates = {node for node in small if left[node.inputs[1]] >= _MANY_PRODUCTS}
+    candidates = {node for node in small if left[node.inputs[1]] >= WORTH_PACKING}
     if not candidates:
         return nodes
     place = {node: i for i, node in enumerate(nodes)}
@@ -54,7 +62,7 @@ def merge_products(nodes: list[Node]) -> list[Node]:
             matrix = max(waiting, key=lambda w: (len(waiting[w]) == left[w], urgency[w]))
             done = sorted(waiting.pop(matrix), key=place.__getitem__)
             left[matrix], urgency[matrix] = left[matrix] - len(done), 0
-            ordered += _merged(done, matrix) if len(done) >= _MANY_PRODUCTS else []
+            ordered += _merged(done, matrix) if len(done) >= WORTH_PACKING else []
         elif (node := nodes[heapq.heappop(ready)]) in candidates:
             waiting[matrix := node.inputs[1]].append(node)
             urgency[matrix] = max(urgency[matrix], height[node])
@@ -69,20 +77,13 @@ def merge_products(nodes: list[Node]) -> list[Node]:
     return ordered
 
 
-def _is_small_product(node: Node) -> bool:
-    return (
-        node.primitive is primitives.matmul and len(node.shape) == 2 and node.shape[0] < _FEW_ROWS
-    )
-
-
 def _merged(members: list[Node], matrix: Node) -> list[Node]:
     """The nodes of one product for all the members, each of which becomes a slice of it."""
     ends = list(itertools.accumulate(member.shape[0] for member in members))
     lefts = tuple(member.inputs[0] for member in members)
-    rows = Node(
-        primitives.concatenate, lefts, {"axis": 0}, (ends[-1], matrix.shape[0]), matrix.dtype
-    )
-    product = Node(primitives.matmul, (rows, matrix), {}, (ends[-1], matrix.shape[1]), matrix.dtype)
+    m, (k, n) = ends[-1], matrix.shape
+    rows = Node(primitives.concatenate, lefts, {"axis": 0}, (m, k), matrix.dtype)
+    product = Node(primitives.matmul, (rows, matrix), {}, (m, n), matrix.dtype)
     for member, end in zip(members, ends, strict=True):
         member.primitive, member.inputs = primitives.index, (product,)
         member.params = {"key": ((end - member.shape[0], end, None),)}

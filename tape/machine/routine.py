@@ -1,23 +1,21 @@
-"""A small program, forward and backward, in the form in which `kernels.calls` runs it.
+"""A small program, forward and backward, in the form in which `executor` runs it.
 
 Each pass stops for at most one product with an input, so that many calls can share that product.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tape.kernels import agenda, blas, calls, threads
-from tape.machine import memory, passes
-from tape.machine.emitting import FLOATS
+from tape.machine import executor, memory, passes
+from tape.machine.lowering import IN_KERNELS, method_of
 from tape.machine.plan import Plan, Stage
 from tape.tracing import primitives
 from tape.tracing.program import INPUT, Node
 
 # Bytes that one may use. Waiting gains a larger one nothing, and costs it its threads.
 LARGEST = 1 << 20
-_LARGE = 4 * threads.WORTH_SPLITTING  # multiply-adds of a product that is better off by itself
 
 
 class Input(NamedTuple):
@@ -61,11 +59,9 @@ class Routine:
         first = _cut(forward, needed, matrices)
         back = {(inputs[first.matrix].value, not first.transposed): first.matrix} if first else {}
         second = _cut(backward, needed, back)
-        regions = [
-            node
-            for x in inputs
-            for node in (x.value, x.total[0] if x.total else Node(INPUT, (), {}))
-        ]
+        regions = []
+        for x in inputs:
+            regions += [x.value, x.total[0] if x.total else Node(INPUT, (), {})]
 
         def planned() -> Plan:
             scratch, given = Node(INPUT, (), {}), [*seeds, *flags.values()]
@@ -83,29 +79,35 @@ class Routine:
         if plan.scratch_size > LARGEST:
             return
         bounds = plan.bounds() or [0] * 5
+        words = (
+            _pass_words(plan, bounds[:3], first) + _pass_words(plan, bounds[2:], second),
+            [word for x in inputs for word in _input_words(plan, x)],
+            [(plan.place(y), plan.place(dy) if dy else -1, memory.nbytes(y)) for y, dy in outputs],
+            [(_folded(mask), plan.place(flag)) for mask, flag in flags.items()],
+        )
+        self._records = [np.array(one, np.int64) for one in words]
+        head = [plan.regions.bases[memory.CONSTANTS], self.size, not bounds[0]]
+        head += [len(inputs), len(outputs), len(flags), *[x.ctypes.data for x in self._records]]
+        self._head = np.array(head, np.int64)
+        self.address = self._head.ctypes.data
 
-        def pass_record(bounds: list[int], product: _Product | None) -> list[int]:
-            if product is None:
-                return [bounds[0], bounds[0], bounds[2], -1, *[0] * 8]
-            matrix, transposed, (left, _), result = product
-            places = plan.place(left), plan.place(result)
-            dtype = result.dtype.itemsize, calls.multiplier(result.dtype)
-            return [*bounds, matrix, transposed, *left.shape, result.shape[1], *places, *dtype]
 
-        words = [plan.regions.bases[memory.CONSTANTS], self.size, len(inputs), len(outputs)]
-        words += [len(flags), not bounds[0]]
-        words += pass_record(bounds[:3], first) + pass_record(bounds[2:], second)
-        for x in inputs:
-            sides: list[Any] = [*(x.product or (0, 0)), *(x.rows or (0, 0))]
-            words += [_folded(x.reach) if x.total or any(sides) else 0, x.total is not None]
-            words += [plan.place(one) if one else 0 for one in sides]
-            words += [_size(one) if one else 0 for one in sides]
-        for y, dy in outputs:
-            words += [plan.place(y), plan.place(dy) if dy else -1, _size(y)]
-        for mask, flag in flags.items():
-            words += [_folded(mask), plan.place(flag)]
-        self._records = np.array(words, agenda.ROUTINE[0])
-        self.address = self._records.ctypes.data
+def _pass_words(plan: Plan, bounds: list[int], product: _Product | None) -> list[int]:
+    """A `scheduler.PASS`."""
+    if product is None:
+        return [bounds[0], bounds[0], bounds[2], -1, *[0] * 8]
+    matrix, transposed, (left, _), result = product
+    places = plan.place(left), plan.place(result)
+    dtype = result.dtype.itemsize, executor.multiplier(result.dtype)[0]
+    return [*bounds, matrix, transposed, *left.shape, result.shape[1], *places, *dtype]
+
+
+def _input_words(plan: Plan, x: Input) -> list[int]:
+    """A `scheduler.INPUT`."""
+    sides = [*(x.product or (None, None)), *(x.rows or (None, None))]
+    places = [plan.place(one) if one else 0 for one in sides]
+    sizes = [memory.nbytes(one) if one else 0 for one in sides]
+    return [_folded(x.reach) if x.total or any(sides) else 0, bool(x.total), *places, *sizes]
 
 
 def _folded(mask: int) -> int:
@@ -113,22 +115,16 @@ def _folded(mask: int) -> int:
     return mask & (1 << 62) - 1 | (mask >> 62 != 0) << 62
 
 
-def _size(node: Node) -> int:
-    return memory.View.new(node.shape, node.dtype).buffer.size
-
-
 def _cut(
     nodes: list[Node], needed: set[Node], matrices: dict[tuple[Node, bool], int]
 ) -> _Product | None:
     """Make an input of the first product with one of these matrices, transposed or not."""
     for node in nodes:
-        if node in needed and node.primitive is primitives.matmul and len(node.shape) == 2:
+        if node in needed and node.primitive is primitives.matmul and method_of(node) in IN_KERNELS:
             left, right = node.inputs
             transposed = right.primitive is primitives.transpose
             matrix = matrices.get((right.inputs[0] if transposed else right, transposed))
-            (m, k), n = left.shape, node.shape[1]
-            is_small = 0 < m * k * n < _LARGE and k <= blas.LONG and node.dtype in FLOATS
-            if matrix is not None and is_small:
+            if matrix is not None:
                 node.primitive, node.inputs = INPUT, ()
                 return _Product(matrix, transposed, (left, right), node)
     return None

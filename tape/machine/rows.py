@@ -2,10 +2,10 @@
 
 import enum
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
+from tape.machine.memory import WHOLE
 from tape.tracing import fused, primitives
 from tape.tracing.primitives import ARRAY, Key
 from tape.tracing.program import CONSTANT, Node
@@ -21,11 +21,11 @@ class Kind(enum.Enum):
 
 def kinds(nodes: Iterable[Node], inputs: dict[Node, Kind], count: int) -> dict[Node, Kind] | None:
     """The kind of each node, for a batch of `count` rows, or None if one is of no kind."""
-    found: dict[Node, Any] = dict(inputs)
+    found = dict(inputs)
     for node in nodes:
-        found[node] = _kind(node, [found[x] for x in node.inputs], count)
-        if found[node] is None:
+        if (kind := _kind(node, [found[x] for x in node.inputs], count)) is None:
             return None
+        found[node] = kind
     fits = all(x.shape[:1] == (count,) for x, kind in found.items() if kind is Kind.ROWS)
     return found if fits else None
 
@@ -68,15 +68,15 @@ def _keeps_rows(node: Node, has_rows: list[bool]) -> bool:
     if "key" in params:
         return _leaves_first_axis(params["key"], node.inputs[0])
     if primitive is primitives.transpose:
-        return params["axes"][0] == 0  # type: ignore[no-any-return]
+        return not params["axes"][0]
     if primitive in (primitives.sum, primitives.max):
         return 0 not in params["axes"]
     if primitive in (primitives.concatenate, primitives.argmax):
-        return params["axis"] != 0  # type: ignore[no-any-return]
+        return bool(params["axis"])
     return primitive in (primitives.reshape, primitives.cast, fused.in_range)
 
 
 def _leaves_first_axis(key: Key, x: Node) -> bool:
-    if ARRAY in key or key[:1] not in ((), (Ellipsis,), ((None, None, None),)):
+    if ARRAY in key or key[:1] not in ((), (Ellipsis,), (WHOLE,)):
         return False
     return key[:1] != (Ellipsis,) or sum(part is not None for part in key) <= len(x.shape)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tape.machine.emitting import Call
-from tape.machine.memory import ARENA, Buffer, View
+from tape.machine.memory import ARENA, Buffer, View, nbytes
 
 _STRIP = 1 << 16  # bytes of the largest array, so that several fit the second-level cache
 _MOST_STRIPS, _LONGEST = 64, 32  # each strip repeats the chain in the table
@@ -17,17 +17,9 @@ _MOST_STRIPS, _LONGEST = 64, 32  # each strip repeats the chain in the table
 
 def fused(stages: list[list[Call]], kept: set[Buffer]) -> list[list[Call]]:
     """The calls of each stage, with their chains cut into strips. Python uses the `kept`."""
-    uses = Counter(x.buffer for calls in stages for call in calls for x in _views(call))
+    uses = Counter(x.buffer for calls in stages for call in calls for x in call.views)
     uses.update(kept)
     return [[one for chain in _chains(calls) for one in _cut(chain, uses)] for calls in stages]
-
-
-def _views(call: Call) -> list[View]:
-    return [x for x in call.arguments if type(x) is View]
-
-
-def _bytes(x: View) -> int:
-    return x.size * x.dtype.itemsize
 
 
 def _length(x: View) -> tuple[int, int]:
@@ -40,7 +32,7 @@ def _chains(calls: list[Call]) -> Iterator[list[Call]]:
     """Runs of calls in which no strip touches memory that another strip writes."""
     chain: list[Call] = []
     for call in calls:
-        is_large = call.is_entrywise and _bytes(call.arguments[0]) >= 2 * _STRIP
+        is_large = call.is_entrywise and nbytes(call.views[0]) >= 2 * _STRIP
         if chain and not (is_large and len(chain) < _LONGEST and _strip_count([*chain, call])):
             yield chain
             chain = []
@@ -54,12 +46,12 @@ def _chains(calls: list[Call]) -> Iterator[list[Call]]:
 
 def _strip_count(chain: list[Call]) -> int:
     """Into how many to cut it, or 0 if that would change a result."""
-    results = [call.arguments[0] for call in chain]
+    results = [call.views[0] for call in chain]
     common = math.gcd(*[_length(y)[0] for y in results])
-    wish = min(max(map(_bytes, results)) // _STRIP, _MOST_STRIPS)
+    wish = min(max(map(nbytes, results)) // _STRIP, _MOST_STRIPS)
     count = max(n for n in range(1, wish + 1) if common % n == 0)
     spans: defaultdict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
-    for x in (x for call in chain for x in call.arguments):
+    for x in (x for call in chain for x in call.views):
         first = _strip(x, 0, count)
         end = x.start + sum((n - 1) * step for n, step in zip(first.shape, x.strides, strict=True))
         step = _strip(x, 1, count).start - x.start
@@ -71,25 +63,21 @@ def _strip_count(chain: list[Call]) -> int:
     return count
 
 
-def _strip(x: View, number: int, count: int, moves: bool = True) -> View:
+def _strip(x: View, number: int, count: int) -> View:
     length, stride = _length(x)
     shape = (1, length // count) if x.shape[0] == 1 else (length // count, x.shape[1])
-    return x.laid_out(shape, x.strides, moves * number * (length // count) * stride)
+    return x.laid_out(shape, x.strides, number * (length // count) * stride)
 
 
 def _cut(chain: list[Call], uses: Counter[Buffer]) -> list[Call]:
     if len(chain) == 1 or (count := _strip_count(chain)) == 1:
         return chain
-    inside = Counter(x.buffer for call in chain for x in call.arguments)
-    local = {
-        buffer
-        for buffer in (call.arguments[0].buffer for call in chain)
-        if buffer.region == ARENA and inside[buffer] == uses[buffer]
-    }
-    return [
-        call._replace(
-            arguments=tuple(_strip(x, number, count, x.buffer not in local) for x in call.arguments)
-        )
-        for number in range(count)
-        for call in chain
-    ]
+    inside = Counter(x.buffer for call in chain for x in call.views)
+    written = [call.views[0].buffer for call in chain]
+    local = {x for x in written if x.region == ARENA and inside[x] == uses[x]}
+
+    def on_strip(call: Call, number: int) -> Call:
+        views = [_strip(x, 0 if x.buffer in local else number, count) for x in call.views]
+        return call._replace(arguments=tuple(views))
+
+    return [on_strip(call, number) for number in range(count) for call in chain]

@@ -31,7 +31,7 @@ KERNELS = [
     (cross_entropy.forward, f"{M}, intp[::1], {V}, {M}"),
     (attention._weigh, f"{M}, f8, f8, {M}, f4[:, :, ::1], {M}"),
     (attention._slopes, f"{M}, f8, {M}, {M}, f4[:, :, ::1]"),
-    (rows._scatter_add, f"{M}, intp[::1], {M}"),
+    (rows.add_rows, f"{M}, intp[::1], {M}"),
     (recurrent._lstm_step, ", ".join([V] * 6)),
     (recurrent._lstm_step_backward, ", ".join([V] * 7)),
 ]
@@ -52,7 +52,7 @@ def require_vectorised(kernel, signature):
 
 @pytest.mark.parametrize(("kernel", "types"), KERNELS, ids=[one.__name__ for one, _ in KERNELS])
 def test_a_kernel_is_vectorised(kernel, types):
-    require_vectorised(kernel, f"void({types})")
+    require_vectorised(kernel, f"({types},)")
 
 
 def test_a_scalar_loop_would_be_noticed():

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tape
-from tape.kernels.activations import apply
 from tape.kernels.jit import kernel
 
 SCRIPT = """
@@ -91,7 +90,9 @@ def test_the_closures_of_one_factory_are_told_apart():
 
         return scale
 
-    assert [apply(times(k), np.ones(1))[0] for k in (2, 3, 2)] == [2, 3, 2]
+    for k in 2, 3, 2:
+        times(k)(np.ones(1), y := np.empty(1))
+        assert y[0] == k
 
 
 def test_a_file_that_is_edited_after_its_import_does_not_spoil_the_cache(fresh_python, tmp_path):

@@ -13,8 +13,8 @@ from llvmlite import binding, ir
 
 import tape
 from tape import Graph, Tensor
-from tape.kernels import blas_threads, threads, workers
-from tape.kernels.blas_threads import one_thread
+from tape.kernels.jit import blas, threads, workers
+from tape.kernels.jit.blas import one_thread
 
 
 def step(seed=0):
@@ -178,7 +178,7 @@ def blas_counts():
 
 @pytest.mark.skipif(not blas_counts(), reason="this BLAS has no thread count")
 def test_any_thread_can_hold_blas_and_can_still_set_a_limit_of_its_own():
-    blas_threads._libraries.cache_clear()  # an earlier test may have loaded SciPy's BLAS since
+    blas._libraries.cache_clear()  # an earlier test may have loaded SciPy's BLAS since
 
     def held():
         with one_thread:
@@ -205,7 +205,7 @@ def test_a_thread_follows_mkls_count_for_the_process_again_afterwards(monkeypatc
     mkl = SimpleNamespace(
         internal_api="mkl", dynlib=SimpleNamespace(MKL_Set_Num_Threads_Local=set_own)
     )
-    monkeypatch.setattr(blas_threads, "_libraries", lambda per_thread: [mkl] * per_thread)
+    monkeypatch.setattr(blas, "_libraries", lambda per_thread: [mkl] * per_thread)
     with one_thread:
         assert own == [0, 1]
     assert own == [0, 1, 0]
@@ -274,10 +274,10 @@ def test_on_a_mac_the_flags_that_blas_sets_are_not_believed(fresh_python):
     script = """
         import runpy, sys
         import numpy as np
-        from tape.kernels import blas_threads
+        from tape.kernels.jit import blas
 
         sys.platform = "darwin"
-        matmul, x = runpy.run_path(blas_threads.__file__)["matmul"], np.full((2, 2), 1e200)
+        matmul, x = runpy.run_path(blas.__file__)["matmul"], np.full((2, 2), 1e200)
         with np.errstate(all="raise"):
             print(matmul(x, x, out=np.empty((2, 2))).max(), np.geterr()["over"])
     """

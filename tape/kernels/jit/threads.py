@@ -8,7 +8,9 @@ from itertools import pairwise, starmap
 from threading import Lock
 from typing import Any
 
-from tape.kernels.workers import Part, pool
+import numpy as np
+
+from tape.kernels.jit.workers import Part, pool
 
 _WORTH_A_THREAD = 4_000_000  # multiply-adds: about twice the cost of waking one
 WORTH_SPLITTING = 2 * _WORTH_A_THREAD
@@ -69,7 +71,7 @@ def split(job: Callable[[int, int], object], count: int, work: int, least: int =
 def by_rows(kernel: Callable[..., object], args: Sequence[Any], work: int) -> None:
     """`kernel(*args)`, which treats each row on its own. What has other rows goes to all whole."""
     count = len(args[0])
-    is_cut = [getattr(x, "shape", ())[:1] == (count,) for x in args]
+    is_cut = [isinstance(x, np.ndarray) and x.shape[:1] == (count,) for x in args]
 
     def part(i: int, j: int) -> None:
         kernel(*[x[i:j] if cut else x for x, cut in zip(args, is_cut, strict=True)])

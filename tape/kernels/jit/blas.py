@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 # On an M4, Accelerate sets the CPU's flags for overflow and division by zero in ordinary products
 # (numpy/numpy#28687). Our own products are silent about overflow anyway.
-matmul: Callable[..., np.ndarray[Any, Any]] = (
+matmul: Callable[..., NDArray[Any]] = (
     np.errstate(all="ignore")(np.matmul) if sys.platform == "darwin" else np.matmul
 )
 
@@ -33,9 +34,9 @@ def _libraries(per_thread: bool) -> list[Any]:
     ]
 
 
-def _counts_per_thread(info: dict[str, Any]) -> bool:
+def _counts_per_thread(info: dict[str, object]) -> bool:
     kind = info["internal_api"]
-    return bool(kind == "mkl" or (kind == "openblas" and info["threading_layer"] == "openmp"))
+    return kind == "mkl" or (kind == "openblas" and info["threading_layer"] == "openmp")
 
 
 def _hold(per_thread: bool) -> Found:

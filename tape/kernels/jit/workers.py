@@ -11,20 +11,17 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numpy.typing import NDArray
 
-from tape.kernels import Array
-from tape.kernels.jit import kernel
-from tape.kernels.vector import intrinsic
+from tape.kernels.jit import codegen, kernel
 
 _POLLS = 15_000
 
 
-def _emit_pause(builder: Any) -> None:
+def _emit_pause(builder: ir.IRBuilder) -> None:
     """ARM's `yield` takes no time on most cores, so there `isb` is used, as by Rust's spin_loop."""
     module, word = builder.module, ir.IntType(32)
     if module.triple.startswith("x86_64"):
@@ -37,20 +34,15 @@ def _emit_pause(builder: Any) -> None:
     builder.call(module.declare_intrinsic(name, (), kind), args)
 
 
-@intrinsic
-def _pause(_: Any) -> Any:
+@codegen.intrinsic
+def _pause() -> None:
     """Leave the core to its other thread for a moment, and read memory anew afterwards."""
-
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        _emit_pause(builder)
-        builder.fence("acquire")
-        return context.get_dummy_value()
-
-    return types.none(), emit
+    _emit_pause(codegen.builder())
+    codegen.builder().fence("acquire")
 
 
 @kernel
-def _poll(counter: Array, seen: int) -> None:
+def _poll(counter: NDArray[np.int64], seen: int) -> None:
     """Wait a while for a change, and then a moment more for its author to let go of the GIL."""
     left = _POLLS
     while left:

@@ -1,25 +1,24 @@
-"""Running a log of calls, forward or backward, in the order that `agenda` found."""
+"""Running a log of calls, forward or backward, in the order that `scheduler` found."""
 
 import functools
-from typing import Any
 
-import numba
 import numpy as np
 
-from tape.kernels import Array, machine, products
-from tape.kernels.agenda import BYTE, flag_of, input_of, output_of, pass_of, routine
-from tape.kernels.jit import inlined, kernel
-from tape.kernels.machine import array_at
+from tape.kernels import Array, products
+from tape.kernels.jit import Kernel, inlined, kernel
+from tape.kernels.jit.addresses import Parameter, address_of, array_at, call_at, move, zero
+from tape.kernels.jit.codegen import FLOAT32, FLOAT64, INT8, INT64, DType
+from tape.kernels.matmul import WORTH_PACKING
 from tape.kernels.vector import BYTES
+from tape.machine.scheduler import Record, flag_of, input_of, output_of, pass_of, routine, sources
+from tape.machine.table import locate, run_rows
 
 FORWARD, BACKWARD = 0, 1
 DONE, FAILED = -1, -2
-_NARROW, _WIDE = np.dtype(np.float32), np.dtype(np.float64)
-_WORTH_PACKING = 6  # rows of one product
 
 
 @inlined
-def _reached(call: Any, slots: Array) -> int:
+def _reached(call: Record, slots: Array) -> int:
     """A bit for each of its outputs that has a gradient. The last bit serves all that follow."""
     mask = 0
     for i in range(routine(call).outputs):
@@ -28,7 +27,7 @@ def _reached(call: Any, slots: Array) -> int:
 
 
 @inlined
-def _is_due(call: Any, slots: Array, direction: int) -> bool:
+def _is_due(call: Record, slots: Array, direction: int) -> bool:
     """Backward passes over a call that no gradient has reached."""
     return direction == FORWARD or _reached(call, slots) != 0
 
@@ -38,7 +37,7 @@ def clear(log: Array, calls: Array, slots: Array, order: Array) -> None:
     """Forget any earlier backward pass over these calls."""
     for number in order:
         call = calls[number]
-        for source in log[call.inputs : call.inputs + routine(call).inputs]:
+        for source in sources(log, call):
             if source >= 0:
                 slots[source].directly = 0
                 slots[source].shares[:] = 0
@@ -76,7 +75,7 @@ def reserve(calls: Array, groups: Array, order: Array, ends: Array, direction: i
             one = pass_of(calls[number], direction)
             if one.matrix >= 0:
                 rows, width = rows + one.m, (one.k + one.n) * one.itemsize
-                if rows >= _WORTH_PACKING:
+                if rows >= WORTH_PACKING:
                     panels = (one.n * one.itemsize + BYTES - 1) // BYTES
                     groups[calls[number].group].panels = panels * one.k * BYTES
         size = max(size, (rows * width // BYTES + 1) * BYTES)
@@ -99,14 +98,15 @@ def execute(
     for number in range(max(done, 0), len(ends) - 1):
         run = len(ends) - 2 - number if direction else number
         members = order[ends[run] : ends[run + 1]]
-        for member in members if calls[members[0]].group else members[:0]:
-            call, one = calls[member], pass_of(calls[member], direction)
-            if one.matrix >= 0 and _is_due(call, slots, direction):
-                _point(log, pool, call, slots, bases, direction)
-                if not machine.run_at(one.start, one.middle, bases, call.frame):
-                    return FAILED
-                call.left = machine.locate(one.left, bases, call.frame)
         if calls[members[0]].group:
+            for member in members:
+                call, one = calls[member], pass_of(calls[member], direction)
+                call.left = 0  # unless it takes part in the product
+                if one.matrix >= 0 and _is_due(call, slots, direction):
+                    _point(log, pool, call, slots, bases, direction)
+                    if run_rows(one.start, one.middle, bases, call.frame):
+                        return FAILED
+                    call.left = locate(one.left, bases.ctypes.data, call.frame)
             _multiply(log, calls, slots, groups, members, direction, scratch.ctypes.data)
         for member in members:
             call, one = calls[member], pass_of(calls[member], direction)
@@ -114,7 +114,7 @@ def execute(
                 _point(log, pool, call, slots, bases, direction)
                 if routine(call).in_python and number != done:
                     return number
-                if not machine.run_at(one.middle, one.end, bases, call.frame):
+                if run_rows(one.middle, one.end, bases, call.frame):
                     return FAILED
                 if direction == BACKWARD:
                     _hand_on(log, call, slots, bases)
@@ -122,7 +122,9 @@ def execute(
 
 
 @inlined
-def _point(log: Array, pool: Array, call: Any, slots: Array, bases: Array, direction: int) -> None:
+def _point(
+    log: Array, pool: Array, call: Record, slots: Array, bases: Array, direction: int
+) -> None:
     """The regions are the arena, constants, scratch, and each input's value and gradient."""
     bases[1] = routine(call).constants
     for i in range(routine(call).inputs):
@@ -134,23 +136,27 @@ def _point(log: Array, pool: Array, call: Any, slots: Array, bases: Array, direc
             if direction == BACKWARD and input_of(call, i).directly:
                 _start(slots[source])
     for i in range(routine(call).outputs if direction == BACKWARD else 0):
-        _start(slots[call.first + i])
-        if slots[call.first + i].wide:
-            _make_whole(slots[call.first + i])
-    for i in range(routine(call).flags if direction == BACKWARD else 0):
+        slot = slots[call.first + i]
+        _start(slot)
+        if slot.wide:
+            grad, wide = _both(slot)
+            for j in range(slot.entries):
+                grad[j] += wide[j]
+            slot.wide = 0
+    for i in range(routine(call).flag_count if direction == BACKWARD else 0):
         flag = flag_of(call, i)
-        array_at(call.frame + flag.place, (1,), BYTE)[0] = flag.mask & _reached(call, slots) != 0
+        array_at(call.frame + flag.place, (1,), INT8)[0] = flag.mask & _reached(call, slots) != 0
 
 
 @inlined
-def _start(slot: Any) -> None:
+def _start(slot: Record) -> None:
     if slot.unset:
-        machine.zero(slot.grad, slot.unset)
+        zero(slot.grad, slot.unset)
         slot.unset = 0
 
 
 @inlined
-def _set_aside(slot: Any) -> None:
+def _set_aside(slot: Record) -> None:
     """See `core.long_sums`."""
     slot.uses += 1
     if slot.uses > max(64, slot.entries // 256):
@@ -161,21 +167,13 @@ def _set_aside(slot: Any) -> None:
 
 
 @inlined
-def _make_whole(slot: Any) -> None:
-    grad, wide = _both(slot)
-    for i in range(slot.entries):
-        grad[i] += wide[i]
-    slot.wide = 0
-
-
-@inlined
-def _both(slot: Any) -> tuple[Array, Array]:
+def _both(slot: Record) -> tuple[Array, Array]:
     shape = (slot.entries,)
-    return array_at(slot.grad, shape, _NARROW), array_at(slot.wide, shape, _WIDE)
+    return array_at(slot.grad, shape, FLOAT32), array_at(slot.wide, shape, FLOAT64)
 
 
 @inlined
-def _hand_on(log: Array, call: Any, slots: Array, bases: Array) -> None:
+def _hand_on(log: Array, call: Record, slots: Array, bases: Array) -> None:
     mask = _reached(call, slots)
     for i in range(routine(call).inputs):
         one = input_of(call, i)
@@ -184,45 +182,45 @@ def _hand_on(log: Array, call: Any, slots: Array, bases: Array) -> None:
         for side in range(4 if one.reach & mask else 0):
             if one.sizes[side]:
                 places = slots[log[call.inputs + i]].shares
-                start = machine.locate(one.places[side], bases, call.frame)
-                machine.move(start, places[side], one.sizes[side])
+                start = locate(one.places[side], bases.ctypes.data, call.frame)
+                move(start, places[side], one.sizes[side])
                 places[side] += one.sizes[side]
 
 
 @kernel
 def _multiply(
     log: Array, calls: Array, slots: Array, groups: Array, members: Array, direction: int,
-    scratch: Any,
+    scratch: int,
 ) -> None:  # fmt: skip
     """The products of a run: one by one, or if the matrix is worth packing, as one."""
     group, start = groups[calls[members[0]].group], np.int64(scratch)
     end, rows, matrix, last = start, 0, 0, pass_of(calls[members[0]], direction)
     for member in members:
         call, one = calls[member], pass_of(calls[member], direction)
-        if one.matrix >= 0 and _is_due(call, slots, direction):
+        if call.left:
             matrix, last = slots[log[call.inputs + one.matrix]].value, one
             left, result = call.left, call.frame + one.result
             if group.panels:
-                machine.move(left, end, one.m * one.k * one.itemsize)
+                move(left, end, one.m * one.k * one.itemsize)
                 end, rows = end + one.m * one.k * one.itemsize, rows + one.m
             else:
-                sizes = one.m, one.k, one.n, one.transposed
-                machine.call_at(one.multiply, (left, matrix, result, 0, 0) + sizes)  # noqa: RUF005
+                places = left, matrix, result, 0, 0
+                call_at(one.multiply, (*places, one.m, one.k, one.n, one.transposed))
     if not rows:
         return
-    places = start, matrix, end, start + group.panels, group.is_packed
-    machine.call_at(last.multiply, places + (rows, last.k, last.n, last.transposed))  # noqa: RUF005
+    packed = start, matrix, end, start + group.panels, group.is_packed
+    call_at(last.multiply, (*packed, rows, last.k, last.n, last.transposed))
     group.is_packed = 1
     for member in members:
         call, one = calls[member], pass_of(calls[member], direction)
-        if one.matrix >= 0 and _is_due(call, slots, direction):
-            machine.move(end, call.frame + one.result, one.m * one.n * one.itemsize)
+        if call.left:
+            move(end, call.frame + one.result, one.m * one.n * one.itemsize)
             end += one.m * one.n * one.itemsize
 
 
 @functools.cache
-def multiplier(dtype: np.dtype[Any]) -> int:
-    """The address of the kernel for products in this dtype. No other dtype's is compiled."""
+def multiplier(dtype: DType) -> tuple[int, Kernel]:
+    """The address of the kernel for products in this dtype, and the kernel, to keep it alive."""
     width = BYTES // dtype.itemsize
 
     def multiply(
@@ -243,8 +241,4 @@ def multiplier(dtype: np.dtype[Any]) -> int:
             else:
                 products.vecmat(a[i], b, c[i])
 
-    _alive.append(compiled := kernel(multiply))
-    return machine.address_of(compiled, (numba.int64,) * 9)[0]
-
-
-_alive: list[Any] = []  # an address keeps no kernel alive
+    return address_of(compiled := kernel(multiply), [Parameter(INT64)] * 9)[0], compiled

@@ -2,26 +2,30 @@
 
 The log is a row of words for each call: its routine's address, the slot of its first output, and
 then for each input a slot, or else ~offset into a pool of bytes. A *slot* is one array and its
-gradient. A *routine* is a record, followed by those of its two passes, inputs, outputs and flags.
+gradient. A *routine* is a record that points to those of its passes, inputs, outputs and flags.
 Each call has a *frame*, which is the arena of its program, in which its outputs lie. Other
 places are words as in the machine's table. Sizes count bytes.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from tape.kernels import Array
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.machine import record_at
+from tape.kernels.jit.addresses import record_at
+from tape.kernels.jit.codegen import DType
+
+Record = np.record  # in a kernel, an entry of a structured array has its fields as attributes
 
 
-def _record(words: str, **arrays: int) -> np.dtype[Any]:
+def _record(words: str, **arrays: int) -> DType:
     fields = [(name, np.int64, size) for name, size in arrays.items()]
     return np.dtype([*[(name, np.int64) for name in words.split()], *fields])
 
 
-ROUTINE = _record("constants frame inputs outputs flags in_python")
+# It has so many inputs, outputs and flags, and the addresses of their records and of its passes'.
+ROUTINE = _record("constants frame in_python inputs outputs flag_count", records=4)
 # The addresses of its instructions, which stop in the middle for a product, unless `matrix` is −1:
 # (m, k) at `left` times that input, or its transpose, gives (m, n) at `result`.
 PASS = _record("start middle end matrix transposed m k n left result itemsize multiply")
@@ -39,35 +43,22 @@ SLOT = _record("value grad maker user reached directly unset wide entries uses",
 # The products with one matrix: how many are `left`, and the list of those that wait.
 GROUP = _record("left count head place urgency panels is_packed")
 
-_ROUTINE, _PASS, _INPUT, _OUTPUT = (one.itemsize for one in (ROUTINE, PASS, INPUT, OUTPUT))
-_FLAG, BYTE = FLAG.itemsize, np.dtype(np.uint8)
+
+def _records(position: int, dtype: DType) -> Callable[[Record, int], Record]:
+    """The function that finds one of a call's records of this kind, by its number."""
+    size = dtype.itemsize
+    return inlined(lambda call, i: record_at(routine(call).records[position] + i * size, dtype))
+
+
+routine: Callable[[Record], Record] = inlined(lambda call: record_at(call.routine, ROUTINE))
+RECORDS = PASS, INPUT, OUTPUT, FLAG
+pass_of, input_of, output_of, flag_of = map(_records, range(4), RECORDS)
 
 
 @inlined
-def routine(call: Any) -> Any:
-    return record_at(call.routine, ROUTINE)
-
-
-@inlined
-def pass_of(call: Any, direction: int) -> Any:
-    return record_at(call.routine + _ROUTINE + direction * _PASS, PASS)
-
-
-@inlined
-def input_of(call: Any, i: int) -> Any:
-    return record_at(call.routine + _ROUTINE + 2 * _PASS + i * _INPUT, INPUT)
-
-
-@inlined
-def output_of(call: Any, i: int) -> Any:
-    start = call.routine + _ROUTINE + 2 * _PASS + routine(call).inputs * _INPUT
-    return record_at(start + i * _OUTPUT, OUTPUT)
-
-
-@inlined
-def flag_of(call: Any, i: int) -> Any:
-    start = call.routine + _ROUTINE + 2 * _PASS + routine(call).inputs * _INPUT
-    return record_at(start + routine(call).outputs * _OUTPUT + i * _FLAG, FLAG)
+def sources(log: Array, call: Record) -> Array:
+    """The words of a call's inputs."""
+    return log[call.inputs : call.inputs + routine(call).inputs]
 
 
 @kernel
@@ -156,7 +147,7 @@ def _measure(log: Array, calls: Array, slots: Array, groups: Array, stack: Array
         call = calls[number]
         call.height += call.group > 0
         groups[call.group].left += 1
-        for source in log[call.inputs : call.inputs + routine(call).inputs]:
+        for source in sources(log, call):
             if source >= 0 and slots[source].maker:
                 maker = calls[slots[source].maker - 1]
                 maker.height = max(maker.height, call.height)
@@ -166,16 +157,18 @@ def _measure(log: Array, calls: Array, slots: Array, groups: Array, stack: Array
 
 
 @inlined
-def _take(group: Any, groups: Array, waiting: Array, waits: int) -> int:
+def _take(group: Record, groups: Array, waiting: Array, waits: int) -> int:
     """The list of a group's calls, which wait no longer."""
     last = waiting[group.place] = waiting[waits - 1]
     groups[last].place, head, group.left = group.place, group.head, group.left - group.count
     group.head = group.count = group.urgency = 0
-    return head  # type: ignore[no-any-return]
+    return int(head)
 
 
 @inlined
-def _release(call: Any, calls: Array, slots: Array, links: Array, stack: Array, ready: int) -> int:
+def _release(
+    call: Record, calls: Array, slots: Array, links: Array, stack: Array, ready: int
+) -> int:
     """Stack the calls that waited for this one alone."""
     for slot in slots[call.first : call.first + routine(call).outputs]:
         place = slot.user

@@ -1,0 +1,97 @@
+"""Reaching memory and kernels by their addresses, with no check at all."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numba
+from numba import types
+from numba.core import cgutils
+from numba.np.arrayobj import populate_array
+
+from tape.kernels.jit.codegen import (
+    BOOL,
+    INT8,
+    DType,
+    Memory,
+    Pointer,
+    Scalar,
+    builder,
+    context,
+    intrinsic,
+    to_numba,
+)
+
+
+class Parameter(NamedTuple):
+    """What a kernel is compiled to take: an array, or if it has no `layout`, a number."""
+
+    dtype: DType
+    ndim: int = 0
+    layout: str = ""  # as Numba calls it: "C", or "A" for any strides
+
+    def kind(self) -> types.Type:
+        entry = numba.from_dtype(self.dtype)
+        return types.Array(entry, self.ndim, self.layout) if self.layout else entry
+
+
+def address_of(kernel: Any, parameters: Sequence[Parameter]) -> tuple[int, types.Type]:
+    """Of a kernel, which is compiled for these parameters; and the type that it returns."""
+    kernel.compile(signature := tuple(x.kind() for x in parameters))
+    found = kernel.overloads[signature]
+    address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)
+    return address, found.signature.return_type
+
+
+def call(address: Scalar, args: Sequence[Scalar | Memory], result: types.Type = None) -> Scalar:
+    """In an intrinsic, call a kernel. Returns whether it neither raised nor gave False.
+
+    By default it is one that returns a boolean.
+    """
+    kinds, codes = zip(*map(to_numba, args), strict=True)
+    convention, result = context().call_conv, result or types.boolean
+    form = convention.get_function_type(result, kinds).as_pointer()
+    callee = builder().inttoptr(address.code, form)
+    status, value = convention.call_function(builder(), callee, result, kinds, codes)
+    return Scalar(status.is_ok, BOOL) & (Scalar(value, BOOL) if result == types.boolean else True)
+
+
+def strided_at(
+    address: Scalar, form: Parameter, shape: Sequence[Scalar], strides: Sequence[Scalar]
+) -> Memory:
+    """In an intrinsic, an array. `numba.carray` would need Numba's runtime."""
+    array = context().make_array(form.kind())(context(), builder())
+    data, size = Pointer.at(address, form.dtype).code, Scalar.of(form.dtype.itemsize).code
+    populate_array(array, data, [x.code for x in shape], [x.code for x in strides], size, None)
+    return Memory(array._getvalue(), form.kind())
+
+
+@intrinsic
+def array_at(address: Scalar, shape: tuple[Scalar, ...], dtype: DType) -> Any:
+    strides = [Scalar.of(dtype.itemsize)]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return strided_at(address, Parameter(dtype, len(shape), "C"), shape, strides)
+
+
+@intrinsic
+def record_at(address: Scalar, dtype: DType) -> Scalar:
+    """To Numba, a record is a pointer."""
+    return Scalar(Pointer.at(address, dtype).code, dtype)
+
+
+@intrinsic
+def call_at(address: Scalar, numbers: tuple[Scalar, ...]) -> None:
+    """Call a kernel that takes whole numbers and returns nothing."""
+    call(address, numbers, types.none)
+
+
+@intrinsic
+def move(source: Scalar, target: Scalar, size: Scalar) -> None:
+    """Copy bytes from one address to another."""
+    pointers = Pointer.at(target, INT8).code, Pointer.at(source, INT8).code
+    cgutils.raw_memcpy(builder(), *pointers, size.code, 1)
+
+
+@intrinsic
+def zero(target: Scalar, size: Scalar) -> None:
+    cgutils.memset(builder(), Pointer.at(target, INT8).code, size.code, 0)
