@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape import tracing
-from tape.kernels import Array, products, recurrent, threads
+from tape.kernels import Array, matmul, products, recurrent, threads
 
 _ROWS_PER_THREAD = 4  # fewer would not fill a register tile
-_WORTH_PACKING = 16  # rows over the whole sequence; a single example gains less from it
 
 
 class Layout(NamedTuple):
@@ -134,7 +133,7 @@ class Run:
 
     def _panels(self, transposed: bool) -> Array:
         weight, places = self._weight, self._layout.places
-        if len(places) < _WORTH_PACKING * (1 if len(self._layout.lengths) > 1 else 4):
+        if not matmul.repays_packing(len(places), len(self._layout.lengths)):
             return np.empty((0, 0, 0), weight.dtype)
         if not tracing.is_traced(weight):
             return products.packed(weight, transposed)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tape import ops
 from tape.core import Tape, Tensor, op
 from tape.graph import Graph
-from tape.kernels.threads import get_num_threads, set_num_threads
+from tape.kernels.jit.threads import get_num_threads, set_num_threads
 
 # All that is built on the graph is imported on first use, which halves the time of `import tape`.
 _MODULES = "charrnn", "checking", "gortex", "losses", "nn", "onnx", "optim", "parallel", "viewing"

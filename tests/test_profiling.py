@@ -3,7 +3,7 @@ import pytest
 
 import tape
 from tape import Tensor, profiling
-from tape.kernels import blas
+from tape.kernels import matmul
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_a_composed_op_is_not_charged_for_its_parts(spend, monkeypatch):
 
 
 def test_a_pending_gradient_is_charged_to_its_op(spend, monkeypatch):
-    monkeypatch.setattr(blas, "add_product", lambda *_: spend(7))
+    monkeypatch.setattr(matmul, "add_product", lambda *_: spend(7))
     W = Tensor([[1.0]])
     costs = tape.profile(lambda g: g.sum(W @ (W @ [1.0])))
     assert (costs["matmul"].backward, costs["sum"].backward) == (7, 0)

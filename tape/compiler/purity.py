@@ -26,7 +26,7 @@ _LIBRARIES |= {"abc", "contextlib", "copy", "dataclasses", "numbers", "types", "
 _OURS = {"compiler", "core", "graph", "kernels", "losses", "nn", "ops", "sparse", "state"}
 _OURS |= {"callers", "derivatives", "plain_graph", "tracing", "trees"}
 _IMPURE_MODULES = (
-    "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.threads", "tape.nn.init",
+    "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.jit.threads", "tape.nn.init",
     "tape.nn.metering",
 )  # fmt: skip
 _IMPURE: list[Any] = [__import__, breakpoint, compile, dir, eval, exec, globals, input, locals]

@@ -22,7 +22,7 @@ from tape.kernels import Array
 from tape.kernels.elementary import flushed
 from tape.kernels.jit import inlined, kernel
 from tape.kernels.vector import (
-    Lanes,
+    Vector,
     by_dtype,
     copysign,
     lanes,
@@ -52,7 +52,7 @@ def unchecked(update: Any, dtype: np.dtype[Any], settings: int) -> Callable[...,
 
 
 @inlined
-def _sign(x: Lanes) -> Lanes:
+def _sign(x: Vector) -> Vector:
     return select(x > 0, 1, select(x < 0, -1, 0))
 
 
@@ -64,7 +64,7 @@ def _require_one_width(weights: Array, grads: Array, moments: Array) -> None:
 
 
 @inlined
-def _take(dw: Array, i: int, w: Lanes, shared: Settings) -> Lanes:
+def _take(dw: Array, i: int, w: Vector, shared: Settings) -> Vector:
     """The gradient with its decay terms, leaving zeros in its place."""
     _, direction, weight_decay, l1_decay = shared
     d = load(dw, i)
@@ -76,13 +76,13 @@ def _take(dw: Array, i: int, w: Lanes, shared: Settings) -> Lanes:
 
 
 @inlined
-def _least_root(like: Lanes) -> float:
+def _least_root(like: Vector | Array) -> float:
     """A thousandth of this number's square is still normal. It is also the least eps."""
     return by_dtype(like, 1e-17, 1e-152)  # type: ignore[no-any-return]
 
 
 @inlined
-def _bounded(d: Lanes, part: float) -> Lanes:
+def _bounded(d: Vector, part: float) -> Vector:
     """d, within a `part` of the range in which it has a square. An infinity becomes NaN.
 
     A step divides d by a root of its squares, so the bound hardly changes it.
@@ -92,7 +92,7 @@ def _bounded(d: Lanes, part: float) -> Lanes:
 
 
 @inlined
-def _average(m: Array, i: int, keep: float, share: float, d: Lanes) -> Lanes:
+def _average(m: Array, i: int, keep: float, share: float, d: Vector) -> Vector:
     """m ← keep·m + share·d."""
     mean = flushed(keep * load(m, i) + share * d)
     store(m, i, mean)
@@ -100,7 +100,7 @@ def _average(m: Array, i: int, keep: float, share: float, d: Lanes) -> Lanes:
 
 
 @inlined
-def _average_square(v: Array, i: int, keep: float, share: float, d: Lanes) -> Lanes:
+def _average_square(v: Array, i: int, keep: float, share: float, d: Vector) -> Vector:
     """v ← keep·v + share·d². Its root is what counts, so it is flushed much later than m."""
     d = select(abs(d) < _least_root(d), 0, d)
     mean = keep * load(v, i) + (share * d) * d
@@ -110,7 +110,7 @@ def _average_square(v: Array, i: int, keep: float, share: float, d: Lanes) -> La
 
 
 @inlined
-def _signed_power(d: Lanes, power: float, dw: Array, i: int) -> Lanes:
+def _signed_power(d: Vector, power: float, dw: Array, i: int) -> Vector:
     """sign(d)·|d|^power. Vectors have no general power, so the lanes pass through `dw`."""
     if power == 0.5:
         return _sign(d) * sqrt(abs(d))

@@ -19,9 +19,9 @@ from tape.compiler.recording import Failure, Recording, Use
 from tape.compiler.runner import Runner
 from tape.core import Tensor, locks
 from tape.kernels import products
-from tape.kernels.calls import BACKWARD, FORWARD
 from tape.lazy.recipes import Recipe
 from tape.machine.batch import Batch
+from tape.machine.executor import BACKWARD, FORWARD
 from tape.tracing import primitives
 from tape.tracing.program import Node
 
@@ -106,7 +106,7 @@ class _Call:
 
 
 class _Joiner(Recorder):
-    """Writes down what `kernels.calls.execute` does."""
+    """Writes down what `machine.executor.execute` does."""
 
     def __init__(self, batch: Batch, calls: list[_Call]) -> None:
         super().__init__(record=True, training=False)  # each recipe has its own mode

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy import ndarray
 
-from tape.kernels import Array, blas, elementary, entrywise, products, rows, threads, workspace
+from tape.kernels import Array, elementary, entrywise, matmul, rows, threads, workspace
 from tape.kernels.arrays import transpose
 from tape.kernels.jit import inlined
 from tape.tracing import primitives
@@ -165,7 +165,7 @@ def picked(x: Any, key: Any) -> Array:
 def product(a: Any, b: Any, out: Any = None, bias: Any = None) -> Array:
     """a @ b + bias for matrices of one dtype, or stacks of them. `out` offers a matrix's memory."""
     if type(a) is type(b) is ndarray and a.ndim == b.ndim == 2:
-        return blas.product(a, b, out if type(out) is ndarray else None, bias)
+        return matmul.product(a, b, out if type(out) is ndarray else None, bias)
     y = primitives.matmul(a, b)
     return y if bias is None else y + bias  # type: ignore[no-any-return]
 
@@ -174,24 +174,18 @@ def matvec(matrix: Any, x: Any) -> Array:
     """matrix @ x, with the least overhead. The caller has checked the sizes."""
     if type(matrix) is not ndarray or type(x) is not ndarray:
         return x @ matrix.T  # type: ignore[no-any-return]
-    if len(x) > blas.LONG:
-        return product(x[None], matrix.T)[0]  # type: ignore[no-any-return]
-    y = _empty(len(matrix), matrix.dtype)
-    products.matvec(_contiguous(matrix), _contiguous(x), y)
-    return y
+    return matmul.matvec(matrix, x)
 
 
 def add_vecmat(x: Any, matrix: Any, out: Any) -> None:
     """out += x @ matrix, likewise."""
     if type(out) is not ndarray or matrix.shape != x.shape + out.shape:
         out += x @ matrix
-    elif len(x) > blas.LONG:
-        out += product(x[None], matrix)[0]
     else:
-        products.add_vecmat(_contiguous(x), _contiguous(matrix), out)
+        matmul.add_vecmat(x, matrix, out)
 
 
-plus_product = primitives.updating("plus_product", lambda y, a, b: blas.add_product(a, b, y))
+plus_product = primitives.updating("plus_product", lambda y, a, b: matmul.add_product(a, b, y))
 plus_product.twin = lambda y, a, b: y + product(a, b)
 
 
@@ -200,7 +194,7 @@ def add_product(a: Any, b: Any, out: Any) -> None:
     if type(out) is not ndarray:
         out[...] = plus_product(out, a, b)
     else:
-        blas.add_product(a, b, out)
+        matmul.add_product(a, b, out)
 
 
 def take_rows(table: Any, ids: Any) -> Array:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array, blas, entrywise, rows
+from tape.kernels import Array, entrywise, rows
+from tape.kernels.matmul import product
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, as_array
 
 Key = tuple[Any, ...]  # an index, with a slice as a triple and ARRAY in place of each array
@@ -129,15 +130,10 @@ argmax = Primitive(
 cumsum = Primitive("cumsum", lambda x, axis: x.cumsum(axis), lambda x, axis: (x.shape, x.dtype))
 
 
-def _matmul(a: Array, b: Array) -> Array:
-    is_ours = a.ndim == b.ndim == 2 and a.dtype.kind == "f"
-    return blas.product(a, b) if is_ours else blas.on_one_thread(a, b)
-
-
 def _matmul_form(a: Any, b: Any) -> Form:
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"matmul: the inner sizes of {a.shape} and {b.shape} differ")
     return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
 
 
-matmul = Primitive("matmul", _matmul, _matmul_form)  # of matrices, or stacks of them
+matmul = Primitive("matmul", product, _matmul_form)  # of matrices, or stacks of them
