@@ -75,14 +75,11 @@ def add_rows(table: Array, ids: Array, values: Array) -> bool:
     for i in range(len(ids)):
         if not -len(table) <= ids[i] < len(table):
             return False
-        add(values[i], table[ids[i]])
+        if table.shape[1] == 1:  # a masked store is slow
+            table[ids[i], 0] += values[i, 0]
+        else:
+            add(values[i], table[ids[i]])
     return True
-
-
-@kernel
-def _add_entries(table: Array, ids: Array, values: Array) -> None:
-    for i in range(len(ids)):
-        table[ids[i], 0] += values[i, 0]
 
 
 def scatter_add(values: Array, ids: Array, table: Array) -> None:
@@ -166,7 +163,7 @@ def add_at(x: Array, key: Any, values: Array) -> None:
         if len(ids) > LONG and _most_repeats(key) > LONG and np.bincount(ids & 4095).max() > LONG:
             scatter_add(values, ids, x.reshape(-1, width))
         else:
-            (add_rows if width > 1 else _add_entries)(x.reshape(-1, width), ids, values)
+            add_rows(x.reshape(-1, width), ids, values)
 
 
 def _most_repeats(key: object) -> int:

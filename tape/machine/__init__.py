@@ -11,7 +11,8 @@ loop       a plan as the body of a loop over time
 motion     moving work out of such a loop
 rows       whether threads can share a batch
 routine    a small plan that stops for a product, which many calls can then share
-batch      a log of calls of routines, which `scheduler` orders and `executor` runs in one go
+batch      a `log` of calls of routines, which `executor` runs in one go
+scheduler  an order in which a matrix's products meet, for a log or a program
 """
 
 from tape.machine.plan import Plan, Regions, Stage

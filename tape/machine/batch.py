@@ -1,4 +1,4 @@
-"""A log of calls of routines, run in one go. `scheduler` says what a log and a slot are."""
+"""A log of calls of routines, run in one go. `log.py` says what a log and a slot are."""
 
 import ctypes
 import itertools
@@ -12,6 +12,7 @@ from tape.kernels import Array, Shape, workspace
 from tape.kernels.jit.codegen import DType
 from tape.kernels.vector import BYTES
 from tape.machine import executor, scheduler
+from tape.machine.log import SLOT, frames_size, read
 from tape.machine.memory import Shaped
 from tape.machine.plan import Plan, Regions
 from tape.machine.routine import LARGEST
@@ -35,16 +36,14 @@ class Batch:
     ) -> None:  # fmt: skip
         log = self._log = np.frombuffer(struct.pack(f"{len(words)}q", *words), np.int64)
         self._pool, self._arrays, self._plan_at = np.frombuffer(pool, _BYTE), arrays, plan_at
-        self._frames = _scratch(scheduler.frames_size(log))
+        self._frames = _scratch(frames_size(log))
         self._start = address(self._frames)
-        slots = self._slots = np.zeros(count, scheduler.SLOT)
+        slots = self._slots = np.zeros(count, SLOT)
         slots["value"][list(arrays)] = [address(array.ravel()) for array in arrays.values()]
-        made, links = np.zeros(count, scheduler.CALL), np.empty((len(log), 2), np.int64)
-        count, groups = scheduler.read(self._log, self._start, made, slots, links)
-        self._calls, self._groups = made[:count], np.zeros(groups + 1, scheduler.GROUP)
-        order, ends, *lists = np.zeros((4, count + 1), np.int64)
-        runs = scheduler.schedule(log, self._calls, slots, links, self._groups, order, ends, *lists)
-        self._order, self._ends = order[:count], ends[: runs + 1]
+        calls, edges = np.zeros(count, scheduler.CALL), np.empty((len(log), 3), np.int64)
+        count, linked, groups = read(log, self._start, calls, slots, edges)
+        self._calls, self._groups = calls[:count], np.zeros(groups + 1, scheduler.GROUP)
+        self._order, self._ends = scheduler.schedule(self._calls, edges[:linked], self._groups)
         self._bases = np.zeros(2 * len(log), np.int64)
         self._execute(self._order, self._ends, executor.FORWARD)
 

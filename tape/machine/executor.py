@@ -10,7 +10,8 @@ from tape.kernels.jit.addresses import Parameter, address_of, array_at, call_at,
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64, INT8, INT64, DType
 from tape.kernels.matmul import WORTH_PACKING
 from tape.kernels.vector import BYTES
-from tape.machine.scheduler import Record, flag_of, input_of, output_of, pass_of, routine, sources
+from tape.machine.log import flag_of, input_of, output_of, pass_of, routine
+from tape.machine.scheduler import Record
 from tape.machine.table import locate, run_rows
 
 FORWARD, BACKWARD = 0, 1
@@ -37,7 +38,7 @@ def clear(log: Array, calls: Array, slots: Array, order: Array) -> None:
     """Forget any earlier backward pass over these calls."""
     for number in order:
         call = calls[number]
-        for source in sources(log, call):
+        for source in log[call.inputs : call.inputs + routine(call).inputs]:
             if source >= 0:
                 slots[source].directly = 0
                 slots[source].shares[:] = 0

@@ -1,11 +1,13 @@
 """Passes over a list of nodes, in which each comes after its inputs."""
 
-import heapq
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Iterable
 
+import numpy as np
+
 from tape.kernels.matmul import WORTH_PACKING
+from tape.machine import scheduler
 from tape.tracing import fused, primitives
 from tape.tracing.program import Node
 
@@ -32,53 +34,33 @@ def is_product(node: Node) -> bool:
 def merge_products(nodes: list[Node]) -> list[Node]:
     """Reorder the nodes so that a matrix's small products run as one, where none needs another.
 
-    A cell's input projections and its read-outs are the usual cases: a mat-vec at each step reads
-    the whole matrix each time. Such a product waits as long as anything else can run. Then goes a
-    matrix whose products are all waiting, or else the one that most other products wait for.
+    A cell's input projections and its read-outs are the usual cases.
     """
     # A product with more rows already runs at full speed.
     small = [node for node in nodes if is_product(node) and node.shape[0] < WORTH_PACKING]
-    left = Counter(node.inputs[1] for node in small)  # by matrix
-    candidates = {node for node in small if left[node.inputs[1]] >= WORTH_PACKING}
-    if not candidates:
+    counts = Counter(node.inputs[1] for node in small)
+    matrices = [matrix for matrix, count in counts.items() if count >= WORTH_PACKING]
+    if not matrices:
         return nodes
     place = {node: i for i, node in enumerate(nodes)}
-    users: dict[Node, list[Node]] = {node: [] for node in nodes}
-    edges = [(x, node) for node in nodes for x in node.inputs if x in place]
-    edges += itertools.pairwise(node for node in nodes if node.primitive is fused.python)
-    for x, user in edges:
-        users[x].append(user)
-    missing = Counter(user for _, user in edges)
-    height: dict[Node, int] = {}  # the most candidates on a way from a node to the end
-    for node in reversed(nodes):
-        height[node] = max([height[user] for user in users[node]], default=0) + (node in candidates)
-
+    group = {matrix: i for i, matrix in enumerate(matrices, 1)}
+    calls = np.zeros(len(nodes), scheduler.CALL)
+    calls["group"][[place[x] for x in small]] = [group.get(x.inputs[1], 0) for x in small]
+    pairs = [(x, node) for node in nodes for x in node.inputs if x in place]
+    pairs += itertools.pairwise(node for node in nodes if node.primitive is fused.python)
+    edges = np.array(sorted((place[user], place[x], 0) for x, user in pairs), np.int64)
+    groups = np.zeros(len(matrices) + 1, scheduler.GROUP)
+    order, ends = (x.tolist() for x in scheduler.schedule(calls, edges.reshape(-1, 3), groups))
     ordered: list[Node] = []
-    ready = [i for i, node in enumerate(nodes) if not missing[node]]
-    waiting: defaultdict[Node, list[Node]] = defaultdict(list)
-    urgency: Counter[Node] = Counter()
-    while ready or waiting:
-        if not ready:
-            matrix = max(waiting, key=lambda w: (len(waiting[w]) == left[w], urgency[w]))
-            done = sorted(waiting.pop(matrix), key=place.__getitem__)
-            left[matrix], urgency[matrix] = left[matrix] - len(done), 0
-            ordered += _merged(done, matrix) if len(done) >= WORTH_PACKING else []
-        elif (node := nodes[heapq.heappop(ready)]) in candidates:
-            waiting[matrix := node.inputs[1]].append(node)
-            urgency[matrix] = max(urgency[matrix], height[node])
-            continue
-        else:
-            done = [node]
-        ordered += done
-        for user in (user for node in done for user in users[node]):
-            missing[user] -= 1
-            if not missing[user]:
-                heapq.heappush(ready, place[user])
+    for start, end in itertools.pairwise(ends):
+        run = [nodes[i] for i in sorted(order[start:end])]
+        ordered += _merged(run) + run if len(run) >= WORTH_PACKING else run
     return ordered
 
 
-def _merged(members: list[Node], matrix: Node) -> list[Node]:
+def _merged(members: list[Node]) -> list[Node]:
     """The nodes of one product for all the members, each of which becomes a slice of it."""
+    matrix = members[0].inputs[1]
     ends = list(itertools.accumulate(member.shape[0] for member in members))
     lefts = tuple(member.inputs[0] for member in members)
     m, (k, n) = ends[-1], matrix.shape

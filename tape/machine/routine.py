@@ -93,7 +93,7 @@ class Routine:
 
 
 def _pass_words(plan: Plan, bounds: list[int], product: _Product | None) -> list[int]:
-    """A `scheduler.PASS`."""
+    """A `log.PASS`."""
     if product is None:
         return [bounds[0], bounds[0], bounds[2], -1, *[0] * 8]
     matrix, transposed, (left, _), result = product
@@ -103,7 +103,7 @@ def _pass_words(plan: Plan, bounds: list[int], product: _Product | None) -> list
 
 
 def _input_words(plan: Plan, x: Input) -> list[int]:
-    """A `scheduler.INPUT`."""
+    """A `log.INPUT`."""
     sides = [*(x.product or (None, None)), *(x.rows or (None, None))]
     places = [plan.place(one) if one else 0 for one in sides]
     sizes = [memory.nbytes(one) if one else 0 for one in sides]
