@@ -27,7 +27,7 @@ from tape.kernels.jit.codegen import (
     intrinsic,
     on_vectors,
 )
-from tape.kernels.vector import BYTES, Vector, select, sqrt
+from tape.kernels.vector import BYTES, Vector, power, select, sqrt
 
 Formula = Callable[..., object]
 _Operand = Array | float
@@ -42,7 +42,7 @@ ON_VECTORS: dict[Formula, Formula] = {
     np.negative: operator.neg,
     np.absolute: abs,
     np.sqrt: sqrt,
-    np.power: lambda x, y: x.apply("pow", y),  # these three call the C library for each lane
+    np.power: power,
     np.sin: lambda x: x.apply("sin"),
     np.cos: lambda x: x.apply("cos"),
     np.exp: elementary.exp,

@@ -135,6 +135,12 @@ def copysign(x: Vector, signs: Vector) -> Vector:
 
 
 @intrinsic
+def power(x: Vector, exponents: Vector) -> Vector:
+    """This calls the C library for each lane."""
+    return x.apply("pow", exponents)
+
+
+@intrinsic
 def total(x: Vector) -> Scalar:
     """The sum of the lanes."""
     return _folded(x, operator.add)

@@ -6,12 +6,12 @@ emitting   where each result goes, so that little is copied
 lowering   each primitive as calls of kernels, or else of NumPy
 strips     fusing chains of entrywise calls
 plan       a program's calls with their addresses
-table      the loop that makes those calls
+table      calls of kernels as rows of numbers, and the loop that makes them
 loop       a plan as the body of a loop over time
 motion     moving work out of such a loop
-rows       whether threads can share a batch
+splitting  whether threads can share a batch
 routine    a small plan that stops for a product, which many calls can then share
-batch      a `log` of calls of routines, which `executor` runs in one go
+batch      a log of calls of routines, which `executor` runs in one go by their `records`
 scheduler  an order in which a matrix's products meet, for a log or a program
 """
 

@@ -1,4 +1,4 @@
-"""A log of calls of routines, run in one go. `log.py` says what a log and a slot are."""
+"""A log of calls of routines, run in one go. `records` says what a log and a slot are."""
 
 import ctypes
 import itertools
@@ -12,9 +12,9 @@ from tape.kernels import Array, Shape, workspace
 from tape.kernels.jit.codegen import DType
 from tape.kernels.vector import BYTES
 from tape.machine import executor, scheduler
-from tape.machine.log import SLOT, frames_size, read
 from tape.machine.memory import Shaped
 from tape.machine.plan import Plan, Regions
+from tape.machine.records import SLOT, frames_size, read
 from tape.machine.routine import LARGEST
 from tape.machine.table import address
 

@@ -5,12 +5,12 @@ import functools
 import numpy as np
 
 from tape.kernels import Array, products
-from tape.kernels.jit import Kernel, inlined, kernel
+from tape.kernels.jit import inlined, kernel
 from tape.kernels.jit.addresses import Parameter, address_of, array_at, call_at, move, zero
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64, INT8, INT64, DType
 from tape.kernels.matmul import WORTH_PACKING
 from tape.kernels.vector import BYTES
-from tape.machine.log import flag_of, input_of, output_of, pass_of, routine
+from tape.machine.records import flag_of, input_of, output_of, pass_of, routine
 from tape.machine.scheduler import Record
 from tape.machine.table import locate, run_rows
 
@@ -105,7 +105,7 @@ def execute(
                 call.left = 0  # unless it takes part in the product
                 if one.matrix >= 0 and _is_due(call, slots, direction):
                     _point(log, pool, call, slots, bases, direction)
-                    if run_rows(one.start, one.middle, bases, call.frame):
+                    if run_rows(one.before[0], one.before[1], bases, call.frame):
                         return FAILED
                     call.left = locate(one.left, bases.ctypes.data, call.frame)
             _multiply(log, calls, slots, groups, members, direction, scratch.ctypes.data)
@@ -115,7 +115,7 @@ def execute(
                 _point(log, pool, call, slots, bases, direction)
                 if routine(call).in_python and number != done:
                     return number
-                if run_rows(one.middle, one.end, bases, call.frame):
+                if run_rows(one.after[0], one.after[1], bases, call.frame):
                     return FAILED
                 if direction == BACKWARD:
                     _hand_on(log, call, slots, bases)
@@ -220,8 +220,8 @@ def _multiply(
 
 
 @functools.cache
-def multiplier(dtype: DType) -> tuple[int, Kernel]:
-    """The address of the kernel for products in this dtype, and the kernel, to keep it alive."""
+def multiplier(dtype: DType) -> int:
+    """The address of the kernel for products in this dtype. No other dtype's is compiled."""
     width = BYTES // dtype.itemsize
 
     def multiply(
@@ -242,4 +242,4 @@ def multiplier(dtype: DType) -> tuple[int, Kernel]:
             else:
                 products.vecmat(a[i], b, c[i])
 
-    return address_of(compiled := kernel(multiply), [Parameter(INT64)] * 9)[0], compiled
+    return address_of(kernel(multiply), (Parameter(INT64),) * 9)[0]

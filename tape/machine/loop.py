@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tape.kernels import Array, threads, workspace
-from tape.machine import rows
+from tape.machine import splitting
 from tape.machine.motion import Partition, Values
 from tape.machine.plan import Plan, Stage
-from tape.machine.rows import Kind
+from tape.machine.splitting import Kind
 from tape.tracing import primitives
 from tape.tracing.program import INPUT, Node
 
@@ -65,7 +65,7 @@ class Loop:
         inputs = dict.fromkeys(given, Kind.SHARED)
         inputs |= {x: Kind.ROWS for x in sequences if x.shape or x not in given}
         inputs |= {before: Kind.TOTAL for before, _ in self._totals}
-        kinds = len(widest) > 1 and rows.kinds(self._parts.body, inputs, widest[0])
+        kinds = len(widest) > 1 and splitting.kinds(self._parts.body, inputs, widest[0])
         results = [(x, Kind.ROWS) for x in self._stored + [after for _, after in self._carries]]
         results += [(after, Kind.TOTAL) for _, after in self._totals]
         if kinds and all(kinds[x] is kind for x, kind in results):

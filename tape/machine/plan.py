@@ -1,4 +1,4 @@
-"""A program with addresses: the layout of its arena, and its table of instructions."""
+"""A program with addresses: the layout of its arena, and its tables of instructions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from tape.machine import memory, passes, strips, table
 from tape.machine.emitting import Call
 from tape.machine.lowering import Lowering
 from tape.machine.memory import ARENA, CONSTANTS, Buffer, View
+from tape.machine.table import Table
 from tape.tracing.program import INPUT, Node
 
 _LISTED = 12  # calls of each stage that a description shows
@@ -29,13 +30,6 @@ class Stage(NamedTuple):
     nodes: list[Node]
     outputs: list[Node]
     located: Sequence[Node] = ()  # outputs that need not be in the arena
-
-
-class _Rows(NamedTuple):
-    """A stretch of the table, by its addresses."""
-
-    first: int
-    last: int
 
 
 class Regions:
@@ -111,7 +105,7 @@ class Plan:
         calls = strips.fused(calls, set(pinned))
         self._lay_out(calls, pinned, repeatable or fixed is not None, scratch)
         self.regions = Regions.with_constants(lowering.constants, len(pointed))
-        self._encode(calls)
+        self._steps = [list(_steps(stage)) for stage in calls]
         lines = [line for pair in zip(names, calls, strict=True) for line in _described(*pair)]
         self._description = "\n".join([f"an arena of {self.size / 1000:,.1f} kB", *lines])
         self._dtype = FLOAT64 if any(x.dtype == FLOAT64 for x in self._views.values()) else FLOAT32
@@ -132,31 +126,6 @@ class Plan:
             for x in itertools.chain(*steps):
                 if x.region == ARENA and not x.pinned:
                     x.region = self.region[scratch]
-
-    def _encode(self, stages: list[list[Call]]) -> None:
-        """Make the table, and each stage's steps: stretches of the table, and Python between."""
-        calls = [call for stage in stages for call in stage if call.layout]
-        self._table = np.empty(sum(1 + len(call.views) for call in calls), np.int64)
-        descriptors: dict[Hashable, Array] = {}
-        words: list[int] = []
-        start = self._start = self._table.ctypes.data
-        self._failures: dict[int, Call] = {}  # by address
-        self._steps: list[list[Call | _Rows]] = [[] for _ in stages]
-        for stage, steps in zip(stages, self._steps, strict=True):
-            for is_kernel, group in itertools.groupby(stage, lambda call: bool(call.layout)):
-                if not is_kernel:
-                    steps += group
-                    continue
-                first = start + 8 * len(words)
-                for call in group:
-                    if call.explain:
-                        self._failures[start + 8 * len(words)] = call
-                    forms = [x[1:4] if type(x) is View else x for x in call.arguments]
-                    if (key := (call.function, call.layout, *forms)) not in descriptors:
-                        descriptors[key] = table.descriptor(*call[1:4])
-                    words += [descriptors[key].ctypes.data, *map(table.word, call.views)]
-                steps.append(_Rows(first, start + 8 * len(words)))
-        self._table[:], self._descriptors = words, list(descriptors.values())
 
     def new_arena(self) -> Array:
         arena = np.empty((self.size + vector.BYTES) // self._dtype.itemsize, self._dtype)
@@ -181,21 +150,16 @@ class Plan:
     def has_python(self, stage: int) -> bool:
         return stage < len(self._steps) and Call in map(type, self._steps[stage])
 
-    def bounds(self) -> list[int] | None:
-        """The address in the table of each stage, and of its end. None if a stage needs Python."""
-        bounds = [self._start]
-        for steps in self._steps:
-            if Call in map(type, steps):
-                return None
-            bounds.append(steps[0].last if steps and type(steps[0]) is _Rows else bounds[-1])
-        return bounds
+    def bounds(self, stage: int) -> tuple[int, int]:
+        """Of the table of a stage that has no Python."""
+        return next(((x.first, x.last) for x in self._steps[stage] if isinstance(x, Table)), (0, 0))
 
     def run(self, stage: int, arena: Array, regions: Regions) -> None:
         for step in self._steps[stage]:
             if isinstance(step, Call):
                 step.function(*_arrays(step, arena, regions))
             elif failed := table.run(step.first, step.last, regions.bases, arena):
-                if (call := self._failures.get(failed)) and call.explain:
+                if (call := step.call_at(failed)) and call.explain:
                     call.explain(*_arrays(call, arena, regions))
                 raise RuntimeError("a kernel of a compiled function failed")
 
@@ -208,8 +172,8 @@ class Plan:
             steps[region] = array.strides[0] if is_sequence else 0
         self.run(0, arena, regions)
         done, body = 0, self._steps[1]
-        if len(body) == 1 and isinstance(body[0], _Rows):
-            done = table.repeat(*body[0], regions.bases, arena, steps, count)
+        if len(body) == 1 and isinstance(body[0], Table):
+            done = table.repeat(*self.bounds(1), regions.bases, arena, steps, count)
         for step in range(done, count):  # with Python between the kernels, or to raise an error
             for region, (array, is_sequence) in enumerate(memory, CONSTANTS + 1):
                 regions.point(region, array[step, ...] if is_sequence else array)
@@ -226,6 +190,13 @@ def _last_reads(stages: list[list[Node]], repeatable: bool) -> dict[Node, float]
     for own in map(set, stages[1:] if repeatable else ()):
         until |= {x: math.inf for node in own for x in node.inputs if x not in own}
     return until
+
+
+def _steps(calls: list[Call]) -> Iterator[Table | Call]:
+    """A table for each stretch of kernels, and Python's calls between."""
+    for is_kernel, group in itertools.groupby(calls, lambda call: bool(call.layout)):
+        stretch = list(group)
+        yield from [Table(stretch)] if is_kernel else stretch
 
 
 def _arrays(call: Call, arena: Array, regions: Regions) -> list[Array | int]:

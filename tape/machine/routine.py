@@ -69,7 +69,9 @@ class Routine:
             return Plan(stages, [scratch, *regions], updates, True, scratch=scratch)
 
         plan = self.plan = planned()
-        if plan.bounds() is None and first:  # such a call runs by itself, and so waits for none
+        if first and any(
+            map(plan.has_python, range(4))
+        ):  # such a call runs by itself, and so waits for none
             for one in (first, second) if second else (first,):
                 one.result.primitive, one.result.inputs = primitives.matmul, one.factors
             first = second = None
@@ -78,32 +80,33 @@ class Routine:
         self.size, self.address = memory.aligned(max(plan.size, 1)), 0
         if plan.scratch_size > LARGEST:
             return
-        bounds = plan.bounds() or [0] * 5
+        in_python = any(map(plan.has_python, range(4)))
+        bounds = [at for stage in range(4) for at in ((0, 0) if in_python else plan.bounds(stage))]
         words = (
-            _pass_words(plan, bounds[:3], first) + _pass_words(plan, bounds[2:], second),
+            [*_product_words(plan, first), *bounds[:4], *_product_words(plan, second), *bounds[4:]],
             [word for x in inputs for word in _input_words(plan, x)],
             [(plan.place(y), plan.place(dy) if dy else -1, memory.nbytes(y)) for y, dy in outputs],
             [(_folded(mask), plan.place(flag)) for mask, flag in flags.items()],
         )
         self._records = [np.array(one, np.int64) for one in words]
-        head = [plan.regions.bases[memory.CONSTANTS], self.size, not bounds[0]]
+        head = [plan.regions.bases[memory.CONSTANTS], self.size, in_python]
         head += [len(inputs), len(outputs), len(flags), *[x.ctypes.data for x in self._records]]
         self._head = np.array(head, np.int64)
         self.address = self._head.ctypes.data
 
 
-def _pass_words(plan: Plan, bounds: list[int], product: _Product | None) -> list[int]:
-    """A `log.PASS`."""
+def _product_words(plan: Plan, product: _Product | None) -> list[int]:
+    """The start of a `records.PASS`."""
     if product is None:
-        return [bounds[0], bounds[0], bounds[2], -1, *[0] * 8]
+        return [-1, *[0] * 8]
     matrix, transposed, (left, _), result = product
     places = plan.place(left), plan.place(result)
-    dtype = result.dtype.itemsize, executor.multiplier(result.dtype)[0]
-    return [*bounds, matrix, transposed, *left.shape, result.shape[1], *places, *dtype]
+    dtype = result.dtype.itemsize, executor.multiplier(result.dtype)
+    return [matrix, transposed, *left.shape, result.shape[1], *places, *dtype]
 
 
 def _input_words(plan: Plan, x: Input) -> list[int]:
-    """A `log.INPUT`."""
+    """A `records.INPUT`."""
     sides = [*(x.product or (None, None)), *(x.rows or (None, None))]
     places = [plan.place(one) if one else 0 for one in sides]
     sizes = [memory.nbytes(one) if one else 0 for one in sides]
@@ -135,7 +138,7 @@ def _stages(
 ) -> list[Stage]:
     """Only what the product needs comes before it: other calls may add to a gradient meanwhile."""
     lefts, results = ([product.factors[0]], [product.result]) if product else ([], [])
-    early = passes.needed(nodes, lefts)
+    early = passes.needed(nodes, lefts) if product else set()
     return [
         Stage("before", [x for x in nodes if x in early], [], lefts),
         Stage("after", [x for x in nodes if x not in early], outputs + results, shares),

@@ -13,14 +13,15 @@ returns False stops the run.
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tape.kernels import Array
+from tape.kernels import Array, Shape
 from tape.kernels.jit import Kernel, addresses, inlined, kernel
 from tape.kernels.jit.addresses import Parameter
-from tape.kernels.jit.codegen import INT64, Memory, Pointer, Scalar, intrinsic
+from tape.kernels.jit.codegen import INT64, DType, Memory, Pointer, Scalar, intrinsic
+from tape.machine.emitting import Call
 from tape.machine.memory import View, dense_strides
 
 _SHIFT = 40
@@ -30,26 +31,49 @@ def word(x: View) -> int:
     return x.buffer.region << _SHIFT | x.offset
 
 
-def descriptor(function: Kernel, arguments: Sequence[View | int], layout: str) -> Array:
+class Table:
+    """Calls of kernels, as the rows between the addresses `first` and `last`."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        words: list[int] = []
+        self._descriptors: dict[int, Array] = {}  # by address, which alone keeps none alive
+        self._fallible: dict[int, Call] = {}  # by position
+        for call in calls:
+            if call.explain:
+                self._fallible[len(words)] = call
+            forms = [x[1:4] if isinstance(x, View) else x for x in call.arguments]
+            start, descriptor = _descriptor(call.function, call.layout, *forms)
+            self._descriptors[start] = descriptor
+            words += [start, *map(word, call.views)]
+        self._words = np.array(words, np.int64)
+        self.first = self._words.ctypes.data
+        self.last = self.first + self._words.nbytes
+
+    def call_at(self, row: int) -> Call | None:
+        """The call at an address, if it can explain why it failed."""
+        return self._fallible.get((row - self.first) // 8)
+
+
+@functools.lru_cache(4096, typed=True)
+def _descriptor(
+    function: Kernel, layout: str, *arguments: tuple[DType, Shape, Shape] | int
+) -> tuple[int, Array]:
+    """And its address. An array is given by its dtype, shape and strides."""
     parameters, facts, length = [], [], 1
     for x in arguments:
-        if isinstance(x, View):
-            parameters.append(Parameter(x.dtype, len(x.shape), layout))
-            strides = x.strides if layout == "A" else dense_strides(x.shape)
-            facts += [*x.shape, *[stride * x.dtype.itemsize for stride in strides]]
+        if isinstance(x, tuple):
+            dtype, shape, strides = x
+            parameters.append(Parameter(dtype, len(shape), layout))
+            strides = strides if layout == "A" else dense_strides(shape)
+            facts += [*shape, *[stride * dtype.itemsize for stride in strides]]
             length += 1
         else:
             parameters.append(Parameter(np.result_type(x)))
             facts.append(bool(x) if isinstance(x, np.bool_) else operator.index(x))
-    adapter, compiled = _compiled(function, tuple(parameters))
-    return np.array([adapter, length, compiled, *facts], np.int64)
-
-
-@functools.cache
-def _compiled(function: Kernel, parameters: tuple[Parameter, ...]) -> tuple[int, int]:
-    """The addresses of the adapter and of the kernel."""
-    compiled, result = addresses.address_of(function, parameters)
-    return addresses.address_of(_adapter(parameters, result), [Parameter(INT64)] * 3)[0], compiled
+    compiled, result = addresses.address_of(function, tuple(parameters))
+    adapter, _ = addresses.address_of(_adapter(tuple(parameters), result), (Parameter(INT64),) * 3)
+    descriptor = np.array([adapter, length, compiled, *facts], np.int64)
+    return descriptor.ctypes.data, descriptor
 
 
 @functools.cache

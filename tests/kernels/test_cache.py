@@ -119,3 +119,37 @@ def test_switching_numba_off_is_named(fresh_python):
             print(error)
     """
     assert "unset NUMBA_DISABLE_JIT" in fresh_python(script, NUMBA_DISABLE_JIT=1)
+
+
+def test_a_second_process_finds_the_kernels_of_programs_and_logs(fresh_python):
+    """A digest that took in an object's address would miss every time."""
+    script = """
+        import gc, numpy as np, tape
+        from numba.core.dispatcher import Dispatcher
+
+        def step(g, x):
+            return g.sum(g.tanh(g.matmul(w, x)))
+
+        w, x = tape.Tensor(np.ones((3, 3))), np.ones(3)
+        tape.compile(step, strict=True)(x)
+        g = tape.Graph(lazy=True)
+        g.backward(step(g, x))
+        kernels = [x for x in gc.get_objects() if issubclass(type(x), Dispatcher)]
+        print([x.__name__ for x in kernels if x.stats.cache_misses])
+    """
+    fresh_python(script)
+    assert fresh_python(script) == "[]"
+
+
+def test_only_a_large_kernel_announces_that_it_compiles(fresh_python, tmp_path):
+    script = """
+        import logging, sys
+        from tape.kernels.jit import kernel, large_kernel
+
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        print(kernel(lambda: 1)())
+        print(large_kernel(lambda: 2)())
+    """
+    first, second = (fresh_python(script, NUMBA_CACHE_DIR=tmp_path / "cache") for _ in range(2))
+    assert first == "1\ntape: compiling kernels for this CPU; later runs reuse them\n2"
+    assert second == "1\n2"

@@ -1,5 +1,6 @@
 """Pooled workspaces: reused, never shared, and never a leak."""
 
+import platform
 import tracemalloc
 
 import numpy as np
@@ -106,3 +107,28 @@ def test_a_large_weight_and_its_gradient_start_on_a_cache_line():
     for weight in [Tensor(np.full((100, 100 + i), i, np.float32)) for i in range(8)]:
         assert weight.data.ctypes.data % 64 == weight.grad.ctypes.data % 64 == 0
         assert (weight.data == weight.shape[1] - 100).all() and not weight.grad.any()
+
+
+def test_importing_allocates_no_large_array(fresh_python):
+    script = """
+        import numba, tracemalloc
+        tracemalloc.start()
+        import tape.kernels.workspace
+        now, peak = tracemalloc.get_traced_memory()
+        print(peak - now)
+    """
+    assert int(fresh_python(script)) < 1 << 23
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_once_a_tensor_is_large_results_do_not_fault_in_anew(fresh_python):
+    script = """
+        import resource, numpy as np, tape
+        x = tape.Tensor(np.ones(1 << 17))
+        for _ in range(3):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            results = [x.data + i for i in range(30)]
+            del results
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    assert int(fresh_python(script)) < 1000  # of 7,680 pages

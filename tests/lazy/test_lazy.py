@@ -326,7 +326,7 @@ def test_a_result_of_a_marked_op_that_is_not_used_adds_nothing(used):
 
 
 def test_a_fault_in_the_compiler_is_not_hidden(monkeypatch):
-    monkeypatch.setattr("tape.machine.plan.Plan._encode", lambda *_: 1 / 0)
+    monkeypatch.setattr("tape.machine.plan.Plan._lay_out", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Graph(lazy=True).tanh(Tensor(np.ones((1, 2, 1, 7, 1))))
     with pytest.raises(ZeroDivisionError):

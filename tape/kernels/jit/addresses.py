@@ -1,5 +1,6 @@
 """Reaching memory and kernels by their addresses, with no check at all."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,8 +35,12 @@ class Parameter(NamedTuple):
         return types.Array(entry, self.ndim, self.layout) if self.layout else entry
 
 
-def address_of(kernel: Any, parameters: Sequence[Parameter]) -> tuple[int, types.Type]:
-    """Of a kernel, which is compiled for these parameters; and the type that it returns."""
+@functools.cache
+def address_of(kernel: Any, parameters: tuple[Parameter, ...]) -> tuple[int, types.Type]:
+    """Of a kernel, which is compiled for these parameters; and the type that it returns.
+
+    The cache keeps the kernel alive, which its address would not.
+    """
     kernel.compile(signature := tuple(x.kind() for x in parameters))
     found = kernel.overloads[signature]
     address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)

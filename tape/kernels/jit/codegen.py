@@ -276,6 +276,7 @@ class Memory:
         """To a flat index, from which `span` entries exist."""
         require(self.kind.layout == "C", "kernels take C-contiguous arrays")
         require(self.kind.mutable or not writing, "this array is read-only")
+        index = index.cast(INT64)
         for end in (index, index + (span - 1)) if context().enable_boundscheck else ():
             cgutils.do_boundscheck(context(), builder(), end.code, self.size.code)
         return self.data.after(index, inbounds=True)

@@ -17,9 +17,9 @@ from tape.machine.scheduler import Record, record
 
 # It has so many inputs, outputs and flags, and the addresses of their records and of its passes'.
 ROUTINE = record("constants frame in_python inputs outputs flag_count", records=4)
-# The addresses of its instructions, which stop in the middle for a product, unless `matrix` is −1:
+# The bounds of its tables `before` and `after` a product, of which it has none if `matrix` is −1:
 # (m, k) at `left` times that input, or its transpose, gives (m, n) at `result`.
-PASS = record("start middle end matrix transposed m k n left result itemsize multiply")
+PASS = record("matrix transposed m k n left result itemsize multiply", before=2, after=2)
 # The outputs whose gradients `reach` it, as a mask; whether backward adds to its gradient
 # `directly`; and the shares that wait: the two factors of a product, and ids with their rows.
 INPUT = record("reach directly", places=4, sizes=4)
