@@ -39,7 +39,7 @@ class Source:
 
 
 class Log:
-    """The calls that are pending. See `kernels.agenda` for `words`, slots and `pool`."""
+    """The calls that are pending. See `machine.records` for `words`, slots and `pool`."""
 
     def __init__(self, origin: Any, entries: list[Any]) -> None:
         self.origin, self._entries, self.cache = origin, entries, Cache.current(origin.recording)
