@@ -18,7 +18,7 @@ from tape.machine.loop import Loop, Pairs
 from tape.recorder.refusal import Refusal
 from tape.recorder.symbolic_graph import gradient_mask
 from tape.recorder.traced_function import TracedFunction, add_product
-from tape.tracing import fused, primitives, take_rows
+from tape.tracing import foreign, primitives, take_rows
 from tape.tracing.program import INPUT, Node
 
 Order = slice | tuple[Array, ...]  # an index that puts steps in reading order, and back again
@@ -60,7 +60,7 @@ class Scan:
             raise Refusal("does not just return a tensor and a state of tensors")
         if cell.guard.tests_identity:
             raise Refusal("asks whether two things are the same, which may differ between steps")
-        if cell.draws and any(x.primitive is fused.python for x in cell.backward):
+        if cell.draws and any(x.primitive is foreign.python for x in cell.backward):
             raise Refusal("may draw in its backward pass, which a loop would do in another order")
         self.cell, self.unread, self.new_state = cell, cell.only_looked_up(), result[1]
         self.steady = _form(state) == _form(self.new_state)

@@ -7,7 +7,7 @@ def complete(change: Callable[[], object]) -> None:
     """Run `change` to its end, and only then pass on whatever interrupted it.
 
     It starts again after an interrupt, so repeating any part of it must do no harm. Kernels that
-    may run only once go through `kernels.threads.once`.
+    may run only once go through `kernels.jit.threads.once`.
     """
     try:
         change()

@@ -23,7 +23,7 @@ from tape.kernels import Array
 from tape.kernels.elementary import flushed
 from tape.kernels.jit import inlined, kernel
 from tape.kernels.vector import (
-    Lanes,
+    Vector,
     by_dtype,
     copysign,
     lanes,
@@ -39,7 +39,7 @@ from tape.kernels.vector import (
 
 Settings = tuple[float, ...]
 Place = tuple[Array, int, int]  # all the moments, a row, and an index in it
-Rule = Callable[[Lanes, Place, float, int, Settings], Lanes]
+Rule = Callable[[Vector, Place, float, int, Settings], Vector]
 
 
 @functools.cache
@@ -89,18 +89,18 @@ def unchecked(rule: Rule, dtype: DTypeLike, settings: int) -> Callable[..., None
 
 
 @inlined
-def _sign(x: Lanes) -> Lanes:
+def _sign(x: Vector) -> Vector:
     return select(x > 0, 1, select(x < 0, -1, 0))
 
 
 @inlined
-def _least_root(like: Lanes) -> float:
+def _least_root(like: Vector) -> float:
     """A thousandth of this number's square is still normal. It is also the least eps."""
     return by_dtype(like, 1e-17, 1e-152)  # type: ignore[no-any-return]
 
 
 @inlined
-def _bounded(d: Lanes, part: float) -> Lanes:
+def _bounded(d: Vector, part: float) -> Vector:
     """d, flushed, and within a `part` of the range in which it has a square. Infinity becomes NaN.
 
     A step divides d by a root of its squares, so the bound hardly changes it.
@@ -110,33 +110,33 @@ def _bounded(d: Lanes, part: float) -> Lanes:
 
 
 @inlined
-def _moment(at: Place, k: int) -> Lanes:
+def _moment(at: Place, k: int) -> Vector:
     moments, row, i = at
     return load(moments[k, row], i)
 
 
 @inlined
-def _stored(at: Place, k: int, value: Lanes) -> Lanes:
+def _stored(at: Place, k: int, value: Vector) -> Vector:
     moments, row, i = at
     store(moments[k, row], i, value)
     return value
 
 
 @inlined
-def _average(at: Place, k: int, keep: float, share: float, d: Lanes) -> Lanes:
+def _average(at: Place, k: int, keep: float, share: float, d: Vector) -> Vector:
     """m ← keep·m + share·d, for the moment number k."""
     return _stored(at, k, flushed(keep * _moment(at, k) + share * d))
 
 
 @inlined
-def _average_square(at: Place, k: int, keep: float, share: float, d: Lanes) -> Lanes:
+def _average_square(at: Place, k: int, keep: float, share: float, d: Vector) -> Vector:
     """v ← keep·v + share·d². Its root is what counts, so it is flushed much later than m."""
     d = select(abs(d) < _least_root(d), 0, d)
     mean = keep * _moment(at, k) + (share * d) * d
     return _stored(at, k, select(mean < by_dtype(d, 2e-38, 4e-308), 0, mean))
 
 
-def sgd(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+def sgd(d: Vector, at: Place, lr: float, t: int, settings: Settings) -> Vector:
     """With an exponent other than 1 this is Powerball."""
     momentum, dampening, nesterov, exponent = settings
     if exponent != 1:
@@ -149,14 +149,14 @@ def sgd(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
     return lr * d
 
 
-def adagrad(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+def adagrad(d: Vector, at: Place, lr: float, t: int, settings: Settings) -> Vector:
     lr_decay, initial, eps = settings
     d = _bounded(d, 1e-3)  # room for a million squares
     squares = initial + _average_square(at, 0, 1.0, 1.0, d)
     return lr / (1 + (t - 1) * lr_decay) * (d / (sqrt(squares) + max(eps, _least_root(d))))
 
 
-def rmsprop(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+def rmsprop(d: Vector, at: Place, lr: float, t: int, settings: Settings) -> Vector:
     alpha, eps, momentum, centered = settings
     d = _bounded(d, 1.0)
     spread = _average_square(at, 0, alpha, 1 - alpha, d)
@@ -171,7 +171,7 @@ def rmsprop(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes
     return lr * d
 
 
-def adadelta(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+def adadelta(d: Vector, at: Place, lr: float, t: int, settings: Settings) -> Vector:
     rho, eps = settings
     d, eps = _bounded(d, 1.0), max(eps, _least_root(d) ** 2)
     d = d * (sqrt(_moment(at, 1) + eps) / sqrt(_average_square(at, 0, rho, 1 - rho, d) + eps))
@@ -179,7 +179,7 @@ def adadelta(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lane
     return lr * d
 
 
-def adam(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+def adam(d: Vector, at: Place, lr: float, t: int, settings: Settings) -> Vector:
     beta1, beta2, eps, amsgrad = settings
     lr, unbias = lr / (1 - beta1 ** float(t)), 1 / math.sqrt(1 - beta2 ** float(t))
     d = _bounded(d, 1.0)
@@ -188,10 +188,10 @@ def adam(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
     if amsgrad:
         peak = _moment(at, 2)
         square = _stored(at, 2, select(peak > square, peak, square))
-    return lr * (mean / (sqrt(square) * unbias + max(eps, _least_root(d))))
+    return lr * (mean / (sqrt(square) * unbias + max(eps, _least_root(d))))  # type: ignore[no-any-return]
 
 
-def sign_agreement(d: Lanes, at: Place, lr: float, t: int, settings: Settings) -> Lanes:
+def sign_agreement(d: Vector, at: Place, lr: float, t: int, settings: Settings) -> Vector:
     """PowerSign and AddSign: one factor each for sign(d)·sign(m) = −1, 0 and +1."""
     beta, opposed, neutral, agreed = settings
     d = flushed(d)

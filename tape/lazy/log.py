@@ -31,7 +31,7 @@ _BOUNDS = {int, np.int32, np.int64, type(None)}
 
 
 class Log:
-    """The calls that are pending. See `kernels.agenda` for `words`, slots and `pool`."""
+    """The calls that are pending. See `machine.records` for `words`, slots and `pool`."""
 
     def __init__(self, origin: Pass, entries: list[object]) -> None:
         self.origin, self._entries, self.cache = origin, entries, Cache.current(origin.recording)

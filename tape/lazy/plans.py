@@ -16,10 +16,10 @@ import numpy as np
 from tape import tracing
 from tape.core import Tensor, locks
 from tape.kernels import Array, products
-from tape.kernels.calls import BACKWARD, FORWARD
 from tape.lazy.pending import SharedSpec
 from tape.lazy.recipes import Recipe
 from tape.machine.batch import Batch
+from tape.machine.executor import BACKWARD, FORWARD
 from tape.recorder.executable import Executable
 from tape.recorder.refusal import Failure
 from tape.recorder.symbolic_graph import SymbolicGraph, gradient_mask
@@ -116,7 +116,7 @@ class _Replay:
 
 
 class _Joiner(SymbolicGraph):
-    """Writes down what `kernels.calls.execute` does."""
+    """Writes down what `machine.executor.execute` does."""
 
     def __init__(
         self, batch: Batch, calls: list[_Replay], held: list[int], seeded: tuple[int, ...]

@@ -23,7 +23,7 @@ from tape.plain_graph import PlainGraph
 from tape.recorder.refusal import Refusal
 from tape.recorder.symbolic_graph import SymbolicGraph, TensorSpec
 from tape.recorder.traced_function import Input, Purpose, TracedFunction, add_product, add_rows
-from tape.tracing import fused, primitives
+from tape.tracing import foreign, primitives
 from tape.tracing.program import CONSTANT, INPUT, Node
 
 NUMBERS = {int, float, np.int32, np.int64, np.float32, np.float64}
@@ -97,7 +97,7 @@ class Recipe:
         self.closed_over, self.asks_for_mode = list(g.closed_over), g.was_asked_for_mode
         outputs = zip(traced.outputs, chain(traced.wanted, repeat(False)), strict=False)
         self.results = [shared(y.shape, y.dtype, wanted, False) for y, wanted in outputs]
-        if not self.results or any(x.primitive is fused.python for x in traced.backward):
+        if not self.results or any(x.primitive is foreign.python for x in traced.backward):
             raise CannotWait("has no result, or needs Python in its backward pass")
 
         by_id = {key: traced.inputs[i] for i, key in enumerate(specs)}
@@ -124,7 +124,7 @@ class Recipe:
         checks = [node for x in forward if x.primitive is primitives.index for node in _check_of(x)]
         checked = passes.needed(forward + checks, checks)
         early = data + [x for x in forward + checks if x in checked and x not in data]
-        if any(x.primitive in (INPUT, fused.kernel) for x in early[len(data) :]):
+        if any(x.primitive in (INPUT, foreign.kernel) for x in early[len(data) :]):
             raise CannotWait("checks the values of a tensor")
         self._dtypes = [x.dtype for x in data]
         self.varies = any(map(_may_vary, early))
@@ -189,7 +189,7 @@ class Recipe:
 
 def _may_vary(node: Node) -> bool:
     """Whether it is a draw, or other Python that may not give the same value each time."""
-    return node.primitive is fused.python and node.params["form"] is not None
+    return node.primitive is foreign.python and node.params["form"] is not None
 
 
 def _check_of(index: Node) -> list[Node]:

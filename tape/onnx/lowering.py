@@ -14,7 +14,7 @@ from tape.kernels import Array
 from tape.onnx import nodes, recurrent
 from tape.ops.fused import unrolled
 from tape.recorder.symbolic_graph import Ops, TensorSpec
-from tape.tracing import fused
+from tape.tracing import foreign
 from tape.tracing.program import CONSTANT, Node, Program
 from tape.tracing.trace import Primitive
 
@@ -111,9 +111,9 @@ def _is_foreign(function: object) -> bool:
 
 
 def _spelled(node: Node) -> str:
-    if node.primitive is fused.kernel:
+    if node.primitive is foreign.kernel:
         return "a kernel without a composed twin"
-    if node.primitive is not fused.python:
+    if node.primitive is not foreign.python:
         name = node.primitive.name
         return f"the ufunc {name}" if _is_foreign(node.primitive.function) else f"np.{name}"
     function = inspect.unwrap(node.params["function"])

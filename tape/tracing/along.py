@@ -13,7 +13,8 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array, arrays, scans, threads
-from tape.tracing.fused import SMALL, copied, dense, empty, launch, split
+from tape.tracing.foreign import SMALL, empty, launch, split
+from tape.tracing.moving import copied, dense
 from tape.tracing.trace import Shape, runs_kernels
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
-from tape.tracing import fused, primitives
+from tape.tracing import foreign, primitives
 from tape.tracing.trace import Axis, Shape, Symbol, Untraceable, as_array, deepest
 
 _PYTHON_TYPES: dict[str, Any] = {"b": primitives.BOOL, "i": int, "f": float}
@@ -85,8 +85,8 @@ def _on_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
     if ufunc is np.power and isinstance(numbers[1], Symbol):  # it may turn out negative
         if _typed(numbers[0]) is not float and _typed(numbers[1]) is not float:
             raise Untraceable("a whole number to its power, which may be whole or not")
-        return fused.call(math.pow, *numbers)
-    return fused.call(_ON_NUMBERS.get(ufunc) or (lambda *xs: ufunc(*xs).item()), *numbers)
+        return foreign.call(math.pow, *numbers)
+    return foreign.call(_ON_NUMBERS.get(ufunc) or (lambda *xs: ufunc(*xs).item()), *numbers)
 
 
 def where(condition: Any, *sides: Any) -> Any:
@@ -254,7 +254,7 @@ def diff(a: Array, n: int = 1, axis: int = -1) -> Array:
 
 def _without_slope(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that gives ids or truths, which NumPy itself may work out."""
-    return lambda *args, **options: fused.call(functools.partial(function, **options), *args)
+    return lambda *args, **options: foreign.call(functools.partial(function, **options), *args)
 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {

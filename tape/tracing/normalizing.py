@@ -8,7 +8,8 @@ import numpy as np
 
 from tape.kernels import Array, normalization
 from tape.tracing.along import Blocks, divided_total, has_kernels, largest
-from tape.tracing.fused import by_rows, exp, formula
+from tape.tracing.foreign import by_rows
+from tape.tracing.formulas import exp, formula
 from tape.tracing.trace import Shape
 
 _SHORT = 12  # entries of a row, up to which transposing pays

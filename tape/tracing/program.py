@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tape.kernels import Array
-from tape.tracing import fused, primitives
+from tape.tracing import foreign, primitives
 from tape.tracing.array import Traced
 from tape.tracing.trace import Primitive, Shape, Trace, Untraceable
 
@@ -98,7 +98,7 @@ class Program(Trace):
     def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
         nodes = tuple([self.node(x) for x in inputs])
         key = primitive, nodes, *params.values()
-        if primitive is fused.python or (found := self._known.get(key)) is None:
+        if primitive is foreign.python or (found := self._known.get(key)) is None:
             found = self._known[key] = self._new(primitive, inputs, nodes, params)
         return [self.traced(y) for y in found] if type(found) is list else self.traced(found)
 
@@ -107,7 +107,7 @@ class Program(Trace):
     ) -> Any:
         is_constant = nodes and all(x.primitive is CONSTANT for x in nodes)
         form = primitive.infer(*inputs, **params)
-        if is_constant and (form == [] or primitive not in (fused.python, fused.kernel)):
+        if is_constant and (form == [] or primitive not in (foreign.python, foreign.kernel)):
             result = primitive.function(*[x.params["array"] for x in nodes], **params)
             return self.node(result) if form else []
         if type(form) is list:

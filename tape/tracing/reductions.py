@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
-from tape.tracing import along, fused, primitives
+from tape.tracing import along, formulas, moving, primitives
 from tape.tracing.functions import axes_of, cast, result_type
 from tape.tracing.trace import Axis, Untraceable, as_array
 
@@ -165,12 +165,12 @@ def contracted(terms: list[str], result: str, xs: list[Any]) -> Array:
         a = _grouped(y, letters, sizes, batch, left, summed)
         b = _grouped(x, others, sizes, batch, summed, right)
         if not summed:
-            y = fused.times(a, b) if a.dtype.kind == "f" else a * b
+            y = formulas.times(a, b) if a.dtype.kind == "f" else a * b
         else:
             y = matmul(a, b) if batch else matmul(a[0], b[0])
         letters = "".join(batch + left + right)
         y = y.reshape([sizes[c] for c in letters])
-    return y if letters == result else fused.copied(y.transpose(list(map(letters.index, result))))
+    return y if letters == result else moving.copied(y.transpose(list(map(letters.index, result))))
 
 
 def _reduced_to(x: Array, term: str, needed: str) -> tuple[Any, str]:

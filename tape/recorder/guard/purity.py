@@ -25,7 +25,7 @@ _LIBRARIES |= {"abc", "contextlib", "copy", "dataclasses", "numbers", "types", "
 _OURS = {"compiler", "core", "graph", "kernels", "losses", "nn", "ops", "sparse", "state"}
 _OURS |= {"callers", "derivatives", "habits", "plain_graph", "recorder", "tracing", "trees"}
 _IMPURE_MODULES = (
-    "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.threads", "tape.nn.init",
+    "numpy.ctypeslib", "numpy.random", "numpy.testing", "tape.kernels.jit.threads", "tape.nn.init",
 )  # fmt: skip
 _IMPURE: list[object] = [__import__, breakpoint, compile, dir, eval, exec, globals, input, locals]
 _IMPURE += [open, print, type, np.datetime64, np.info, np.show_config]

@@ -1,0 +1,99 @@
+"""Copying and picking entries, on plain and traced arrays alike."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy import ndarray
+
+from tape.kernels import Array, rows
+from tape.kernels.arrays import transpose
+from tape.tracing import primitives
+from tape.tracing.foreign import SMALL
+from tape.tracing.formulas import where
+from tape.tracing.trace import DType, Primitive, Symbol, deepest
+
+
+def copied(x: Array) -> Array:
+    """`x.copy()`, which for a large transposed array would miss the cache at every entry."""
+    if x.size <= 16 * SMALL or type(x) is not ndarray or not 2 <= (view := x.squeeze()).ndim <= 4:
+        return x.copy()
+    order = np.argsort(view.strides)[::-1]
+    if order[-1] == view.ndim - 1 or not (dense := view.transpose(order)).flags.c_contiguous:
+        return x.copy()
+    y, padding = np.empty(x.shape, x.dtype), (None,) * (4 - view.ndim)
+    views = [np.moveaxis(one, order[-1], -2)[padding] for one in (view, y.squeeze())]
+    x_steps, y_steps = (tuple(stride // x.itemsize for stride in one.strides) for one in views)
+    transpose(dense.ravel(), views[0].shape, x_steps, y_steps, y.ravel())
+    return y
+
+
+def dense(x: Array, dtype: DType) -> Array:
+    """For a kernel: contiguous, and not read-only, for which it would be compiled again."""
+    return x.astype(dtype, "C", copy=type(x) is ndarray and not x.flags.carray)
+
+
+def picked(x: Array, key: Any) -> Array:
+    """A copy of x[key]."""
+    if type(key) is int or type(key) is slice or type(x) is not ndarray:
+        return x[key].copy()  # type: ignore[no-any-return]
+    if x.size > 16 * SMALL and x.flags.carray and (found := rows.along_one_axis(x.shape, key)):
+        blocks, ids, shape = found
+        return x.reshape(blocks).take(ids, 1).reshape(shape)
+    y = x[key]
+    return y if y.base is None and y.flags.carray else y.copy()  # type: ignore[no-any-return]
+
+
+def take_rows(table: Array, ids: Array) -> Array:
+    """A copy of table[ids]. NumPy would not tell us of traced ids into a plain table."""
+    if type(table) is type(ids) is ndarray:
+        return table.take(ids, 0)
+    return primitives.index(table, ids, key=(primitives.ARRAY,))
+
+
+def add_at(out: Array, ids: Array, values: Array) -> None:
+    """out[ids] += values, where a row that is picked several times gets every share."""
+    (rows.add_at if type(out) is ndarray else np.add.at)(out, ids, values)
+
+
+def one_hot(ids: Array, classes: int, dtype: DType) -> Array:
+    """A 1 at each id, and 0 elsewhere. The row of an id of −1 is all 0."""
+    if ids.size * classes <= SMALL or type(ids) is not ndarray:
+        return (ids[..., None] == np.arange(classes)).astype(dtype)  # type: ignore[no-any-return]
+    y = np.zeros((*ids.shape, classes), dtype)
+    y.reshape(-1, classes)[np.arange(ids.size), ids.ravel()] = ids.ravel() >= 0
+    return y
+
+
+def last_picks(x: Array, key: Any) -> Array:
+    """x[key], with 0 for each pick of an entry that is picked again later."""
+    _, ids = primitives.split_key(key)
+    if all(one.dtype == bool for one in ids):
+        return x[key]  # type: ignore[no-any-return]
+    parts = key if type(key) is tuple else (key,)
+    reach = x.ndim if deepest(ids) else rows.axes_reached(parts, x.ndim)
+    last = np.zeros_like(x, np.intp, shape=x.shape[:reach] + (1,) * (x.ndim - reach))
+    picks = np.arange(last[key].size).reshape(last[key].shape)
+    last[key] = picks
+    return where(last[key] == picks, x[key], 0.0)
+
+
+def at_most(count: Any, bound: int) -> int:
+    """A size from 0 to `bound`. A traced one is not known yet, and so takes all the room."""
+    return bound if isinstance(count, Symbol) else max(min(int(count), bound), 0)
+
+
+def _in_range(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
+    if not rows.all_below(ids.ravel(), count):
+        refuse(ids[(ids < 0) | (ids >= count)][0])
+    return ids
+
+
+in_range = Primitive("in_range", _in_range, lambda x, **_: (x.shape, x.dtype), effect=True)
+
+
+def checked_ids(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
+    """The ids, if all are in range(count). Otherwise `refuse` gets the first that is not."""
+    if type(ids) is ndarray:
+        return _in_range(ids, count, refuse)
+    return in_range(ids, count=count, refuse=refuse)
