@@ -1,7 +1,7 @@
 """Activations. Each keeps its input's shape.
 
 A `@formula` is NumPy code that runs as one loop, where NumPy would go over memory once for each
-operator. Those whose names end in `_slope` also multiply by dy.
+operator. Those whose names end in `_slope` also multiply by dy, and pass a NaN in x on.
 """
 
 import math
@@ -19,7 +19,9 @@ from tape.tracing import formula, normal_cdf
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-_tanh_slope = formula(lambda y, dy: (1 - y * y) * dy)
+@formula
+def _tanh_slope(y: Array, dy: Array) -> Array:
+    return (1 - y * y) * dy  # type: ignore[no-any-return]
 
 
 @unary_op
@@ -38,7 +40,9 @@ def tanh(g: Tape, x: Operand) -> Tensor:
     return g.record("tanh", y, (x,), backward)
 
 
-_sigmoid_slope = formula(lambda y, dy: y * (1 - y) * dy)
+@formula
+def _sigmoid_slope(y: Array, dy: Array) -> Array:
+    return y * (1 - y) * dy  # type: ignore[no-any-return]
 
 
 @unary_op
@@ -60,7 +64,7 @@ def sigmoid(g: Tape, x: Operand) -> Tensor:
 
 
 _relu = formula(lambda x: np.where(x <= 0, 0, x))
-_relu_slope = formula(lambda x, dy: np.where(x > 0, dy, np.where(x <= 0, 0, x)))  # NaN passes
+_relu_slope = formula(lambda x, dy: np.where(np.isnan(x), x, np.where(x > 0, dy, 0)))
 
 
 @unary_op
@@ -174,7 +178,9 @@ def log_sigmoid(g: Tape, x: Operand) -> Tensor:
     return g.record("log_sigmoid", _log_sigmoid(x.array), (x,), backward)
 
 
-_silu = formula(lambda x: np.maximum(x, -800) * tracing.sigmoid(x))  # so that −inf gives 0
+@formula
+def _silu(x: Array) -> Array:
+    return np.maximum(x, -800) * tracing.sigmoid(x)  # so that −inf gives 0
 
 
 @formula
@@ -198,7 +204,9 @@ def silu(g: Tape, x: Operand) -> Tensor:
     return g.record("silu", _silu(x.array), (x,), backward)
 
 
-_gelu = formula(lambda x: np.maximum(x, -40) * normal_cdf(x))  # so that −inf gives 0
+@formula
+def _gelu(x: Array) -> Array:
+    return np.maximum(x, -40) * normal_cdf(x)  # so that −inf gives 0
 
 
 @formula

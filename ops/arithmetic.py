@@ -1,4 +1,8 @@
-"""Arithmetic, entry by entry, with NumPy's broadcasting."""
+"""Arithmetic, entry by entry, with NumPy's broadcasting.
+
+`@unary_op` and `@broadcasting_op` are the mark `@op`, made quicker for one operand and for two.
+`times` is `*`, with a kernel for large arrays.
+"""
 
 import functools
 import operator
@@ -6,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tape import tracing
 from tape.core import Operand, Tape, Tensor, unary_op
-from tape.core.arrays import summed_to
 from tape.kernels import Array
 from tape.ops.checks import broadcasting_op
+from tape.tracing import times
 
 
 @broadcasting_op
@@ -57,11 +60,11 @@ def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            a.accumulate(summed_to(dy, a.array.shape, weights=b.array), fresh=True)
+            a.accumulate(times(b.array, dy, sum_to=a.array.shape), fresh=True)
         if b.requires_grad:
-            b.accumulate(summed_to(dy, b.array.shape, weights=a.array), fresh=True)
+            b.accumulate(times(a.array, dy, sum_to=b.array.shape), fresh=True)
 
-    return g.record("mul", tracing.times(a.array, b.array), (a, b), backward)
+    return g.record("mul", times(a.array, b.array), (a, b), backward)
 
 
 @broadcasting_op

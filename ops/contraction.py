@@ -3,7 +3,7 @@
 import numpy as np
 
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, arrays, op
+from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.tracing.reductions import contracted, spelled_out
 
@@ -41,7 +41,7 @@ def _accumulate(x: Tensor, term: str, others: list[str], values: list[Array]) ->
     dx = dx.reshape([dx.shape[kept.index(letter)] if letter in kept else 1 for letter in sizes])
     shape = tuple(sizes.values())
     if len(others) == 1 or dx.shape != shape:
-        dx = arrays.summed_to(
+        dx = tracing.summed_to(
             np.broadcast_to(dx, np.broadcast_shapes(dx.shape, shape)), shape
         ).copy()
     if len(sizes) == len(term):

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor, arrays, op
+from tape import tracing
+from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.checks import Axes
@@ -97,7 +98,7 @@ def instance_norm(
         if affine:
             gain, shift = affine
             if gain.requires_grad:
-                gain.accumulate(arrays.summed_to(y, gain.shape, dy), fresh=True)
+                gain.accumulate(tracing.summed_to(y, gain.shape, dy), fresh=True)
             shift.accumulate(dy, broadcast=True)
             dy = _scaled(dy, gain.array, 0.0)
         x.accumulate(normalizing.slope(_norm_slope, y, dy, axes, spread, count), fresh=True)

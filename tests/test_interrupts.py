@@ -106,7 +106,7 @@ def interrupted(request):
     def checked(make_action):
         with ThreadPoolExecutor(1) as other:
             for _ in request.param(make_action):
-                assert other.submit(is_free).result() and not entered.get()
+                assert other.submit(is_free).result() and len(entered.get()) == 1
                 yield
 
     yield checked

@@ -20,7 +20,7 @@ def layer(
     g: Tape, kind: int, source: Tensor, ids: Array | None, steps: tuple[int, ...],
     weights: tuple[Any, ...], states: list[Any], valid: Array | None, reverse: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """y and the last state, from the checked arguments of `ops.recurrent`."""
+    """y and the last state, from the checked arguments of `recurrent.py`."""
     weight_ih, weight_hh, bias_ih, bias_hh = weights
     T, B, H = steps[0], steps[1] if len(steps) == 2 else 1, weight_hh.shape[1]
     x = reshape(g, source if ids is None else lookup(g, source, ids), (T * B, source.shape[-1]))

@@ -64,21 +64,9 @@ def result(value: Value) -> Array:
     return np.asarray(value) if isinstance(value, np.floating) else floats(value)
 
 
-def summed_to(dx: Array, shape: tuple[int, ...], weights: Array | None = None) -> Array:
-    """`dx` or dx ⊙ weights, summed over the axes along which this shape was broadcast."""
-    new = dx.ndim - len(shape)
-    if dx.shape == shape or new < 0:
-        return dx if weights is None else tracing.times(weights, dx)
-    if weights is not None and weights.shape != dx.shape:
-        dx, weights = tracing.times(weights, dx), None
-    stretched = [new + axis for axis, size in enumerate(shape) if size == 1 != dx.shape[new + axis]]
-    sums = tracing.total(dx, (*range(new), *stretched), weights)
-    return sums.reshape(sums.shape[new:]).astype(dx.dtype)
-
-
 def gradient_like(like: Array, dx: ArrayLike, broadcast: bool) -> Array:
     """`dx` as a plain array of the shape and dtype of `like`."""
-    dx = summed_to(real(dx), like.shape) if broadcast else dx
+    dx = tracing.summed_to(real(dx), like.shape) if broadcast else dx
     return gradient_for(dx, like.shape, "accumulate").astype(like.dtype)
 
 

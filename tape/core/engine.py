@@ -12,11 +12,10 @@ from typing import NamedTuple, overload
 from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
-from tape.core import arrays, gradients
+from tape.core import arrays, gradients, validation
 from tape.core.arrays import Arrays, Index, Value
 from tape.core.long_sums import last_to_first
 from tape.core.operators import Operators
-from tape.core.validation import CheckedTape
 from tape.core.writes import Backward
 
 
@@ -33,7 +32,7 @@ class Tensor(Operators):
         self, data: ArrayLike, *, requires_grad: bool = True, dtype: DTypeLike | None = None,
         name: str | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(arrays.to_keep(data, dtype))  # ops read `.array`, and users `.data`
+        super().__init__(arrays.to_keep(data, dtype))  # sets `.array`, which users read as `.data`
         self.requires_grad, self.name = requires_grad, name
         self._grad = None  # made when first needed; users read `.grad`
         self._reached = False  # whether a gradient has flowed in since it was last cleared
@@ -75,7 +74,7 @@ class Entry(NamedTuple):
     backward: Callable[..., None]
 
 
-class Tape(CheckedTape[Tensor]):
+class Tape(validation.CheckedTape[Tensor]):
     """A list of entries, and the loop that replays it. Its base refuses what would go wrong."""
 
     def __init__(self, record: bool = True) -> None:
@@ -102,14 +101,15 @@ class Tape(CheckedTape[Tensor]):
     def record(
         self, name: str, value: Value | Arrays, inputs: Tensors, backward: Backward
     ) -> Tensor | Tensors:
-        """Wrap an op's result (an array, or a tuple of them), and note how to undo the op."""
-        wanted = self._admit(name, inputs, backward)  # whether an input wants a gradient
+        """Wrap an op's result (an array, or a tuple of them), and keep its closure."""
+        wanted = validation.check_inputs(self, name, inputs, backward)  # does any want a gradient?
         if isinstance(value, tuple):
             outputs = tuple([self.wrap(array, wanted) for array in value])
         else:
             outputs = (self.wrap(value, wanted),)
         if self.watcher is not None:  # a debugger or a profiler, say
-            backward = self.watcher.recorded(Entry._make((name, inputs, outputs, backward)))[-1]
+            entry = Entry._make((name, inputs, outputs, backward))
+            backward = self.watcher.recorded(entry).backward
         if wanted:
             self._entries.append((name, inputs, outputs, backward))
         return outputs if isinstance(value, tuple) else outputs[0]
@@ -126,4 +126,4 @@ class Tape(CheckedTape[Tensor]):
             dys = gradients.arrived(outputs)
             if dys:  # or else this op does not lead to the output
                 backward(*dys)
-        self._finish_backward()
+        validation.check_closures(self)  # that none has written to a value

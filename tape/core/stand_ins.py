@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape import tracing
 from tape.core import arrays
 from tape.core.arrays import Index
 from tape.core.deferred import Deferred
@@ -46,7 +47,7 @@ class StandIn(Tensor):
             return
         is_rows = type(at) is int or getattr(at, "dtype", np.dtype(float)).kind in "iu"
         if at is None:
-            dx = arrays.summed_to(arrays.real(dx), self.shape) if broadcast else dx
+            dx = tracing.summed_to(arrays.real(dx), self.shape) if broadcast else dx
             total = self.grad_buffer()
             total += arrays.fitting(dx, self.shape, "accumulate").astype(self.dtype, copy=False)
         elif is_rows and self.defers_rows:

@@ -89,18 +89,6 @@ class CheckedTape(Generic[T]):
         """The array in a tensor, for a mask or a check, which get no gradient. All else stays."""
         return x.array if isinstance(x, Shaped) else x
 
-    def _admit(self, op: str, inputs: Sequence[T], backward: Backward) -> bool:
-        """Note the state of an op's inputs, and say whether any wants a gradient."""
-        mine, wanted = self._pass, False
-        for x in inputs if type(inputs) is tuple else listed(op, inputs):
-            if x._origin is mine:
-                wanted = wanted or x.requires_grad
-            elif (x.requires_grad and x in self._leaves) or admit(self, x):
-                wanted = self.recording
-            if x._lent:
-                self._writes.note_use(x, op, backward)
-        return wanted
-
     def start_backward(self, output: T | None, grad: ArrayLike | None) -> None:
         """Start the backward pass by giving `output` its gradient, unless it would go wrong."""
         start, dy = starting_point(self, output, grad)
@@ -110,11 +98,25 @@ class CheckedTape(Generic[T]):
         self._pass.finished = True
         start.accumulate(dy)
 
-    def _finish_backward(self) -> None:
-        """A closure too may have written to what a later one needed."""
-        lending.remove_reader(self._writes)
-        if self._writes.has_heard:
-            require_unchanged(self)
+
+def check_inputs(tape: CheckedTape[T], op: str, inputs: Sequence[T], backward: Backward) -> bool:
+    """Note the state of an op's inputs, and say whether any wants a gradient."""
+    mine, wanted = tape._pass, False
+    for x in inputs if type(inputs) is tuple else listed(op, inputs):
+        if x._origin is mine:
+            wanted = wanted or x.requires_grad
+        elif (x.requires_grad and x in tape._leaves) or admit(tape, x):
+            wanted = tape.recording
+        if x._lent:
+            tape._writes.note_use(x, op, backward)
+    return wanted
+
+
+def check_closures(tape: CheckedTape[T]) -> None:
+    """After the last closure, since one may have written to what a later one needed."""
+    lending.remove_reader(tape._writes)
+    if tape._writes.has_heard:
+        require_unchanged(tape)
 
 
 def is_foreign(x: Shaped, mine: Pass) -> bool:

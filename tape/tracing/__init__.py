@@ -21,6 +21,8 @@ from tape.tracing.along import (
     largest,
     running_total,
     scan,
+    summed_to,
+    times,
     total,
 )
 from tape.tracing.array import Traced
@@ -33,7 +35,6 @@ from tape.tracing.formulas import (
     sigmoid,
     softplus,
     tanh,
-    times,
     where,
 )
 from tape.tracing.moving import (

@@ -14,10 +14,12 @@ from numpy.typing import DTypeLike
 
 from tape.kernels import Array, arrays, scans, threads
 from tape.tracing.foreign import SMALL, empty, launch, split
+from tape.tracing.formulas import formula
 from tape.tracing.moving import copied, dense
 from tape.tracing.trace import Shape, runs_kernels
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+_MANY = 64 * SMALL  # entries, from which NumPy slows down on short rows and at some alignments
 _empty = np.empty
 
 
@@ -79,6 +81,28 @@ def total(x: Array, axes: Shape, weights: Array | None = None) -> Array:
     if weights is None:
         return _reduced(arrays.sum, axes, _FLOATS[1], x)
     return _reduced(arrays.weighted_sum, axes, _FLOATS[1], x, weights)
+
+
+def summed_to(x: Array, shape: Shape, weights: Array | None = None) -> Array:
+    """x or x ⊙ weights, summed over the axes along which this shape was broadcast."""
+    if (x.shape == shape or x.ndim < len(shape)) and weights is None:
+        return x
+    new = x.ndim - len(shape)
+    stretched = [new + axis for axis, size in enumerate(shape) if size == 1 != x.shape[new + axis]]
+    sums = total(x, (*range(new), *stretched), weights)
+    return sums.reshape(sums.shape[new:]).astype(x.dtype)
+
+
+_times = formula(lambda a, b: a * b)
+
+
+def times(a: Array, b: Array, sum_to: Shape | None = None) -> Array:
+    """a * b. With `sum_to`, b has the whole shape, and the product is `summed_to` that one."""
+    if sum_to is not None and b.shape != sum_to:
+        return summed_to(a, sum_to, b) if a.shape == b.shape else summed_to(times(a, b), sum_to)
+    if a.size + b.size > _MANY and type(a) is type(b) is ndarray and a.dtype is b.dtype:
+        return _times(a, b)
+    return a * b
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -116,16 +116,6 @@ erf = _entrywise("erf", elementary.erf)
 normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
 
 
-_times = formula(lambda a, b: a * b)
-
-
-def times(a: Array, b: Array) -> Array:
-    """a ⊙ b. NumPy's is quicker to call, but slows down on short rows and at some alignments."""
-    if a.size + b.size > 64 * SMALL and type(a) is type(b) is ndarray and a.dtype is b.dtype:
-        return _times(a, b)
-    return a * b
-
-
 def where(condition: Any, a: Any, b: Any) -> Array:
     """`np.where` for arrays of one dtype, or one and a float. NumPy's branches on each entry."""
     like = b if type(a) is float else a

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
-from tape.tracing import along, formulas, moving, primitives
+from tape.tracing import along, moving, primitives
 from tape.tracing.functions import axes_of, cast, result_type
 from tape.tracing.trace import Axis, Untraceable, as_array
 
@@ -165,7 +165,7 @@ def contracted(terms: list[str], result: str, xs: list[Any]) -> Array:
         a = _grouped(y, letters, sizes, batch, left, summed)
         b = _grouped(x, others, sizes, batch, summed, right)
         if not summed:
-            y = formulas.times(a, b) if a.dtype.kind == "f" else a * b
+            y = along.times(a, b) if a.dtype.kind == "f" else a * b
         else:
             y = matmul(a, b) if batch else matmul(a[0], b[0])
         letters = "".join(batch + left + right)

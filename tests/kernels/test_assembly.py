@@ -23,7 +23,7 @@ KERNELS = [
     *[(loop(f, 1), f"{V}, {V}") for f in (np.exp, np.tanh, np.log, elementary.sigmoid)],
     (loop(activations._tanh_slope.py_func, 2), f"{V}, {V}, {V}"),
     (loop(activations._gelu_slope.py_func, 2), f"{V}, {V}, {V}"),
-    (loop(activations._ELU[0].py_func, 3), f"{V}, {V}, f8, f8"),
+    (loop(activations._elu.py_func, 3), f"{V}, {V}, f8, f8"),
     (loop(np.multiply, 2), "f4[:, :], f4[:, :], f4[:, :]"),
     (products.matvec, f"{M}, {V}, {V}"),
     (products.add_vecmat, f"{V}, {M}, {V}"),

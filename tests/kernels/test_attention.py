@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tape
 from tape import Graph, Tensor
 from tape.kernels import workspace
-from tape.ops import attending
+from tape.ops.fused import attention as attending
 
 STEPS = [1, 2, 7, 15, 16, 17, 33, 47, 63, 64, 65, 97, 130, 193]
 WIDTHS = [1, 2, 5, 8, 16, 17, 32, 48, 50, 64, 81]

@@ -468,7 +468,7 @@ def test_a_pending_result_is_a_tensor_to_everything_else():
 
 
 def test_a_result_keeps_no_history_alive():
-    (w,), kept = tensors((3,)), []
+    (w,), kept = tensors((3, 1, 7)), []  # a shape whose log no other test has made a plan of
     gc.disable()
     try:
         for _ in range(2):  # the first pass may compile, which leaves its frames to the collector

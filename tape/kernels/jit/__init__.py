@@ -1,4 +1,4 @@
-"""Compiling kernels and running them. Only this folder knows the insides of Numba and LLVM.
+"""Compiling kernels and running them. This is where we use the insides of Numba and LLVM.
 
 cache      compiled code on disk
 codegen    writing an intrinsic, which kernels call, as plain arithmetic
