@@ -60,9 +60,9 @@ def mul(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            a.accumulate(times(b.array, dy, sum_to=a.array.shape), fresh=True)
+            a.accumulate(times(b.array, dy, like=a.array), fresh=True, broadcast=True)
         if b.requires_grad:
-            b.accumulate(times(a.array, dy, sum_to=b.array.shape), fresh=True)
+            b.accumulate(times(a.array, dy, like=b.array), fresh=True, broadcast=True)
 
     return g.record("mul", times(a.array, b.array), (a, b), backward)
 

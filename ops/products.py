@@ -88,22 +88,16 @@ def _linear(
     def backward(dy: Array) -> None:
         dy = _rows(dy) if is_stack else dy
         weight.accumulate_product(dy, rows)
-        if x.requires_grad:
-            _accumulate_times(x, dy, weight.array)
+        if x.requires_grad and dy.ndim == 1:  # a new array would cost as much as the work
+            tracing.add_vecmat(dy, weight.array, x.grad_buffer())
+        elif x.requires_grad:
+            x.accumulate(tracing.product(dy, weight.array).reshape(x.shape), fresh=True)
         if bias is not None:
             bias.accumulate(dy, broadcast=True)
 
     return g.record(
         name, y.reshape(*x.shape[:-1], len(weight)) if is_stack else y, inputs, backward
     )
-
-
-def _accumulate_times(x: Tensor, dy: Array, matrix: Array) -> None:
-    """Add dy @ matrix to the gradient. For a vector, a new array would cost as much as the work."""
-    if dy.ndim == 1:
-        tracing.add_vecmat(dy, matrix, x.grad_buffer())
-    else:
-        x.accumulate(tracing.product(dy, matrix).reshape(x.shape), fresh=True)
 
 
 @binary_op

@@ -50,14 +50,15 @@ class Tensor(Operators):
             return
         if at is not None:
             return gradients.add_at(self, at, dx)
-        like = self.array
+        grad, like = self._grad, self.array
         if type(dx) is not ndarray or dx.shape != like.shape or dx.dtype is not like.dtype:
             dx = arrays.gradient_like(like, dx, broadcast)  # or raises, if it does not fit
-        if self._grad is None:
+        if grad is None:
             self._grad = dx if fresh else dx.copy()
-        else:
-            grad = self.grad_buffer()
+        elif grad.dtype is like.dtype and grad.shape == like.shape:
             grad += dx
+        else:  # `.data` has been replaced, and `.grad` follows it
+            self.grad[...] += dx
         self._reached = True
 
 
@@ -103,16 +104,16 @@ class Tape(validation.CheckedTape[Tensor]):
     ) -> Tensor | Tensors:
         """Wrap an op's result (an array, or a tuple of them), and keep its closure."""
         wanted = validation.check_inputs(self, name, inputs, backward)  # does any want a gradient?
-        if isinstance(value, tuple):
+        if type(value) is tuple:
             outputs = tuple([self.wrap(array, wanted) for array in value])
         else:
-            outputs = (self.wrap(value, wanted),)
+            outputs = (self.wrap(value, wanted),)  # type: ignore[arg-type]
         if self.watcher is not None:  # a debugger or a profiler, say
             entry = Entry._make((name, inputs, outputs, backward))
             backward = self.watcher.recorded(entry).backward
         if wanted:
             self._entries.append((name, inputs, outputs, backward))
-        return outputs if isinstance(value, tuple) else outputs[0]
+        return outputs if type(value) is tuple else outputs[0]
 
     @gradients.exclusive
     def backward(self, output: Tensor | None = None, grad: ArrayLike | None = None) -> None:

@@ -231,6 +231,8 @@ def starting_point(
             "an array assigned to `.data`, or recorded by an op, must hold floats"
         )
     for x, (_, _, was_wanted) in tape._leaves.items():
+        if x._grad is not None and not x._grad.flags.writeable:  # as from another process
+            x._grad = x._grad.copy()
         if x.requires_grad and not was_wanted:  # it would get only some of its gradient
             raise RuntimeError(
                 f"backward: {described(x)} had requires_grad=False in the forward pass and has "

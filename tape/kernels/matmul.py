@@ -10,9 +10,10 @@ import functools
 from typing import Literal
 
 import numpy as np
+from numpy import ndarray
 
 from tape.kernels import Array, Shape, products, threads, workspace
-from tape.kernels.jit import blas, kernel
+from tape.kernels.jit import addresses, blas, kernel
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64, DType
 from tape.kernels.vector import fits_one_register
 
@@ -146,18 +147,33 @@ def _in_parts(a: Array, b: Array, out: Array | None) -> Array:
     return y
 
 
-def matvec(matrix: Array, x: Array) -> Array:
-    """matrix @ x for floats, with the least overhead. The caller has checked the sizes."""
-    if len(x) > _LONG:
-        return product(x[None], matrix.T).ravel()
-    y = _empty(len(matrix), matrix.dtype)
-    products.matvec(_contiguous(matrix), _contiguous(x), y)
+# A cell that is written op by op calls the next two many times a step. To spare it a call, they
+# also take traced arrays, and leave those to the operator.
+
+_matvec = addresses.ByDtype(lambda: products.matvec, 2, 1, 1)
+
+
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """x @ weightᵀ + bias, for a vector or a matrix x. The caller has checked sizes and dtypes."""
+    if type(x) is not ndarray or type(weight) is not ndarray:
+        y: Array = x @ weight.T
+    elif x.ndim > 1:
+        return product(x, weight.T, None, bias)
+    elif x.size > _LONG:
+        y = product(x[None], weight.T).ravel()
+    else:
+        y = _empty(len(weight), dtype := x.dtype)
+        _matvec[dtype](_contiguous(weight), _contiguous(x), y)
+    if bias is not None:
+        y += bias
     return y
 
 
 def add_vecmat(x: Array, matrix: Array, out: Array) -> None:
-    """out += x @ matrix, likewise. `out` is C-contiguous."""
-    if len(x) > _LONG:
+    """out += x @ matrix. `out` is C-contiguous."""
+    if type(out) is not ndarray or matrix.shape != (x.size, out.size):
+        out += x @ matrix
+    elif x.size > _LONG:
         out += product(x[None], matrix)[0]
     else:
         products.add_vecmat(_contiguous(x), _contiguous(matrix), out)

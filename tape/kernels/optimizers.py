@@ -15,13 +15,12 @@ import functools
 import math
 from collections.abc import Callable
 
-import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
 from tape.kernels.elementary import flushed
-from tape.kernels.jit import inlined, kernel
+from tape.kernels.jit import addresses, inlined, kernel
 from tape.kernels.vector import (
     Vector,
     by_dtype,
@@ -77,15 +76,10 @@ def update_by(rule: Rule) -> Callable[..., None]:
 
 @functools.cache
 def unchecked(rule: Rule, dtype: DTypeLike, settings: int) -> Callable[..., None]:
-    """An update's compiled code, for that many settings. A call then runs no Python at all.
-
-    It also skips Numba's look at the arguments, which takes longer than a small update. So the
-    arrays must be of `dtype` (`rows` of intp), C-contiguous, aligned and writable.
-    """
-    update, matrix, rows = update_by(rule), np.empty((0, 0), dtype), np.empty(0, np.intp)
-    sample = matrix, matrix, matrix[None], rows, (0.0,) * 4, (0.0,) * settings, 1, 0.0
-    update(*sample)
-    return update.get_overload(tuple(map(numba.typeof, sample)))  # type: ignore[attr-defined, no-any-return]
+    """An update's compiled code, for that many settings. See `addresses.unchecked`."""
+    matrix, rows = np.empty((0, 0), dtype), np.empty(0, np.intp)
+    examples = matrix, matrix, matrix[None], rows, (0.0,) * 4, (0.0,) * settings, 1, 0.0
+    return addresses.unchecked(update_by(rule), *examples)
 
 
 @inlined

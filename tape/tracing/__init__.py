@@ -14,6 +14,7 @@ Each of those chooses a kernel for plain arrays, and comes down to primitives on
 
 # ruff: noqa: F401
 
+from tape.kernels.matmul import add_vecmat, linear
 from tape.tracing.along import (
     divided_total,
     dot,
@@ -48,5 +49,5 @@ from tape.tracing.moving import (
     picked,
     take_rows,
 )
-from tape.tracing.products import add_product, add_vecmat, linear, product
+from tape.tracing.products import add_product, product
 from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels

@@ -96,13 +96,13 @@ def summed_to(x: Array, shape: Shape, weights: Array | None = None) -> Array:
 _times = formula(lambda a, b: a * b)
 
 
-def times(a: Array, b: Array, sum_to: Shape | None = None) -> Array:
-    """a * b. With `sum_to`, b has the whole shape, and the product is `summed_to` that one."""
-    if sum_to is not None and b.shape != sum_to:
-        return summed_to(a, sum_to, b) if a.shape == b.shape else summed_to(times(a, b), sum_to)
-    if a.size + b.size > _MANY and type(a) is type(b) is ndarray and a.dtype is b.dtype:
-        return _times(a, b)
-    return a * b
+def times(a: Array, b: Array, like: Array | None = None) -> Array:
+    """a * b. For the gradient of an array `like`, a large one is `summed_to` that in one pass."""
+    if a.size + b.size <= _MANY or not (has_kernels(a) and has_kernels(b) and a.dtype == b.dtype):
+        return a * b
+    if like is not None and like.size < b.size and a.shape == b.shape:
+        return summed_to(a, like.shape, b)
+    return _times(a, b)
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -101,7 +101,7 @@ def launch(
     it treats each row of the arrays on its own, and threads may share them.
     """
     if type(writes[0]) is ndarray:
-        by_rows(function, *args) if rowwise else function(*args)
+        by_rows(function, *args) if rowwise and args[0].size >= LARGE else function(*args)
         return
     arrays = {id(x): x for x in args if isinstance(x, np.ndarray | Symbol)}
     places = {key: at for at, key in enumerate(arrays)}

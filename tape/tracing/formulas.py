@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from tape.kernels import Array, elementary, entrywise
 from tape.kernels.jit import inlined
+from tape.kernels.jit.addresses import ByDtype
 from tape.tracing import primitives
 from tape.tracing.foreign import LARGE, SMALL, by_rows
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, deepest
@@ -23,30 +24,25 @@ _empty, _array, _contiguous = np.empty, np.asarray, np.ascontiguousarray  # `np.
 
 def _entrywise(name: str, kernel: Any, twin: Any = None) -> Callable[..., Array]:
     """A function of float arrays and numbers that runs as one loop. The first gives the dtype."""
-    unary = binary = None
+    unary = ByDtype(lambda: entrywise.loop(kernel, 1), 1, 1)
+    binary = ByDtype(lambda: entrywise.loop(kernel, 2), 1, 1, 1)
 
-    def function(x: Any, other: Any = None, *rest: Any) -> Array:
-        if type(x) is ndarray and x.size < LARGE and not rest:
+    def function(x: Any, a: Any = None, b: Any = None, c: Any = None, d: Any = None) -> Array:
+        if type(x) is ndarray and x.size < LARGE and b is None:
             y = _empty(shape := x.shape, dtype := x.dtype)
-            if other is None:
-                (unary or loop(1))(y if len(shape) == 1 else y.ravel(), x.ravel())
+            if a is None:
+                unary[dtype](y if len(shape) == 1 else y.ravel(), x.ravel())
                 return y
-            if type(other) is ndarray and other.shape == shape and other.dtype is dtype:
-                (binary or loop(2))(y if len(shape) == 1 else y.ravel(), x.ravel(), other.ravel())
+            if type(a) is ndarray and a.shape == shape and a.dtype is dtype:
+                binary[dtype](y if len(shape) == 1 else y.ravel(), x.ravel(), a.ravel())
                 return y
-        return in_general(x, *(() if other is None else (other,)), *rest)
-
-    def loop(arity: int) -> Callable[..., None]:
-        nonlocal unary, binary
-        found = entrywise.loop(kernel, arity)
-        unary, binary = found if arity == 1 else unary, found if arity == 2 else binary
-        return found
+        return in_general(*[one for one in (x, a, b, c, d) if one is not None])
 
     def in_general(*given: Any) -> Array:
         dtype, trace = given[0].dtype, deepest(given)
         if trace is None:
             xs = [x if type(x) is float else _array(x, dtype) for x in given]
-            return _broadcasting(loop(len(xs)), xs, dtype)
+            return _broadcasting(entrywise.loop(kernel, len(xs)), xs, dtype)
         xs = [x.astype(dtype) if isinstance(x, Symbol) else _array(x, dtype) for x in given]  # type: ignore[attr-defined]
         return trace.apply(primitive, xs, {})  # type: ignore[no-any-return]
 

@@ -14,24 +14,6 @@ def product(a: Array, b: Array, out: Array | None = None, bias: Array | None = N
     return y if bias is None else y + bias
 
 
-def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """x @ weightᵀ + bias, for a vector or a matrix x. The caller has checked the sizes."""
-    if x.ndim > 1:
-        return product(x, weight.T, None, bias)
-    y = matmul.matvec(weight, x) if type(weight) is type(x) is ndarray else x @ weight.T
-    if bias is not None:
-        y += bias
-    return y
-
-
-def add_vecmat(x: Array, matrix: Array, out: Array) -> None:
-    """out += x @ matrix, with the least overhead."""
-    if type(out) is not ndarray or matrix.shape != x.shape + out.shape:
-        out += x @ matrix
-    else:
-        matmul.add_vecmat(x, matrix, out)
-
-
 plus_product = primitives.updating("plus_product", lambda y, a, b: matmul.add_product(a, b, y))
 plus_product.twin = lambda y, a, b: y + product(a, b)
 

@@ -50,4 +50,4 @@ def test_a_long_float32_sum_does_not_drift():
     exact = np.full(2, x.sum(dtype=float))
     matmul.add_vecmat(x, matrix, row := np.zeros(2, SINGLE))
     matmul.add_product(x[None], matrix, rows := np.zeros((1, 2), SINGLE))
-    assert_allclose([matmul.matvec(matrix.T, x), row, rows[0]], [exact] * 3, rtol=1e-5)
+    assert_allclose([matmul.linear(x, matrix.T), row, rows[0]], [exact] * 3, rtol=1e-5)

@@ -1,10 +1,11 @@
 """Reaching memory and kernels by their addresses, with no check at all."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
@@ -45,6 +46,29 @@ def address_of(kernel: Any, parameters: tuple[Parameter, ...]) -> tuple[int, typ
     found = kernel.overloads[signature]
     address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)
     return address, found.signature.return_type
+
+
+def unchecked(kernel: Any, *examples: object) -> Callable[..., None]:
+    """A kernel's code for arguments like these, without Numba's look at them, or any Python.
+
+    The look takes longer than a small loop. So each array must have its example's dtype and number
+    of axes, and be C-contiguous.
+    """
+    if numba.config.DISABLE_JIT:
+        return kernel  # type: ignore[no-any-return]  # which says that it cannot run
+    kernel.compile(signature := tuple(map(numba.typeof, examples)))
+    return kernel.get_overload(signature)  # type: ignore[no-any-return]
+
+
+class ByDtype(dict[DType, Callable[..., None]]):
+    """For each dtype, the `unchecked` code of the kernel `make()`, for arrays of so many axes."""
+
+    def __init__(self, make: Callable[[], object], *ndims: int) -> None:
+        self._make, self._ndims = make, ndims
+
+    def __missing__(self, dtype: DType) -> Callable[..., None]:
+        examples = [np.empty((0,) * ndim, dtype) for ndim in self._ndims]
+        return self.setdefault(dtype, unchecked(self._make(), *examples))
 
 
 def call(address: Scalar, args: Sequence[Scalar | Memory], result: types.Type = None) -> Scalar:
