@@ -13,7 +13,7 @@ from tape import trees
 from tape.core import Tensor
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.machine import motion
+from tape.machine import motion, passes
 from tape.machine.loop import Loop, Pairs
 from tape.recorder.refusal import Refusal
 from tape.recorder.symbolic_graph import gradient_mask
@@ -33,12 +33,11 @@ class _Backward:
     ) -> None:  # fmt: skip
         twins: dict[Node, Node] = {}
         for x in nodes:
-            inputs = tuple(twins[one] for one in x.inputs)
-            if x.primitive is primitives.where and inputs[0] in certain:
-                twins[x] = inputs[1]
+            twin = passes.cloned(x, twins)
+            if x.primitive is primitives.where and twin.inputs[0] in certain:
+                twins[x] = twin.inputs[1]
             else:
-                is_same = inputs == x.inputs
-                twins[x] = x if is_same else Node(x.primitive, inputs, x.params, x.shape, x.dtype)
+                twins[x] = x if twin.inputs == x.inputs else twin
         self.outputs = {x: twins[x] for x in outputs}
         carries, totals = ([(x, twins[after]) for x, after in one] for one in (carries, totals))
         own = list(dict.fromkeys(twins.values()))

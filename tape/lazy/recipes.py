@@ -6,7 +6,6 @@ copies. Draws, and checks of data, cannot wait, and so are done in Python at the
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat, zip_longest
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ import numpy as np
 from tape import trees
 from tape.callers import is_built_in
 from tape.core import Tensor
-from tape.kernels import Array
 from tape.lazy.pending import SharedSpec
 from tape.machine import passes, routine
 from tape.plain_graph import PlainGraph
@@ -127,10 +125,11 @@ class Recipe:
         if any(x.primitive in (INPUT, foreign.kernel) for x in early[len(data) :]):
             raise CannotWait("checks the values of a tensor")
         self._dtypes = [x.dtype for x in data]
-        self.varies = any(map(_may_vary, early))
+        self.varies = any(map(passes.is_draw, early))
         place = {node: i for i, node in enumerate(early)}
         self._steps = [
-            (_function(node), [place[x] for x in node.inputs]) for node in early[len(data) :]
+            (passes.function_of(node), [place[x] for x in node.inputs])
+            for node in early[len(data) :]
         ]
         for node in early:
             if node.primitive is not CONSTANT:
@@ -149,8 +148,7 @@ class Recipe:
         """Of copies of the nodes, since a whole log's plan needs them as they are."""
         traced, twins = self.traced, dict[Node, Node]()
         for x in [*traced.forward, *traced.backward, *[x.value for x in self.inputs]]:
-            sources = tuple(twins[one] for one in x.inputs)
-            twins.setdefault(x, Node(x.primitive, sources, x.params, x.shape, x.dtype))
+            twins.setdefault(x, passes.cloned(x, twins))
 
         def copies(nodes: Sequence[Node]) -> list[Node]:
             return [twins[x] for x in nodes]
@@ -187,11 +185,6 @@ class Recipe:
         return [piece + bytes(-len(piece) % 8) for piece in pieces]
 
 
-def _may_vary(node: Node) -> bool:
-    """Whether it is a draw, or other Python that may not give the same value each time."""
-    return node.primitive is foreign.python and node.params["form"] is not None
-
-
 def _check_of(index: Node) -> list[Node]:
     """Nodes that fail if this one's ids, which are data that nothing has checked, are wrong."""
     x, *ids = index.inputs
@@ -199,9 +192,3 @@ def _check_of(index: Node) -> list[Node]:
         return []
     nothing = Node(CONSTANT, (), {"array": np.empty(x.shape, [])})
     return [nothing, Node(primitives.index, (nothing, *ids), index.params)]
-
-
-def _function(node: Node) -> Callable[..., Array]:
-    if node.primitive is CONSTANT:
-        return functools.partial(np.asarray, node.params["array"])
-    return functools.partial(node.primitive.function, **node.params)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tape.kernels import Array, threads, workspace
-from tape.machine import splitting
+from tape.machine import passes, splitting
 from tape.machine.motion import Partition, Values
 from tape.machine.plan import Plan, Stage
 from tape.machine.splitting import Kind
@@ -80,8 +80,7 @@ class Loop:
 
         twins = {x: Node(INPUT, (), {}, shape(x), x.dtype) for x in inputs}
         for x in self._parts.body:
-            sources = tuple(twins[one] for one in x.inputs)
-            twins[x] = Node(x.primitive, sources, x.params, shape(x), x.dtype)
+            twins[x] = passes.cloned(x, twins, shape(x))
         return twins
 
     def _plan(self, count: int | None) -> Plan:

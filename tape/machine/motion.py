@@ -6,7 +6,6 @@ is then one large product over all steps. What depends on no step is computed on
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from tape.kernels import Array, matmul, workspace
 from tape.machine import passes
 from tape.machine.memory import WHOLE
 from tape.tracing import foreign, primitives
-from tape.tracing.program import CONSTANT, RESULT, Node
+from tape.tracing.program import CONSTANT, Node
 
 Values = dict[Node, Array]  # of a node that varies, the first axis is time
 _VIEWS = primitives.reshape, primitives.transpose, primitives.broadcast
@@ -24,13 +23,9 @@ def varying(nodes: Iterable[Node], inputs: Iterable[Node]) -> set[Node]:
     """The nodes whose values differ from step to step, as these inputs and any draws do."""
     found = set(inputs)
     for node in nodes:
-        if _is_draw(node) or not found.isdisjoint(node.inputs):
+        if passes.is_draw(node) or not found.isdisjoint(node.inputs):
             found.add(node)
     return found
-
-
-def _is_draw(node: Node) -> bool:
-    return node.primitive is foreign.python and node.params["form"] is not None
 
 
 def is_free(node: Node) -> bool:
@@ -74,7 +69,7 @@ class Partition:
 
     def _lifted(self, todo: list[Node], known: set[Node]) -> list[Node]:
         """Draws, what never varies, and products of what is known for all steps."""
-        draws = [x for x in todo if _is_draw(x)]
+        draws = [x for x in todo if passes.is_draw(x)]
         self._draws = draws if all(self.changing.isdisjoint(x.inputs) for x in draws) else []
         early = {*self.inputs, *self._draws}
         roots = self._draws.copy()
@@ -113,7 +108,10 @@ class Partition:
         values = {x: known[x] for x in self.inputs}
         self.evaluate([x for x in self.before if x not in self.changing], values, T)
         if self._draws:  # in the order of the plain tape
-            steps = [[_value(x, values) for x in self._draws] for _ in range(T)]
+            calls = [
+                (passes.function_of(x), [values[one] for one in x.inputs]) for x in self._draws
+            ]
+            steps = [[draw(*inputs) for draw, inputs in calls] for _ in range(T)]
             values |= dict(zip(self._draws, map(np.array, zip(*steps, strict=True)), strict=True))
         self.evaluate(self.before, values, T)
         return values
@@ -123,7 +121,7 @@ class Partition:
             if node in self.changing and node not in values:
                 values[node] = self._for_all_steps(node, values, T)
             elif node not in values:
-                values[node] = _value(node, values)
+                values[node] = passes.function_of(node)(*[values[x] for x in node.inputs])
 
     def _for_all_steps(self, node: Node, values: Values, T: int) -> Array:
         primitive, params, first = node.primitive, node.params, values[node.inputs[0]]
@@ -145,11 +143,3 @@ class Partition:
 
         params = {"shape": (T, *node.shape)} if primitive is primitives.broadcast else params
         return np.asarray(primitive.function(*map(aligned, node.inputs), **params))
-
-
-def _value(node: Node, values: Values) -> Any:
-    if node.primitive is CONSTANT:
-        return node.params["array"]
-    if node.primitive is RESULT:
-        return values[node.inputs[0]][node.params["position"]]
-    return node.primitive.function(*[values[x] for x in node.inputs], **node.params)

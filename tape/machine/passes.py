@@ -1,15 +1,18 @@
 """Passes over a list of nodes, in which each comes after its inputs."""
 
+import functools
 import itertools
+import operator
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
+from tape.kernels import Array, Shape
 from tape.kernels.matmul import WORTH_PACKING
 from tape.machine import scheduler
 from tape.tracing import foreign, primitives
-from tape.tracing.program import Node
+from tape.tracing.program import CONSTANT, RESULT, Node
 
 
 def ancestors(nodes: list[Node], ends: Iterable[Node], stops: Container[Node] = ()) -> set[Node]:
@@ -29,6 +32,26 @@ def needed(nodes: list[Node], outputs: Iterable[Node]) -> set[Node]:
 def is_product(node: Node) -> bool:
     """Whether it multiplies two matrices, and not stacks of them."""
     return node.primitive is primitives.matmul and len(node.shape) == 2
+
+
+def is_draw(node: Node) -> bool:
+    """Whether it is a draw, or other Python that may not give the same value each time."""
+    return node.primitive is foreign.python and node.params["form"] is not None
+
+
+def function_of(node: Node) -> Callable[..., Array]:
+    """What computes its value from those of its inputs."""
+    if node.primitive is CONSTANT:
+        return functools.partial(np.asarray, node.params["array"])
+    if node.primitive is RESULT:
+        return operator.itemgetter(node.params["position"])
+    return functools.partial(node.primitive.function, **node.params)
+
+
+def cloned(node: Node, twins: dict[Node, Node], shape: Shape | None = None) -> Node:
+    """The same call, on the twins of its inputs."""
+    inputs = tuple(twins[x] for x in node.inputs)
+    return Node(node.primitive, inputs, node.params, shape or node.shape, node.dtype)
 
 
 def merge_products(nodes: list[Node]) -> list[Node]:

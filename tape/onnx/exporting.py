@@ -11,6 +11,7 @@ from tape import trees
 from tape.callers import users_line
 from tape.core import Tensor
 from tape.files import FilePath, atomic_write
+from tape.machine import passes
 from tape.nn import Module
 from tape.onnx import nodes
 from tape.onnx.lowering import Exporter
@@ -78,10 +79,7 @@ def export(
 
 def _needed(g: Exporter, outputs: list[Node]) -> list[Node]:
     """The nodes that the outputs depend on. That leaves out the checks of values."""
-    found = set(outputs)
-    for node in reversed(g.program.nodes):
-        if node in found:
-            found.update(node.inputs)
+    found = passes.ancestors(g.program.nodes, outputs)
     for node, refusal in g.program.refusals.items():
         if node in found:
             raise ValueError(f"{_NAME}: {refusal}")
