@@ -1,10 +1,12 @@
-"""Whose code is whose, and the user's lines on a call stack, for a message to point at."""
+"""For messages: whose code is whose, what it is called, and the user's lines on a call stack."""
 
+import functools
+import inspect
 import linecache
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -22,6 +24,23 @@ class Place(NamedTuple):
 def is_built_in(function: object) -> bool:
     """Whether this package defines the function or class."""
     return str(getattr(function, "__module__", "")).startswith("tape.")
+
+
+def name_of(fn: object) -> str:
+    """Of a function, or of the class of a module or of another object that can be called."""
+    fn = fn.func if isinstance(fn, functools.partial) else fn
+    if inspect.ismethod(fn) and getattr(fn, "__name__", "") == "forward":
+        fn = fn.__self__
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def positional_names(fn: Callable[..., object]) -> list[str]:
+    """What a function calls its arguments."""
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):  # a built-in function has no signature
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def is_users(frame: FrameType) -> bool:
@@ -56,3 +75,9 @@ def as_traceback(places: Sequence[Place]) -> str:
         f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'.rstrip()
         for file, line in reversed(places)
     )
+
+
+def some_of(items: Sequence[object], most: int) -> str:
+    """The first few, as in "a, b and 3 more"."""
+    listed = ", ".join(map(str, items[:most]))
+    return f"{listed} and {len(items) - most} more" if len(items) > most else listed

@@ -17,9 +17,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tape import trees
-from tape.callers import Place
+from tape.callers import Place, name_of, positional_names
 from tape.checking.log import AdaptedBackward
-from tape.checking.problem import positional_names
 from tape.core import Tensor
 from tape.derivatives.nested import InnerGraph
 from tape.graph import Graph
@@ -41,7 +40,7 @@ def numpy_op(forward: Function, backward: Function, *, name: str | None = None) 
     True
     """
     _require_functions("numpy_op", forward, backward)
-    source = _Source(name or _name_of(forward), forward, backward)
+    source = _Source(name or name_of(forward), forward, backward)
 
     def op(g: Graph, *args: object, **settings: object) -> Tensor | tuple[Tensor, ...]:
         tensors = _operands(g, args)
@@ -127,7 +126,7 @@ class _Torch:
         if rule and fn == rule.apply:
             takes_context = rule.setup_context is base.setup_context
             forward = functools.partial(rule.forward, None) if takes_context else rule.forward
-        return _Source(name or _name_of(rule or fn), forward, rule and rule.backward)
+        return _Source(name or name_of(rule or fn), forward, rule and rule.backward)
 
     def precision(self, is_double: bool) -> Any:
         """A block in which the library can differentiate in this precision."""
@@ -169,7 +168,7 @@ class _Jax:
 
     def source(self, fn: Function, name: str | None) -> _Source:
         rule = _rule_in(fn, lambda x: isinstance(x, self.jax.custom_vjp))
-        return _Source(name or _name_of(rule or fn), fn, rule and rule.bwd)
+        return _Source(name or name_of(rule or fn), fn, rule and rule.bwd)
 
     def precision(self, is_double: bool) -> Any:
         home = self.jax if hasattr(self.jax, "enable_x64") else self.jax.experimental  # by version
@@ -309,13 +308,6 @@ def _rule_in(fn: Function, is_rule: Callable[[object], bool]) -> Any:
         found = [*variables.nonlocals.values(), *variables.globals.values()]
     rules = list(filter(is_rule, found))
     return rules[0] if len(rules) == 1 else None
-
-
-def _name_of(fn: object) -> str:
-    fn = fn.func if isinstance(fn, functools.partial) else fn
-    if inspect.ismethod(fn) and fn.__name__ == "forward":
-        fn = fn.__self__
-    return str(getattr(fn, "__name__", type(fn).__name__))
 
 
 def _require_functions(caller: str, *functions: object) -> None:

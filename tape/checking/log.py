@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from tape.checking.report import Finding
 from tape.core import Operand, Tensor, arrays
 from tape.kernels import Array
 from tape.ops.indexing import is_padding
-from tape.state.references import EMPTY_CELL
+from tape.state import references
 
 
 @dataclass
@@ -41,12 +40,9 @@ class Closure:
     """An op's backward, and its `variables` as they were when the op was recorded."""
 
     def __init__(self, backward: Backward) -> None:
-        self.function, self._cells = backward, dict[str, CellType]()
+        self.function, self._cells = backward, references.cells(backward)
         self.is_users = backward is not None and not is_built_in(backward)
-        if isinstance(backward, FunctionType | MethodType):
-            cells = zip(backward.__code__.co_freevars, backward.__closure__ or (), strict=True)
-            self._cells = {name: cell for name, cell in cells if cell != EMPTY_CELL}
-        self.variables = {name: cell.cell_contents for name, cell in self._cells.items()}
+        self.variables = references.variables(backward)
         if isinstance(backward, AdaptedBackward):
             self.variables = backward.variables
         self.tensors = {x: name for name, x in self.variables.items() if isinstance(x, Tensor)}
@@ -55,7 +51,7 @@ class Closure:
         """The variables that have had another value bound to them since, or none."""
         return [
             name for name, cell in self._cells.items()
-            if cell == EMPTY_CELL or cell.cell_contents is not self.variables[name]
+            if cell == references.EMPTY_CELL or cell.cell_contents is not self.variables[name]
         ]  # fmt: skip
 
     def restore(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Number
@@ -11,6 +10,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import numpy as np
 
 from tape import trees
+from tape.callers import positional_names
 from tape.core import Operand, Tensor, gradients, lending, validation
 from tape.core.fields import attributes
 from tape.graph import Graph
@@ -164,15 +164,6 @@ def _is_one_array(x: Any) -> bool:
         return all(isinstance(one, Number) for one in leaves) and np.ndim(x) > 0
     except ValueError:  # it is ragged
         return False
-
-
-def positional_names(fn: Callable[..., object]) -> list[str]:
-    """What a function calls its arguments."""
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except (TypeError, ValueError):  # a built-in function has no signature
-        return []
-    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def _named_tensors(x: object, path: str = "", strict: bool = False) -> Iterator[tuple[str, Tensor]]:

@@ -4,7 +4,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from tape.callers import Place, as_traceback
+from tape.callers import Place, as_traceback, some_of
 from tape.viewing.columns import Table
 from tape.viewing.labels import escaped
 
@@ -42,7 +42,7 @@ class Finding:
         if self.op is not None:
             usual = "Wrong backward in" if self.kind in _MISTAKES else "At"
             where = "" if self.position is None else f", entry {self.position} of the tape"
-            where += f" (and {_some(self.repeats)})" if self.repeats else ""
+            where += f" (and {some_of(self.repeats, _MOST_LISTED)})" if self.repeats else ""
             lines.append(f"{_HEADINGS.get(self.kind, usual)} {escaped(self.op)}{where}:")
         indent = "  " if lines else ""
         text = re.sub(r"(?<=\d,) (?=\d)", "\xa0", escaped(self.message))  # keeps an index whole
@@ -129,9 +129,3 @@ class GradientError(AssertionError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
-
-
-def _some(positions: tuple[int, ...]) -> str:
-    listed = ", ".join(map(str, positions[:_MOST_LISTED]))
-    more = len(positions) - _MOST_LISTED
-    return f"{listed} and {more} more" if more > 0 else listed

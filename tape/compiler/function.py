@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 import numpy as np
 
 from tape import callers, trees
+from tape.callers import name_of
 from tape.compiler import scanning
 from tape.compiler.signature import Signature, specs_of
 from tape.core import Tensor, lending, locks, validation
@@ -24,7 +25,7 @@ from tape.recorder.executable import FINISHED, Executable
 from tape.recorder.guard.builder import Guard
 from tape.recorder.refusal import CompileError, Failure, Refusal
 from tape.recorder.symbolic_graph import TensorSpec
-from tape.recorder.traced_function import Purpose, TracedFunction, loss_in, name_of
+from tape.recorder.traced_function import Purpose, TracedFunction, loss_in
 from tape.recorder.variants import Variants
 from tape.state.rebinding import rebound
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tape.callers import some_of
 from tape.core import Operand, Tensor, arrays
 from tape.kernels import Array
 
@@ -51,8 +52,7 @@ def _check_names(tensors: dict[str, Tensor], state: Mapping[str, Operand], stric
     missing = [name for name, tensor in tensors.items() if tensor not in given]
     unexpected = [name for name in state if name not in tensors]
     problems = [
-        f"{what} {', '.join(map(repr, names[:8]))}"
-        + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        f"{what} {some_of(list(map(repr, names)), 8)}"
         for what, names in (("the state lacks", missing), ("the module has no", unexpected))
         if names
     ]

@@ -1,6 +1,5 @@
 """`export`: record a function on its examples, and write the program down."""
 
-import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from tape import trees
-from tape.callers import users_line
+from tape.callers import name_of, positional_names, users_line
 from tape.core import Tensor
 from tape.files import FilePath, atomic_write
 from tape.machine import passes
@@ -70,8 +69,7 @@ def export(
     program = _needed(g, [y for _, y in outputs])
     weights = {x: weights[x] for x in program if x in weights}
     _require_room(nodes.stored_bytes(program) + sum(x.nbytes for _, x in weights.values()))
-    title = str(getattr(fn, "__name__", type(fn).__name__))
-    data = nodes.Writer(onnx, taken).model(title, program, inputs, outputs, weights, metadata)
+    data = nodes.Writer(onnx, taken).model(name_of(fn), program, inputs, outputs, weights, metadata)
     _require_room(len(data))
     with atomic_write(path) as file:
         file.write(data)
@@ -100,9 +98,8 @@ def _record(
     """Run the function on stand-ins: its inputs, its outputs, and its parameters' paths."""
     inner = inspect.unwrap(fn)  # of a compiled function
     leaves, structure = trees.flatten(examples, _is_array)
-    arguments = _argument_names(
-        inner.forward if isinstance(inner, Module) else inner, len(examples)
-    )
+    arguments = positional_names(inner.forward if isinstance(inner, Module) else inner)[1:]
+    arguments += [f"input_{i}" for i in range(len(arguments), len(examples))]
     stand_ins = [_stand_in(g, x) for x in leaves]
     names = [_joined(arguments[first], rest) for (_, first), *rest in trees.paths(structure)]
     pairs = zip(names, stand_ins, strict=True)
@@ -155,15 +152,6 @@ def _node(g: Exporter, y: object) -> Node:
     if isinstance(y, str):
         raise TypeError(f"{_NAME}: cannot return a str; return tensors, arrays and numbers")
     return y if type(y) is Node else g.program.node(y)
-
-
-def _argument_names(fn: Callable[..., object], count: int) -> list[str]:
-    """Those of the parameters after `g`, as far as they have any."""
-    names = []
-    with contextlib.suppress(TypeError, ValueError):
-        parameters = inspect.signature(fn).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
-    return names + [f"input_{i}" for i in range(len(names), count)]
 
 
 def _joined(name: str, path: Iterable[tuple[type, object]]) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tape.core import Tensor, arrays, gradients, interrupts, lending
+from tape.core.fields import described
 from tape.kernels import Array, threads
 from tape.optim import states
 from tape.optim.groups import Group, GroupView, Rates
-from tape.optim.parameters import Params, collect_groups, describe
+from tape.optim.parameters import Params, collect_groups
 from tape.optim.settings import Settings, as_keywords, from_keywords, number
 from tape.optim.slots import Slot, finite_copy
 
@@ -45,7 +46,7 @@ class Optimizer:
             for tensor, name in tensors.items():
                 if tensor in slots:
                     raise ValueError(
-                        f"{self._name}: {describe(tensor)} is in the parameter groups "
+                        f"{self._name}: {described(tensor)} is in the parameter groups "
                         f"{slots[tensor].group} and {i}. A tensor, also a tied one, belongs to one"
                     )
                 moments = np.zeros((len(groups[i].moments), *tensor.shape), tensor.dtype)
@@ -201,7 +202,7 @@ class Optimizer:
         for slot, i in zip(self._slots, positions, strict=True):
             if homes[i] != slot.group:
                 raise ValueError(
-                    f"{saved.caller}: {describe(slot.tensor)} is in the parameter group "
+                    f"{saved.caller}: {described(slot.tensor)} is in the parameter group "
                     f"{slot.group}, and was saved in {homes[i]}; use the groups that were saved"
                 )
             moments = []
@@ -210,7 +211,7 @@ class Optimizer:
                 if moments[-1].shape != slot.tensor.shape:
                     raise ValueError(
                         f"{saved.caller}: {key!r} has the shape {moments[-1].shape}, "
-                        f"and is for {describe(slot.tensor)}"
+                        f"and is for {described(slot.tensor)}"
                     )
             stacked = finite_copy(moments, slot.tensor)
             slots.append(Slot(slot.tensor, slot.name, slot.group, stacked, steps[i]))

@@ -8,9 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from tape.core import Tensor, gradients
+from tape.core.fields import described
 from tape.kernels import Array
 from tape.kernels import optimizers as kernels
-from tape.optim.parameters import Params, collect, describe, has_gradient, require_floats
+from tape.optim.parameters import Params, collect, has_gradient, require_floats
 from tape.optim.settings import number
 from tape.sparse import SparseTensor
 
@@ -98,7 +99,7 @@ def _rescaled_norm(tensors: list[Tensor], parts: list[Array]) -> float:
     for tensor, peak in zip(tensors, peaks, strict=True):
         if not math.isfinite(peak):
             raise FloatingPointError(
-                f"clip_grad_norm: the gradient of {describe(tensor)} is not finite: it holds "
+                f"clip_grad_norm: the gradient of {described(tensor)} is not finite: it holds "
                 f"{peak}. Lower the learning rate, or find the op with Graph(debug=True)"
             )
     peak = max(peaks, default=0.0)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tape.core import Tensor, arrays, gradients, lending
+from tape.core.fields import described
 from tape.sparse import SparseTensor
 
 
@@ -72,7 +73,7 @@ def _visit(caller: str, item: object, path: str, found: Named) -> None:
     if isinstance(item, Tensor):
         if not item.is_leaf:
             raise ValueError(
-                f"{caller}: {describe(item)} is the result of an op, and not a parameter; "
+                f"{caller}: {described(item)} is the result of an op, and not a parameter; "
                 "pass the tensors that it was computed from"
             )
         found.setdefault(item, path[:-1] or str(item.name or ""))
@@ -100,10 +101,6 @@ def _visit(caller: str, item: object, path: str, found: Named) -> None:
             _visit(caller, part, path, found)
 
 
-def describe(tensor: Tensor) -> str:
-    return f"{tensor.name or 'a tensor'} of shape {np.shape(tensor.array)}"
-
-
 def has_gradient(tensor: Tensor) -> bool:
     """Whether a gradient has flowed into a tensor that is not frozen, or was written by hand."""
     return tensor.requires_grad and tensor.has_grad
@@ -116,14 +113,14 @@ def require_floats(caller: str, tensor: Tensor) -> None:
         raise TypeError(f"{caller}: a tensor's .data must be an array, not {type(data).__name__}")
     if data.dtype not in (arrays.FLOAT32, arrays.FLOAT64):
         raise TypeError(
-            f"{caller}: {describe(tensor)} holds {data.dtype}, and must hold float32 or float64"
+            f"{caller}: {described(tensor)} holds {data.dtype}, and must hold float32 or float64"
         )
     grad = gradients.stored(tensor)
     shape = data.shape if grad is None else grad.shape
     shape = tensor.grad_shape if isinstance(tensor, SparseTensor) else shape
     if shape != data.shape and has_gradient(tensor):
         raise ValueError(
-            f"{caller}: {describe(tensor)} has a gradient of shape {shape}, from before its .data "
+            f"{caller}: {described(tensor)} has a gradient of shape {shape}, from before its .data "
             "was replaced; clear the gradient when you give a tensor a new shape"
         )
 
@@ -131,4 +128,4 @@ def require_floats(caller: str, tensor: Tensor) -> None:
 def require_writable(caller: str, tensor: Tensor) -> None:
     lending.is_lent(tensor)  # which sees a flag that was set on its `.data`
     if isinstance(tensor.array, np.ndarray) and not tensor.array.flags.writeable:
-        raise ValueError(f"{caller}: {describe(tensor)} is read-only; give it a copy as .data")
+        raise ValueError(f"{caller}: {described(tensor)} is read-only; give it a copy as .data")

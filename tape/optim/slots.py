@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 
 from tape.core import Tensor, gradients
+from tape.core.fields import described
 from tape.kernels import Array, workspace
 from tape.kernels.optimizers import unchecked
 from tape.optim.groups import Group
-from tape.optim.parameters import describe, require_floats, require_writable
+from tape.optim.parameters import require_floats, require_writable
 from tape.sparse import SparseTensor, as_rows
 
 _LARGE, _PIECES = 1 << 16, 16  # a tensor of so many entries is cut up, for threads to share
@@ -46,7 +47,7 @@ class Slot:
         require_writable(caller, tensor)
         if (moments := self.fitted_moments()).shape[1:] != tensor.shape:
             raise ValueError(
-                f"{caller}: {describe(tensor)} had the shape {moments.shape[1:]} at its last "
+                f"{caller}: {described(tensor)} had the shape {moments.shape[1:]} at its last "
                 "step, so its moments do not fit; make a new optimizer"
             )
         if moments.dtype != tensor.dtype or not moments.flags.carray:  # it may have come read-only

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape.callers import some_of
 from tape.kernels import Array
 from tape.optim.settings import Settings, count
 
@@ -47,9 +48,8 @@ class Reader:
         return self._state[key]
 
     def require_all_read(self) -> None:
-        if extra := sorted(self._unread, key=str):
-            more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
-            raise ValueError(f"{self.caller}: the state holds an unexpected {extra[0]!r}{more}")
+        if extra := sorted(map(repr, self._unread)):
+            raise ValueError(f"{self.caller}: the state holds an unexpected {some_of(extra, 1)}")
 
     def counts(self, key: str, tensors: int) -> list[int]:
         """An entry with a whole number for each of so many tensors."""

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tape import trees
-from tape.callers import stack, users_line
+from tape.callers import name_of, stack, users_line
 from tape.core import Tensor
 from tape.core.deferred import joined_products, joined_rows
 from tape.kernels import Array
@@ -79,10 +79,6 @@ def loss_in(result: object, name: str) -> Tensor:
             f"with one, not {found}. For inference, pass backward=False"
         )
     return loss
-
-
-def name_of(fn: object) -> str:
-    return str(getattr(fn, "__name__", type(fn).__name__))
 
 
 class TracedFunction:

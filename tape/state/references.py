@@ -22,3 +22,16 @@ def parts(thing: Any) -> Iterable[Any]:
     if issubclass(kind, Mapping):
         return list(thing.values())
     return thing if issubclass(kind, list | tuple) else ()
+
+
+def cells(function: object) -> dict[str, types.CellType]:
+    """Those of a closure that hold something, by the names of their variables."""
+    if not isinstance(function, types.FunctionType | types.MethodType):
+        return {}
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell for name, cell in pairs if cell != EMPTY_CELL}
+
+
+def variables(function: object) -> dict[str, Any]:
+    """What a closure's free variables hold now."""
+    return {name: cell.cell_contents for name, cell in cells(function).items()}

@@ -12,6 +12,7 @@ import numpy as np
 from tape import callers, ops
 from tape.core import Entry, Tape, Tensor, validation
 from tape.plain_graph import PlainGraph
+from tape.state import references
 from tape.viewing.debugging import bare_closure
 from tape.viewing.labels import largest_finite, number, printable
 
@@ -59,7 +60,7 @@ class OpCall:
 
     def settings(self) -> list[str]:
         """The ids, labels, axes and such, each as `name=value`, or `name=?` if it was not kept."""
-        kept = self._arguments() if self.is_built_in else self._variables()
+        kept = self._arguments() if self.is_built_in else references.variables(self.closure)
         needed = [p for p in self.parameters if p.default is p.empty]
         lost = [p.name for p in needed if p.name not in kept and not _holds_tensors(p.annotation)]
         told = [f"{name}={text}" for name, value in kept.items() if (text := _spelled(value))]
@@ -82,7 +83,7 @@ class OpCall:
 
     def _arguments(self) -> dict[str, object]:
         """Those arguments of one of our ops that are no tensors and can still be told."""
-        kept, names = self._variables(), [p.name for p in self.parameters]
+        kept, names = references.variables(self.closure), [p.name for p in self.parameters]
         inputs, outputs = self.entry.inputs, self.entry.outputs
         kept["shape"] = outputs[0].shape
         if "keepdims" in names and "y" in kept:  # a reduction keeps its result, with every axis
@@ -96,15 +97,6 @@ class OpCall:
         kept = {name: kept[alias] for name, alias in _KEPT_AS.items() if alias in kept} | kept
         found = {name: kept[name] for name in names if name in kept}
         return {name: x for name, x in found.items() if x is None or _spelled(x)}
-
-    def _variables(self) -> dict[str, Any]:
-        """The closure's free variables."""
-        closure, kept = self.closure, {}
-        if inspect.isfunction(closure) and closure.__closure__:
-            for name, cell in zip(closure.__code__.co_freevars, closure.__closure__, strict=True):
-                with contextlib.suppress(ValueError):  # an empty cell
-                    kept[name] = cell.cell_contents
-        return kept
 
 
 def moved_leaves(tape: Tape, calls: list[OpCall]) -> tuple[set[Tensor], set[Tensor]]:

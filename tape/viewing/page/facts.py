@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape.callers import some_of
 from tape.core import Entry, Tensor
 from tape.plain_graph import PlainGraph
 from tape.viewing.labels import is_number, norm, number, printable
@@ -34,7 +35,7 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
     if not run.replayed and g.finished:  # something has changed, and it may be these
         moved |= untold
     if stale := [labels[x] for x in ids if x in moved]:
-        listed = ", ".join(stale[:6]) + (f" and {len(stale) - 6} more" if len(stale) > 6 else "")
+        listed = some_of(stale, 6)
         notes.append(f"These may have moved since, so their values are left out: {listed}.")
 
     def tensor(x: Tensor) -> Facts:
