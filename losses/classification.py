@@ -112,8 +112,7 @@ def binary_cross_entropy(
 def _check_settings(
     name: str, from_logits: bool, label_smoothing: float, eps: float | None
 ) -> None:
-    if not isinstance(from_logits, bool | np.bool_):
-        raise TypeError(f"{name}: from_logits must be True or False, not {from_logits!r}")
+    checks.flag(name, "from_logits", from_logits)
     checks.setting(name, "label_smoothing", label_smoothing, 0, 1)
     if eps is not None:
         checks.setting(name, "eps", eps, 0, 0.5)

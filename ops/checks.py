@@ -1,4 +1,4 @@
-"""Checks that several ops share. Every error starts with the op's name."""
+"""Checks of arguments, which layers and optimizers use too. An error starts with the op's name."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tape import tracing
+from tape import tracing, trees
 from tape.core import Operand, Tape, Tensor, arrays, binary_op
 from tape.core.watching import F
 from tape.kernels import Array
@@ -49,6 +49,18 @@ def shape_of(x: Any) -> tuple[int, ...]:
     return (len(x), *shapes.pop())
 
 
+def is_one_array(x: object, is_entry: Callable[[object], bool]) -> bool:
+    """Whether nested lists and tuples hold only such entries, and are not ragged."""
+    leaves, _ = trees.flatten(x, lambda part: isinstance(part, dict))
+    if not all(map(is_entry, leaves)):
+        return False
+    try:
+        shape_of(x)
+    except ValueError:
+        return False
+    return True
+
+
 def common_shape(op: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The shape that these broadcast to."""
     try:
@@ -83,16 +95,26 @@ def whole_numbers(op: str, name: str, values: Any, least: int | None = None) -> 
 def setting(
     op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf
 ) -> float:
-    """A plain finite number that configures an op, and so gets no gradient."""
+    """A plain finite number that configures an op, and so gets no gradient.
+
+    False is 0, which turns a thing off. True is refused, since it does not say how much.
+    """
     if isinstance(value, np.ndarray | tracing.Traced) and value.ndim == 0:
         value = np.asarray(value)[()]
-    if not isinstance(value, numbers.Real):
+    if value is True or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a plain number, not {type(value).__name__}")
     if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(
             f"{op}: {name} must be a finite number in [{low:g}, {high:g}], not {value}"
         )
     return float(value)
+
+
+def flag(op: str, name: str, value: object) -> bool:
+    """A switch. It may be 0 or 1, as in a saved state."""
+    if type(value) is not bool and (shape_of(value) or value not in (0, 1)):
+        raise TypeError(f"{op}: {name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def one_axis(op: str, axis: int, ndim: int) -> int:

@@ -122,7 +122,7 @@ def var(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof:
     (x,) = g.operands(x)
     axes = checks.some_axes("var", axis, x)
     count = math.prod(x.shape[one] for one in axes)
-    if (divisor := count - checks.setting("var", "ddof", ddof)) <= 0:
+    if (divisor := count - checks.setting("var", "ddof", 1 if ddof is True else ddof)) <= 0:
         raise ValueError(f"var: ddof={ddof} must be below the number of entries, {count}")
     exact = tracing.total(x.array, axes) / count
     mean = exact.astype(x.dtype)

@@ -15,7 +15,8 @@ import numpy as np
 
 from tape.core import gradients, lending
 from tape.kernels import Array, workspace
-from tape.optim import settings as checks
+from tape.ops import checks
+from tape.optim import settings
 from tape.optim.parameters import (
     Named,
     Params,
@@ -96,7 +97,7 @@ class Group:
 
     def portion(self, count: int) -> slice:
         """This rank's part of `count` examples. The parts differ in size by one at most."""
-        each, extra = divmod(checks.count("portion", "count", count), self.size)
+        each, extra = divmod(settings.count("portion", "count", count), self.size)
         start = self.rank * each + min(self.rank, extra)
         return slice(start, start + each + (self.rank < extra))
 
@@ -119,7 +120,7 @@ class Group:
 
     def mean(self, value: SupportsFloat, weight: float = 1.0) -> float:
         """The weighted mean of a number, such as the loss, over the ranks."""
-        mine = float(value), checks.number("mean", "weight", weight)
+        mine = float(value), checks.setting("mean", "weight", weight, low=0)
         values, weights = zip(*self._exchange("mean", mine), strict=True)
         return sum(
             x * part for x, part in zip(values, _parts("mean", weights), strict=True) if part
@@ -145,7 +146,7 @@ class Group:
         that did not reach a tensor counts as zeros; a tensor that no rank reached stays so.
         """
         caller = "average_gradients"
-        tensors, weight = collect(caller, params), checks.number(caller, "weight", weight)
+        tensors, weight = collect(caller, params), checks.setting(caller, "weight", weight, low=0)
         layout = _layout(caller, tensors)
         with gradients.lock:
             reached = [weight > 0 and has_gradient(tensor) for tensor in tensors]

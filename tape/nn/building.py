@@ -27,9 +27,7 @@ class Builder:
         return checks.whole_number(self.layer, name, value, least)
 
     def flag(self, name: str, value: object) -> bool:
-        if not isinstance(value, bool | np.bool_):
-            raise TypeError(f"{self.layer}: {name} must be True or False, not {value!r}")
-        return bool(value)
+        return checks.flag(self.layer, name, value)
 
     def choice(self, name: str, value: object, options: tuple[str, ...]) -> str:
         if not isinstance(value, str) or value not in options:
@@ -53,7 +51,7 @@ class Builder:
             return
         if bias_ih is None or bias_hh is None:
             raise ValueError(f"{self.layer}: forget_bias needs bias=True")
-        H = len(bias_ih) // 4
+        H, value = len(bias_ih) // 4, 1 if value is True else value
         bias_ih.data[H : 2 * H] = checks.setting(self.layer, "forget_bias", value)
         bias_hh.data[H : 2 * H] = 0
 

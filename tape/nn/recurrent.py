@@ -14,6 +14,7 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn.inputs import real_steps
 from tape.nn.module import Module
+from tape.ops import checks
 from tape.ops.indexing import as_padding
 from tape.state.members import first_tensor
 from tape.tracing import is_traced
@@ -42,9 +43,7 @@ class Recurrent(Module):
     def __init__(self, cell: Cell, reverse: bool = False) -> None:
         if isinstance(cell, type) or not callable(cell):
             raise TypeError(f"Recurrent: takes a cell, such as GRUCell(3, 4), not {cell!r}")
-        if not isinstance(reverse, bool | np.bool_):
-            raise TypeError(f"Recurrent: reverse must be True or False, not {reverse!r}")
-        self.cell, self.reverse = cell, bool(reverse)
+        self.cell, self.reverse = cell, checks.flag("Recurrent", "reverse", reverse)
 
     def forward(
         self, g: Graph, x: Operand, state: Any = None, lengths: ArrayLike | None = None

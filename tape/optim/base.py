@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 from tape.core import Tensor, arrays, gradients, interrupts, lending
 from tape.core.fields import described
 from tape.kernels import Array, threads
+from tape.ops import checks
 from tape.optim import states
 from tape.optim.groups import Group, GroupView, Rates
 from tape.optim.parameters import Params, collect_groups
-from tape.optim.settings import Settings, as_keywords, from_keywords, number
+from tape.optim.settings import Settings, as_keywords, from_keywords
 from tape.optim.slots import Slot, finite_copy
 
 
@@ -41,7 +42,7 @@ class Optimizer:
             if unknown := [key for key in own if key not in ("lr", *settings)]:
                 known = ", ".join(["params", "lr", *settings])
                 raise ValueError(f"{caller}: there is no setting {unknown[0]!r}; use {known}")
-            rates.append(number(caller, "lr", own.pop("lr", lr)))
+            rates.append(checks.setting(caller, "lr", own.pop("lr", lr), low=0))
             groups.append(self._group(from_keywords(caller, settings | own)))
             for tensor, name in tensors.items():
                 if tensor in slots:
@@ -69,7 +70,7 @@ class Optimizer:
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr":
-            value = number(type(self).__name__, name, value)
+            value = checks.setting(type(self).__name__, name, value, low=0)
         elif name == "learning_rate":
             raise AttributeError(f"{type(self).__name__}: the learning rate is called lr")
         elif self._settings and name in ("betas", *self._settings):  # it would have no effect
@@ -101,7 +102,7 @@ class Optimizer:
 
     def _set_rate(self, i: int, value: float) -> None:
         given = self._rates.at(self.lr)
-        given[i] = number(self._name, "lr", value)
+        given[i] = checks.setting(self._name, "lr", value, low=0)
         is_scheduled = len(given) > 1 and "_schedule" in vars(self)  # which goes on from this `lr`
         rates = Rates(given, self.lr if is_scheduled or self.lr in given else given[i])
         vars(self).update(_rates=rates, lr=rates.base)
@@ -188,8 +189,10 @@ class Optimizer:
             self._group(from_keywords(caller, {k: saved[prefix + k] for k in self._settings}))
             for prefix in ["", *prefixes]
         ]
-        lr, *given = [number(caller, "lr", saved[prefix + "lr"]) for prefix in ["", *prefixes]]
-        base = number(caller, "base_lr", saved["base_lr"]) if count > 1 else lr
+        lr, *given = [
+            checks.setting(caller, "lr", saved[prefix + "lr"], low=0) for prefix in ["", *prefixes]
+        ]
+        base = checks.setting(caller, "base_lr", saved["base_lr"], low=0) if count > 1 else lr
         slots = self._loaded_slots(saved, groups)
         saved.require_all_read()
         self._adopt(lr, Rates(given, base), defaults, groups, slots)

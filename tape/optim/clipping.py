@@ -11,8 +11,8 @@ from tape.core import Tensor, gradients
 from tape.core.fields import described
 from tape.kernels import Array
 from tape.kernels import optimizers as kernels
+from tape.ops import checks
 from tape.optim.parameters import Params, collect, has_gradient, require_floats
-from tape.optim.settings import number
 from tape.sparse import SparseTensor
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def clip_grad_value(params: Params, limit: float) -> int:
 def _limit(caller: str, limit: float) -> float:
     if isinstance(limit, float | np.floating) and limit == math.inf:
         return math.inf
-    if number(caller, "limit", limit) == 0:
+    if checks.setting(caller, "limit", limit, low=0) == 0:
         raise ValueError(f"{caller}: a limit of 0 would erase every gradient; math.inf clips none")
     return float(limit)
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from tape.core import interrupts
 from tape.kernels import Array
 from tape.optim import states
-from tape.optim.settings import Settings, count, setting
+from tape.optim.settings import Settings, count, in_range
 
 _LEAST = {"warmup": 0, "steps": 1, "every": 1, "position": 0}  # the settings that are counts
 
@@ -54,7 +54,7 @@ class Schedule:
 
     def _adopt(self, caller: str, given: Mapping[str, object]) -> None:
         s = {
-            k: count(caller, k, x, least=_LEAST[k]) if k in _LEAST else setting(caller, k, x)
+            k: count(caller, k, x, least=_LEAST[k]) if k in _LEAST else in_range(caller, k, x)
             for k, x in given.items()
         }
         if s["warmup"] > s.get("steps", math.inf):

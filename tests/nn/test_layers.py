@@ -84,13 +84,14 @@ def test_a_seed_gives_the_same_weights_in_both_dtypes_and_a_generator_moves_on()
     [
         ("Linear", (0, 2), {}, "in_features must be at least 1"),
         ("Linear", (2, 2.0), {}, "out_features must be a whole number"),
-        ("Linear", (2, 2, 0), {}, "bias must be True or False"),
+        ("Linear", (2, 2, 7), {}, "bias must be True or False"),
         ("Linear", (2, 2), {"dtype": np.int32}, "float32 or float64"),
         ("Linear", (2, 2), {"rng": "seed"}, "rng must be"),
         ("Embedding", (4, 2, 4), {}, "padding_idx"),
         ("Embedding", (4, 2, -5), {}, "padding_idx"),
         ("LayerNorm", ((),), {}, "at least one axis"),
         ("LayerNorm", (2, -1), {}, "eps"),
+        ("LayerNorm", (2, True), {}, "eps must be a plain number"),
         ("Conv1d", (2, 2, 3), {"padding": "full"}, "'valid', 'same', 'causal'"),
         ("Conv1d", (2, 2, 3), {"padding": -1}, "at least 0"),
         ("Conv1d", (2, 2, 3), {"padding": (1, 2, 3)}, "a number or a pair"),
@@ -107,3 +108,10 @@ def test_a_seed_gives_the_same_weights_in_both_dtypes_and_a_generator_moves_on()
 def test_a_wrong_option_is_named(name, args, options, message):
     with pytest.raises((TypeError, ValueError), match=f"{name}: .*{message}"):
         getattr(nn, name)(*args, **options)
+
+
+def test_a_switch_may_be_a_number_and_a_number_a_switch_where_the_meaning_is_plain():
+    assert nn.Linear(2, 2, bias=0).bias is None and nn.Linear(2, 2, bias=1).bias is not None
+    assert nn.LSTM(2, 2, dropout=False).dropout == 0
+    assert nn.LSTMCell(2, 1, forget_bias=True).bias_ih.data[1] == 1
+    assert Graph().var([1, 3], ddof=True).item() == 2

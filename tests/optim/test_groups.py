@@ -147,7 +147,7 @@ W = Tensor(0, name="w")
         ([{"params": W, "momentum": 0.9}], "group 0: there is no setting 'momentum'.*betas"),
         ([{"params": W, "name": "all"}], "no setting 'name'"),
         ([{"params": []}, {"params": W, "lr": -1}], "group 1: lr must be"),
-        ([{"params": W, "lr": None}], "lr must be a number"),
+        ([{"params": W, "lr": None}], "lr must be a plain number"),
         ([{"params": W, "betas": 0.9}], "betas must be a pair"),
         ([{"params": W, "betas": (0.9, 1)}], "beta2 must be"),
         ([{"params": [], "lr": 1}], "no parameters"),

@@ -74,10 +74,10 @@ def test_a_state_of_format_1_loads():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda o: optim.LinearSchedule(o, 0), "steps must be a whole number from 1"),
+        (lambda o: optim.LinearSchedule(o, 0), r"steps must be .* in \[1, "),
         (lambda o: optim.LinearSchedule(o, 10, warmup=0.1), "warmup must be a whole number"),
         (lambda o: optim.CosineSchedule(o, 10, warmup=11), r"warmup \(11\)"),
-        (lambda o: optim.StepSchedule(o, 2, gamma=10), "gamma must be from 0 to 1"),
+        (lambda o: optim.StepSchedule(o, 2, gamma=10), r"gamma must be .* in \[0, 1\]"),
         (lambda o: optim.WarmupSchedule(0.1, 5), "pass an optimizer"),
         (lambda o: optim.StepSchedule(o, 2).load_state_dict(o.state_dict()), "belongs to 'SGD'"),
     ],
