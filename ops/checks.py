@@ -11,6 +11,7 @@ import numpy as np
 
 from tape import tracing, trees
 from tape.core import Operand, Tape, Tensor, arrays, binary_op
+from tape.core.operators import Axes
 from tape.core.watching import F
 from tape.kernels import Array
 
@@ -122,9 +123,6 @@ def one_axis(op: str, axis: int, ndim: int) -> int:
     if not -ndim <= whole_number(op, "axis", axis) < ndim:
         raise ValueError(f"{op}: axis {axis} is out of range for {ndim} axes")
     return int(axis) % ndim
-
-
-Axes = int | tuple[int, ...] | None
 
 
 def distinct_axes(op: str, given: Iterable[int], ndim: int) -> tuple[int, ...]:

@@ -1,5 +1,5 @@
 """A table whose gradient is kept as the few rows that a step touches."""
 
-from tape.core.sparse import SparseTensor, as_rows
+from tape.core.sparse import SparseTensor
 
-__all__ = ["SparseTensor", "as_rows"]
+__all__ = ["SparseTensor"]

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 import tape
 from tape.charrnn.data.batches import training_length
 from tape.charrnn.data.items import Layout
-from tape.charrnn.data.reading import PathLike
 from tape.charrnn.data.symbols import Symbols
 from tape.charrnn.network import Network, Shape
 from tape.charrnn.settings import SETTINGS, Settings, checked
+from tape.files import FilePath
 
 FORMAT, VERSION = "tape.charrnn", 3
 
@@ -71,7 +71,7 @@ class Header:
 class Checkpoint(NamedTuple):
     """A whole model file. Its arrays are in the groups "best", "latest", "optimizer", "carried"."""
 
-    path: PathLike
+    path: FilePath
     header: Header
     groups: dict[str, Arrays]
 
@@ -83,7 +83,7 @@ class Checkpoint(NamedTuple):
         return network
 
 
-def write(path: PathLike, header: Header, **groups: Arrays) -> None:
+def write(path: FilePath, header: Header, **groups: Arrays) -> None:
     parts = asdict(header)
     parts |= parts.pop("symbols")
     parts["vocabulary"] = parts.pop("characters")
@@ -92,7 +92,7 @@ def write(path: PathLike, header: Header, **groups: Arrays) -> None:
     tape.save(path, arrays, {"format": FORMAT, "format_version": str(VERSION), **metadata})
 
 
-def read_header(path: PathLike) -> Header:
+def read_header(path: FilePath) -> Header:
     metadata, name = tape.load_metadata(path), os.fspath(path)
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{name} is a safetensors file, but not a model from `tape train`")
@@ -112,7 +112,7 @@ def read_header(path: PathLike) -> Header:
         return _parsed(parts, int(version))
 
 
-def read(path: PathLike) -> Checkpoint:
+def read(path: FilePath) -> Checkpoint:
     before, header = None, read_header(path)
     while header != before:  # a run may save between the readings, and so mix two of its steps
         before, arrays, header = header, tape.load(path), read_header(path)
@@ -130,7 +130,7 @@ def read(path: PathLike) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def blaming(path: PathLike) -> Iterator[None]:
+def blaming(path: FilePath) -> Iterator[None]:
     """An error in making use of a file's contents means that the file is damaged."""
     try:
         yield

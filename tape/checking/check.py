@@ -10,13 +10,14 @@ from tape.checking import blame, causes, differences
 from tape.checking.differences import Tolerance
 from tape.checking.each_op import OpCheck
 from tape.checking.log import BackwardError, RunLog
-from tape.checking.problem import Float64Graph, Params, Problem, Promotion, as_tuple
+from tape.checking.problem import Float64Graph, Problem, Promotion, as_tuple
 from tape.checking.report import GradientError, Report
 from tape.checking.whole import BackwardPass, Comparison
 from tape.core import Tensor
 from tape.derivatives.nested import InnerGraph, reporting
 from tape.graph import Graph
 from tape.ops import checks, indexing
+from tape.optim.parameters import Params
 from tape.viewing.labels import counted
 
 _REPEATS = 8  # more runs at the same point, since two flips of a coin often agree

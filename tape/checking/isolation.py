@@ -16,9 +16,10 @@ import numpy as np
 
 from tape.checking.differences import Tolerance, Verdict, WeightedSum, norm, same, signs
 from tape.checking.log import Closure, LoggedOp, RunLog, bound_again
-from tape.checking.problem import Backward, Float64Graph, as_tuple
+from tape.checking.problem import Float64Graph, as_tuple
 from tape.checking.report import Finding
 from tape.core import Operand, Tensor, gradients
+from tape.core.writes import Backward
 from tape.kernels import Array
 
 Values = dict[int, Array]  # by the numbers of a log

@@ -16,9 +16,10 @@ import numpy as np
 from tape import trees
 from tape.callers import Place, is_built_in, stack
 from tape.checking.differences import same
-from tape.checking.problem import Backward, Float64Graph, Problem, as_tuple
+from tape.checking.problem import Float64Graph, Problem, as_tuple
 from tape.checking.report import Finding
 from tape.core import Operand, Tensor, arrays
+from tape.core.writes import Backward
 from tape.kernels import Array
 from tape.ops.indexing import is_padding
 from tape.state import references

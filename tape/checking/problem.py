@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Number
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,21 +13,15 @@ from tape import trees
 from tape.callers import positional_names
 from tape.core import Operand, Tensor, gradients, lending, validation
 from tape.core.fields import attributes
+from tape.core.writes import Backward
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.nn import Module
+from tape.ops import checks
 from tape.ops.indexing import is_padding
+from tape.optim.parameters import HasParameters, Params
 
 T = TypeVar("T")
-Backward = Callable[..., None] | None  # the closure that an op records
-
-
-@runtime_checkable
-class Model(Protocol):
-    def parameters(self) -> Iterable[Tensor]: ...
-
-
-Params = Tensor | Model | Iterable["Params"] | Mapping[str, "Params"]
 
 
 class Problem:
@@ -157,13 +151,9 @@ def _argument(x: Any) -> object:
     return Tensor(values, dtype=float) if is_inexact else x
 
 
-def _is_one_array(x: Any) -> bool:
-    """Whether a container spells one array, as `[1.0, 2.0]` does and a state (h, c) does not."""
-    leaves, _ = trees.flatten(x, lambda part: isinstance(part, dict))
-    try:
-        return all(isinstance(one, Number) for one in leaves) and np.ndim(x) > 0
-    except ValueError:  # it is ragged
-        return False
+def _is_one_array(x: object) -> bool:
+    """As `[1.0, 2.0]` is, and a state (h, c) is not."""
+    return checks.is_one_array(x, lambda entry: isinstance(entry, Number))
 
 
 def _named_tensors(x: object, path: str = "", strict: bool = False) -> Iterator[tuple[str, Tensor]]:
@@ -176,7 +166,7 @@ def _named_tensors(x: object, path: str = "", strict: bool = False) -> Iterator[
     elif isinstance(x, list | tuple):
         for i, part in enumerate(x):
             yield from _named_tensors(part, f"{path or 'params'}[{i}]", strict)
-    elif isinstance(x, Model):
+    elif isinstance(x, HasParameters):
         yield from _named_tensors(list(x.parameters()), path, strict)
     elif strict and isinstance(x, Iterable) and not isinstance(x, str | bytes | np.ndarray):
         yield from _named_tensors(list(x), path, strict)

@@ -178,17 +178,9 @@ def _inner_product(g: Graph, pairs: list[tuple[Tensor, Any]]) -> Tensor:
     return g.sum(g.stack([g.vdot(dx, v) for dx, v in pairs]))
 
 
-def _is_one_array(x: Any) -> bool:
-    """Whether a tuple or list spells one array, as `[1.0, 2.0]` does."""
-    leaves, structure = trees.flatten(x)
-    has_dict = any(kind is dict for path in trees.paths(structure) for kind, _ in path)
-    if has_dict or any(isinstance(leaf, Tensor) for leaf in leaves):
-        return False
-    try:
-        checks.shape_of(x)
-    except ValueError:  # it is ragged
-        return False
-    return True
+def _is_one_array(x: object) -> bool:
+    """As `[1.0, 2.0]` is, and a list of arrays of one shape."""
+    return checks.is_one_array(x, lambda entry: not isinstance(entry, Tensor | dict))
 
 
 class _Selective(Graph):

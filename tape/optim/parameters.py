@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tape.core.fields import described
 from tape.sparse import SparseTensor
 
 
+@runtime_checkable
 class HasParameters(Protocol):
     def parameters(self) -> Iterable[Tensor]: ...
 

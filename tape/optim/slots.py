@@ -8,11 +8,11 @@ import numpy as np
 
 from tape.core import Tensor, gradients
 from tape.core.fields import described
+from tape.core.sparse import SparseTensor, as_rows
 from tape.kernels import Array, workspace
 from tape.kernels.optimizers import unchecked
 from tape.optim.groups import Group
 from tape.optim.parameters import require_floats, require_writable
-from tape.sparse import SparseTensor, as_rows
 
 _LARGE, _PIECES = 1 << 16, 16  # a tensor of so many entries is cut up, for threads to share
 

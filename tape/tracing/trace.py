@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tape.kernels import Array
+from tape.kernels import Shape as Shape
+from tape.kernels.jit.codegen import DType as DType
 
-Shape = tuple[int, ...]
-DType = np.dtype[Any]
 Axis = int | Sequence[int] | None
 Form = tuple[Shape, DType]
 

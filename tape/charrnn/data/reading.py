@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-PathLike = str | os.PathLike[str]
+from tape.files import FilePath
 
 PIECE = 1 << 16  # bytes or characters handled at once, so that memory stays flat
 
@@ -30,7 +30,7 @@ _NUL = (
 )
 
 
-def find_files(paths: Iterable[PathLike], exclude: Iterable[PathLike] = ()) -> list[str]:
+def find_files(paths: Iterable[FilePath], exclude: Iterable[FilePath] = ()) -> list[str]:
     """The paths, with each folder replaced by the files below it, in order of name."""
     unwanted = {os.path.realpath(path) for path in exclude}
     files = []
@@ -44,7 +44,7 @@ def find_files(paths: Iterable[PathLike], exclude: Iterable[PathLike] = ()) -> l
     return files
 
 
-def is_log(path: PathLike) -> bool:
+def is_log(path: FilePath) -> bool:
     """Whether a file starts as those from `--log` do."""
     with open(path, "rb") as file:
         line = file.readline(1000)

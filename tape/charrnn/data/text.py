@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tape.charrnn.data import reading
-from tape.charrnn.data.reading import PIECE, PathLike
+from tape.charrnn.data.reading import PIECE
+from tape.files import FilePath
 
 Ids = NDArray[np.integer]
 _SHEETS = ".xlsx", ".xls", ".ods", ".numbers"
@@ -90,10 +91,10 @@ Source = Text | str | bytes | os.PathLike[str]
 
 
 def read_text(
-    *paths: PathLike,
+    *paths: FilePath,
     encoding: str | None = None,
     raw: bool = False,
-    exclude: Iterable[PathLike] = (),
+    exclude: Iterable[FilePath] = (),
 ) -> Text:
     """Read files, folders (but for the files in `exclude`) and "-", standard input, as one text.
 

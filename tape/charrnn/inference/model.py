@@ -18,13 +18,13 @@ from tape.charrnn import checkpoint, page
 from tape.charrnn.data import items
 from tape.charrnn.data.batches import dataset
 from tape.charrnn.data.items import BREAK, END, Column, Items, LabelColumn, Layout, Lines, NoHeader
-from tape.charrnn.data.reading import PathLike
 from tape.charrnn.data.text import Source, Text, as_text, refuse_path, require_known
 from tape.charrnn.inference.scoring import Score, evaluate
 from tape.charrnn.inference.writing import Picker, Writer
 from tape.charrnn.network import Network
 from tape.charrnn.options import Option, checks_options
 from tape.charrnn.settings import Settings
+from tape.files import FilePath
 
 USUAL_LENGTH = 500  # characters of a sample that is no item
 _MOST_MISSES = 1000  # items in a row that `unlike` rules out
@@ -258,7 +258,7 @@ class Model:
             return [{"text": self._spelled(item), "loss": loss} for item, loss in pairs]
         return Score(loss, loss / math.log(2), math.exp(min(loss, 709)), len(known))
 
-    def export(self, path: PathLike, *, force: bool = False) -> None:
+    def export(self, path: FilePath, *, force: bool = False) -> None:
         """Write the best weights alone, one step as ONNX, or a web page, by the path's suffix."""
         if Path(path).exists() and not force:
             raise FileExistsError(f"{path} exists; --force overwrites it")
@@ -333,7 +333,7 @@ class Model:
         return {item.removeprefix(opening) for item in taken if item.startswith(opening)}
 
 
-def load(path: PathLike) -> Model:
+def load(path: FilePath) -> Model:
     """The model in a file from `train`, with the weights that validated best."""
     saved = checkpoint.read(path)
     return Model(saved.header, saved.network())

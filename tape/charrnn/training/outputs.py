@@ -14,8 +14,8 @@ from typing import TextIO
 
 import tape
 from tape.charrnn import checkpoint
-from tape.charrnn.data.reading import PathLike, is_log
-from tape.files import atomic_write
+from tape.charrnn.data.reading import is_log
+from tape.files import FilePath, atomic_write
 
 _CURE = "give each run files of its own, or start the ranks of one run with mpiexec"
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
@@ -25,7 +25,7 @@ _WINDOWS = sys.platform == "win32"
 class Outputs:
     """Any of the three paths may be None."""
 
-    def __init__(self, model: PathLike | None, log: PathLike | None, plot: PathLike | None) -> None:
+    def __init__(self, model: FilePath | None, log: FilePath | None, plot: FilePath | None) -> None:
         self.model, self._log, self._plot = model, log, plot
         self._log_file: TextIO | None = None
         self._last_saved: dict[str, str] | None = None
@@ -95,8 +95,8 @@ def piping() -> Iterator[None]:
 
 
 def _writable(
-    paths: dict[str, PathLike | None], texts: list[str]
-) -> Iterator[tuple[str, PathLike]]:
+    paths: dict[str, FilePath | None], texts: list[str]
+) -> Iterator[tuple[str, FilePath]]:
     """The outputs that are files. Each must be one that can be written, and have no other use."""
     taken = {os.path.realpath(file): "the text" for file in texts}
     for option, path in paths.items():
@@ -119,7 +119,7 @@ def _writable(
 
 
 @contextlib.contextmanager
-def _locked(option: str, path: PathLike) -> Iterator[None]:
+def _locked(option: str, path: FilePath) -> Iterator[None]:
     """Lock a hidden file beside `path`. A lock ends with its process, so none is ever stale."""
     folder, name = os.path.split(os.path.realpath(path))
     lock = os.path.join(folder, f".{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}.lock")
@@ -157,7 +157,7 @@ def _try_to_lock(descriptor: int) -> bool:
     return True
 
 
-def _open_log(path: PathLike, step: int) -> TextIO:
+def _open_log(path: FilePath, step: int) -> TextIO:
     """The log of a run that is at `step`, without what a killed run wrote after its last save."""
     if step and os.path.isfile(path):
         lines = Path(path).read_bytes().splitlines(keepends=True)
@@ -174,7 +174,7 @@ def _is_after(line: bytes, step: int) -> bool:
         return line.startswith(b"{") and not line.endswith(b"\n")  # cut off by the kill
 
 
-def _draw(path: PathLike, history: list[dict[str, float]]) -> None:
+def _draw(path: FilePath, history: list[dict[str, float]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")

@@ -11,10 +11,10 @@ from dataclasses import asdict
 from typing import Any
 
 from tape.charrnn.data.items import Items, hint, spelled
-from tape.charrnn.data.reading import PathLike
 from tape.charrnn.inference.model import Model
 from tape.charrnn.options import flag
 from tape.charrnn.training.trainer import Trainer
+from tape.files import FilePath
 
 _SILENCE = 10.0  # the most seconds between plain lines
 _NOVELTY_SYMBOLS = 10_000  # that are written to see how many items are new
@@ -121,7 +121,7 @@ class Reporter:
             share = sum(one not in known for one in samples) / count
             self.say(f"{share:.0%} of {count:,} samples are new; the rest are in the list")
 
-    def end(self, out: PathLike | None) -> None:
+    def end(self, out: FilePath | None) -> None:
         progress, seconds = self._progress, time.perf_counter() - self._began
         if len(talking := self._trainer.ranks.gather(self._trainer.talking)) > 1:
             share = sum(talking) / len(talking) / seconds

@@ -13,7 +13,6 @@ from typing import Annotated, NoReturn
 import tape
 from tape.charrnn import checkpoint
 from tape.charrnn.data.items import Column, LabelColumn, Layout, Lines, NoHeader
-from tape.charrnn.data.reading import PathLike
 from tape.charrnn.data.text import Source, as_text, refuse_path
 from tape.charrnn.inference.model import Model
 from tape.charrnn.options import Option, checks_options
@@ -22,6 +21,7 @@ from tape.charrnn.training.outputs import Outputs
 from tape.charrnn.training.reporting import Reporter
 from tape.charrnn.training.starting import new_run, resumed_run
 from tape.charrnn.training.trainer import Alone, Ranks, Trainer
+from tape.files import FilePath
 from tape.parallel import Group
 
 _ECHO = 2.0  # seconds in which a repeat is the same request: launchers send some signals twice
@@ -30,16 +30,16 @@ _ECHO = 2.0  # seconds in which a repeat is the same request: launchers send som
 @checks_options
 def train(
     text: Source,
-    out: PathLike | None = None,
+    out: FilePath | None = None,
     *,
     resume: Annotated[bool, Option("go on with the run in MODEL, with its saved settings")] = False,
     force: Annotated[bool, Option("overwrite the model, log and plot if they exist")] = False,
     init_from: Annotated[
-        PathLike | None, Option("start from another model's weights", metavar="MODEL")
+        FilePath | None, Option("start from another model's weights", metavar="MODEL")
     ] = None,
     extend_vocab: Annotated[bool, Option("with --init-from, add any new characters")] = False,
-    log: Annotated[PathLike | None, Option("write the losses to this file, as JSON Lines")] = None,
-    plot: Annotated[PathLike | None, Option("draw the loss curves (.png, .svg, .pdf)")] = None,
+    log: Annotated[FilePath | None, Option("write the losses to this file, as JSON Lines")] = None,
+    plot: Annotated[FilePath | None, Option("draw the loss curves (.png, .svg, .pdf)")] = None,
     sample_every: Annotated[int | None, Option("show a sample once in this many steps")] = None,
     quiet: Annotated[bool, Option("print no progress and no sample")] = False,
     group: Group | None = None,
@@ -105,7 +105,7 @@ def train(
 
 
 def earlier_text(
-    out: PathLike | None, resume: bool, init_from: PathLike | None, ranks: Ranks
+    out: FilePath | None, resume: bool, init_from: FilePath | None, ranks: Ranks
 ) -> checkpoint.Corpus | None:
     """How the model that a run builds on read its text. Only the first rank needs the file."""
     path, found = out if resume else init_from, None
