@@ -13,7 +13,7 @@ from typing import NamedTuple
 _LIBRARIES = {"tape", "numpy", "numba", *sys.stdlib_module_names} - {"__main__"}
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
 
@@ -49,13 +49,15 @@ def is_users(frame: FrameType) -> bool:
 
 def stack(
     start: FrameType | BaseException | None = None,
-) -> Iterator[tuple[FrameType, Place | None]]:
+) -> Iterator[tuple[FrameType, SourceLine | None]]:
     """The frames around a frame, an error or the caller, innermost first, with the user's lines."""
     if isinstance(start, BaseException):
         frames = list(traceback.walk_tb(start.__traceback__))[::-1]
     else:
         frames = list(traceback.walk_stack(start or sys._getframe(1)))
-    return ((f, Place(f.f_code.co_filename, line) if is_users(f) else None) for f, line in frames)
+    return (
+        (f, SourceLine(f.f_code.co_filename, line) if is_users(f) else None) for f, line in frames
+    )
 
 
 def users_line(start: FrameType | BaseException | None = None) -> str:
@@ -69,7 +71,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def as_traceback(places: Sequence[Place]) -> str:
+def as_traceback(places: Sequence[SourceLine]) -> str:
     """Lines to append to a message, outermost first and laid out so that editors link to them."""
     return "".join(
         f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'.rstrip()

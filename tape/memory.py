@@ -25,7 +25,7 @@ from tape.ops import checks
 from tape.optim import Optimizer
 from tape.sparse import SparseTensor
 from tape.state.members import members
-from tape.viewing.columns import Table
+from tape.viewing.columns import TextTable
 from tape.viewing.labels import escaped
 
 __all__ = ["MemoryReport", "Usage", "memory_report"]
@@ -342,7 +342,7 @@ def _table(heading: str, rows: dict[str, Usage], total: Usage, columns: Iterable
     for name, usage in [*rows.items(), ("total", total)]:
         sizes = [usage[column] for column in shown] + [usage.total]
         lines.append([escaped(name), *map(_size, sizes)])
-    return Table("", lines, "<>" + ">" * len(shown)).text()
+    return TextTable("", lines, "<>" + ">" * len(shown)).text()
 
 
 def _size(count: int) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from tape.core import Entry, Operand, Tape, Tensor, Watcher
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.viewing.columns import Table
+from tape.viewing.columns import TextTable
 from tape.viewing.labels import printable, waiting_products
 from tape.viewing.restoring import restoring
 
@@ -43,7 +43,7 @@ class Profile(dict[str, Cost]):
     def _repr_html_(self) -> str:
         return self._table().html()
 
-    def _table(self) -> Table:
+    def _table(self) -> TextTable:
         total = Cost(*map(sum, zip(*map(astuple, self.values()), strict=True)))
         seconds = total.forward + total.backward
         rows = [("op", "calls", "forward ms", "backward ms", "share", "bytes")]
@@ -51,7 +51,7 @@ class Profile(dict[str, Cost]):
             times = f"{cost.forward * 1e3:.3f}", f"{cost.backward * 1e3:.3f}"
             share = f"{(cost.forward + cost.backward) / (seconds or 1):.0%}"
             rows.append((printable(name), f"{cost.calls:,}", *times, share, f"{cost.bytes:,}"))
-        return Table(f"Profile: {seconds * 1e3:.3f} ms in ops", rows, "<>>>>>")
+        return TextTable(f"Profile: {seconds * 1e3:.3f} ms in ops", rows, "<>>>>>")
 
 
 def profile(

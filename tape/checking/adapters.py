@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tape import trees
-from tape.callers import Place, name_of, positional_names
+from tape.callers import SourceLine, name_of, positional_names
 from tape.checking.log import AdaptedBackward
 from tape.core import Tensor
 from tape.derivatives.nested import InnerGraph
@@ -88,7 +88,7 @@ class _Source:
         self._forward, self._arguments = forward, positional_names(forward)
         own = backward and inspect.unwrap(backward)
         code = own.__code__ if isinstance(own, FunctionType | MethodType) else None
-        self._places = (Place(code.co_filename, code.co_firstlineno),) if code else ()
+        self._places = (SourceLine(code.co_filename, code.co_firstlineno),) if code else ()
 
     def named(self, op: Function) -> Function:
         graph = inspect.Parameter("graph", inspect.Parameter.POSITIONAL_ONLY)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tape import trees
-from tape.callers import Place, is_built_in, stack
+from tape.callers import SourceLine, is_built_in, stack
 from tape.checking.differences import same
 from tape.checking.problem import Float64Graph, Problem, as_tuple
 from tape.checking.report import Finding
@@ -31,7 +31,7 @@ class AdaptedBackward:
 
     function: Callable[..., None]
     variables: dict[str, object]  # the inputs as the user calls them, and what forward has saved
-    places: tuple[Place, ...]  # the line of the user's backward, if it is known
+    places: tuple[SourceLine, ...]  # the line of the user's backward, if it is known
 
     def __call__(self, *dys: Array) -> None:
         self.function(*dys)
@@ -74,7 +74,7 @@ class LoggedOp:
 
     name: str
     position: int | None  # on the tape, which omits ops on constants alone
-    places: tuple[Place, ...]  # the user's lines, innermost first
+    places: tuple[SourceLine, ...]  # the user's lines, innermost first
     inputs: list[int | None]  # None for a leaf that is not checked, or for plain data
     shapes: list[tuple[int, ...]]  # of the inputs
     names: list[str | None]  # what the closure calls them
@@ -85,7 +85,7 @@ class LoggedOp:
     unlisted: dict[int, str] | None  # other values that a user's op holds; None for a built-in
 
     @property
-    def site(self) -> tuple[str, tuple[Place, ...]]:
+    def site(self) -> tuple[str, tuple[SourceLine, ...]]:
         """The same for each pass of a loop."""
         return self.name, self.places
 
@@ -234,7 +234,7 @@ def _rounds(closure: Closure, inputs: list[Array], results: list[Array]) -> bool
     return not all(fits(x, np.float16) for x in rounded)  # as a mask does
 
 
-def _user_lines(backward: Backward = None) -> tuple[Place, ...]:
+def _user_lines(backward: Backward = None) -> tuple[SourceLine, ...]:
     """The innermost lines of the function under test, or else the one that called `gradcheck`."""
     own = backward.places if isinstance(backward, AdaptedBackward) else ()
     places, most = list(own), 3

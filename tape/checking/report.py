@@ -4,8 +4,8 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from tape.callers import Place, as_traceback, some_of
-from tape.viewing.columns import Table
+from tape.callers import SourceLine, as_traceback, some_of
+from tape.viewing.columns import TextTable
 from tape.viewing.labels import escaped
 
 # The kinds of finding in which the op itself is at fault.
@@ -26,7 +26,7 @@ class Finding:
     message: str
     op: str | None = None
     position: int | None = None
-    places: tuple[Place, ...] = ()  # the user's lines, innermost first
+    places: tuple[SourceLine, ...] = ()  # the user's lines, innermost first
     repeats: tuple[int, ...] = ()  # other positions of the same op and line that fail too
 
     @property
@@ -117,7 +117,7 @@ class Report:
             parts.append(f"... and {len(self.findings) - _MOST_LISTED} more in `report.findings`.")
         if self.rows:
             cells = [_COLUMNS, *[row._cells() for row in self.rows]]
-            parts.append(Table("", cells, "<<<>>>><").text())
+            parts.append(TextTable("", cells, "<<<>>>><").text())
         if self.notes:
             parts.append("\n".join(textwrap.fill(escaped(note), 96) for note in self.notes))
         return "\n\n".join(parts)

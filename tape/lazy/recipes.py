@@ -153,11 +153,11 @@ class Recipe:
         def copies(nodes: Sequence[Node]) -> list[Node]:
             return [twins[x] for x in nodes]
 
-        def copied(x: Input) -> routine.Input:
+        def copied(x: Input) -> routine.Argument:
             shares = {add: copies(nodes) for add, nodes in x.shares}
             total = x.total and (twins[x.total[0]], twins[x.total[1]])
             product, rows = shares.get(add_product, ()), shares.get(add_rows, ())
-            return routine.Input(twins[x.value], total, x.reach, product, rows)
+            return routine.Argument(twins[x.value], total, x.reach, product, rows)
 
         inputs, seeds = list(map(copied, self.inputs)), [x and twins[x] for x in traced.seeds]
         outputs = list(zip_longest(copies(traced.outputs), seeds))

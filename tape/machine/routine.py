@@ -18,7 +18,7 @@ from tape.tracing.program import INPUT, Node
 LARGEST = 1 << 20
 
 
-class Input(NamedTuple):
+class Argument(NamedTuple):
     """`total` is its gradient before and after. `reach` has a bit for each output that gives any.
 
     The shares that wait are the two factors of a `product`, and ids with their `rows`.
@@ -47,7 +47,7 @@ class Routine:
     """
 
     def __init__(
-        self, forward: list[Node], backward: list[Node], inputs: list[Input], in_slots: int,
+        self, forward: list[Node], backward: list[Node], inputs: list[Argument], in_slots: int,
         outputs: list[tuple[Node, Node | None]], flags: dict[int, Node],
     ) -> None:  # fmt: skip
         values, seeds = [y for y, _ in outputs], [dy for _, dy in outputs if dy]
@@ -105,7 +105,7 @@ def _product_words(plan: Plan, product: _Product | None) -> list[int]:
     return [matrix, transposed, *left.shape, result.shape[1], *places, *dtype]
 
 
-def _input_words(plan: Plan, x: Input) -> list[int]:
+def _input_words(plan: Plan, x: Argument) -> list[int]:
     """A `records.INPUT`."""
     sides = [*(x.product or (None, None)), *(x.rows or (None, None))]
     places = [plan.place(one) if one else 0 for one in sides]

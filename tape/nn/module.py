@@ -14,7 +14,7 @@ from tape.graph import Graph
 from tape.habits import Habit, without_habits
 from tape.kernels import Array
 from tape.nn import loading
-from tape.state.members import Owner, forget, leaves_and_results, members, survey
+from tape.state.members import ModuleBase, forget, leaves_and_results, members, survey
 from tape.state.rebinding import rebound
 
 M = TypeVar("M", bound="Module")
@@ -34,7 +34,7 @@ class _HasForward(Protocol[P, R]):
     def forward(self, g: Graph, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
-class Module(Owner):
+class Module(ModuleBase):
     """The base of layers and models. A subclass sets attributes, and defines `forward(g, ...)`.
 
     Its parameters are the leaf tensors in its attributes, in any depth of modules, lists, tuples

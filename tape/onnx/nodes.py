@@ -16,7 +16,7 @@ from tape.tracing.trace import Form, Primitive, Shape
 
 OPSET, FORMAT = 18, 8
 Named = list[tuple[str, Node]]
-Input = Node | str | int | Sequence[int]  # a program's node, a name in the model, or whole numbers
+NodeInput = Node | str | int | Sequence[int]  # a program's node, a name in the model, or integers
 _INTEGER = np.dtype(np.int64)
 
 
@@ -97,13 +97,15 @@ class Writer:
             )
         return RULES[y.primitive.name](self, y, *y.inputs, **y.params)
 
-    def node(self, kind: str, *inputs: Input, names: Sequence[str] = (), **options: object) -> str:
+    def node(
+        self, kind: str, *inputs: NodeInput, names: Sequence[str] = (), **options: object
+    ) -> str:
         given = [self.name(x) for x in inputs]
         outputs = names or [fresh(f"{kind}_{len(self.nodes)}", self.taken)]
         self.nodes.append(self.onnx.helper.make_node(kind, given, outputs, **options))
         return outputs[0]
 
-    def name(self, x: Input) -> str:
+    def name(self, x: NodeInput) -> str:
         if isinstance(x, Node | str):
             return self.names[x] if isinstance(x, Node) else x
         if repr(x) not in self.numbers:
@@ -123,11 +125,11 @@ class Writer:
             return self.names[x]
         return self.node("Cast", x, to=self.code(np.dtype(dtype)))
 
-    def shaped(self, x: Input, shape: Sequence[int]) -> str:
+    def shaped(self, x: NodeInput, shape: Sequence[int]) -> str:
         return self.node("Reshape", x, shape, allowzero=1)
 
     def arithmetic(
-        self, y: Node, *inputs: Input, kind: str, dtype: DTypeLike | None = None, **options: int
+        self, y: Node, *inputs: NodeInput, kind: str, dtype: DTypeLike | None = None, **options: int
     ) -> str:
         """A node that computes in `dtype`. Of its inputs, the program's nodes are cast to that."""
         dtype = _wide(y) if dtype is None else dtype

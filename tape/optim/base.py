@@ -13,7 +13,7 @@ from tape.core.fields import described
 from tape.kernels import Array, threads
 from tape.ops import checks
 from tape.optim import states
-from tape.optim.groups import Group, GroupView, Rates
+from tape.optim.groups import GroupView, ParamGroup, Rates
 from tape.optim.parameters import Params, collect_groups
 from tape.optim.settings import Settings, as_keywords, from_keywords
 from tape.optim.slots import Slot, finite_copy
@@ -29,14 +29,14 @@ class Optimizer:
 
     lr: float = 0.0
     _settings: Settings = MappingProxyType({})
-    _groups: list[Group]
+    _groups: list[ParamGroup]
     _rates: Rates
     _slots: list[Slot]
 
     def __init__(self, params: Params, lr: float, **settings: object) -> None:
         self.lr, self._name = lr, type(self).__name__
         defaults = self._group(from_keywords(self._name, settings))
-        groups, rates, slots = list[Group](), list[float](), dict[Tensor, Slot]()
+        groups, rates, slots = list[ParamGroup](), list[float](), dict[Tensor, Slot]()
         for i, (tensors, own) in enumerate(collect_groups(self._name, params)):
             caller = f"{self._name}, group {i}"
             if unknown := [key for key in own if key not in ("lr", *settings)]:
@@ -55,12 +55,17 @@ class Optimizer:
         scaled = Rates(rates, self.lr if self.lr in rates else 0.0)
         self._adopt(scaled.base, scaled, defaults, groups, list(slots.values()))
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         """A group with the settings `s`, which must suit one another."""
         raise NotImplementedError("Optimizer is a base class; use SGD, Adam or another")
 
     def _adopt(
-        self, lr: float, rates: Rates, defaults: Group, groups: list[Group], slots: list[Slot]
+        self,
+        lr: float,
+        rates: Rates,
+        defaults: ParamGroup,
+        groups: list[ParamGroup],
+        slots: list[Slot],
     ) -> None:
         """Take all of these in one call, which Ctrl-C cannot cut. A single group is the default."""
         settings = (defaults if len(groups) > 1 else groups[0]).settings
@@ -197,7 +202,7 @@ class Optimizer:
         saved.require_all_read()
         self._adopt(lr, Rates(given, base), defaults, groups, slots)
 
-    def _loaded_slots(self, saved: states.Reader, groups: list[Group]) -> list[Slot]:
+    def _loaded_slots(self, saved: states.Reader, groups: list[ParamGroup]) -> list[Slot]:
         slots, size = [], len(self._slots)
         steps = saved.counts("steps", size)
         homes = saved.counts("groups", size) if len(groups) > 1 else [0] * size

@@ -7,7 +7,7 @@ from tape.kernels import optimizers as kernels
 from tape.optim.settings import Settings
 
 
-class Group(NamedTuple):
+class ParamGroup(NamedTuple):
     """A group's settings, and how its optimizer updates a tensor with them."""
 
     settings: Settings

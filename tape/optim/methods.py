@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, InitVar, dataclass, fields
 
 from tape.kernels import optimizers as rules
 from tape.optim.base import Optimizer
-from tape.optim.groups import Group
+from tape.optim.groups import ParamGroup
 from tape.optim.parameters import Params
 from tape.optim.settings import Settings
 
@@ -44,11 +44,11 @@ class SGD(_Method):
     dampening: float = 0.0
     nesterov: bool = False
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         if s["nesterov"] and (s["dampening"] or not s["momentum"]):
             raise ValueError(f"{self._name}: nesterov needs a momentum above 0, and no dampening")
         arguments = s["momentum"], s["dampening"], s["nesterov"], s.get("power", 1.0)
-        return Group(s, rules.sgd, arguments, ["momentum_buffer"] if s["momentum"] else [])
+        return ParamGroup(s, rules.sgd, arguments, ["momentum_buffer"] if s["momentum"] else [])
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -69,9 +69,9 @@ class Adagrad(_Method):
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         arguments = s["lr_decay"], s["initial_accumulator_value"], s["eps"]
-        return Group(s, rules.adagrad, arguments, ["sum"])
+        return ParamGroup(s, rules.adagrad, arguments, ["sum"])
 
 
 @dataclass(eq=False, repr=False)
@@ -88,13 +88,13 @@ class RMSprop(_Method):
     momentum: float = 0.0
     centered: bool = False
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         if s["alpha"] >= 1:
             raise ValueError(f"{self._name}: alpha must be below 1, not {s['alpha']}")
         moments = ["square_avg"] + ["momentum_buffer"] * bool(s["momentum"])
         moments += ["grad_avg"] * bool(s["centered"])
         arguments = s["alpha"], s["eps"], s["momentum"], s["centered"]
-        return Group(s, rules.rmsprop, arguments, moments)
+        return ParamGroup(s, rules.rmsprop, arguments, moments)
 
 
 @dataclass(eq=False, repr=False)
@@ -106,10 +106,10 @@ class Adadelta(_Method):
     rho: float = 0.9
     eps: float = 1e-6
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         if not s["eps"]:
             raise ValueError(f"{self._name}: eps must be above 0, since it sets the first step")
-        return Group(s, rules.adadelta, (s["rho"], s["eps"]), ["square_avg", "acc_delta"])
+        return ParamGroup(s, rules.adadelta, (s["rho"], s["eps"]), ["square_avg", "acc_delta"])
 
 
 @dataclass(eq=False, repr=False)
@@ -124,9 +124,9 @@ class Adam(_Method):
     _: KW_ONLY
     amsgrad: bool = False
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(s["amsgrad"])
-        return Group(s, rules.adam, (s["beta1"], s["beta2"], s["eps"], s["amsgrad"]), moments)
+        return ParamGroup(s, rules.adam, (s["beta1"], s["beta2"], s["eps"], s["amsgrad"]), moments)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -135,7 +135,7 @@ class AdamW(Adam):
 
     weight_decay: float = 1e-2
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         return super()._group(s)._replace(decoupled=True)
 
 
@@ -145,8 +145,10 @@ class PowerSign(_Method):
 
     beta: float = 0.9
 
-    def _group(self, s: Settings) -> Group:
-        return Group(s, rules.sign_agreement, (s["beta"], 1 / math.e, 1.0, math.e), ["exp_avg"])
+    def _group(self, s: Settings) -> ParamGroup:
+        return ParamGroup(
+            s, rules.sign_agreement, (s["beta"], 1 / math.e, 1.0, math.e), ["exp_avg"]
+        )
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -156,6 +158,8 @@ class AddSign(_Method):
     alpha: float = 1.0
     beta: float = 0.9
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         alpha = s["alpha"]
-        return Group(s, rules.sign_agreement, (s["beta"], alpha - 1, alpha, alpha + 1), ["exp_avg"])
+        return ParamGroup(
+            s, rules.sign_agreement, (s["beta"], alpha - 1, alpha, alpha + 1), ["exp_avg"]
+        )

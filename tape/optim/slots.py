@@ -11,7 +11,7 @@ from tape.core.fields import described
 from tape.core.sparse import SparseTensor, as_rows
 from tape.kernels import Array, workspace
 from tape.kernels.optimizers import unchecked
-from tape.optim.groups import Group
+from tape.optim.groups import ParamGroup
 from tape.optim.parameters import require_floats, require_writable
 
 _LARGE, _PIECES = 1 << 16, 16  # a tensor of so many entries is cut up, for threads to share
@@ -40,7 +40,7 @@ class Slot:
             return self.moments
         return np.zeros((count, *shape), self.moments.dtype)
 
-    def prepare(self, caller: str, group: Group) -> list[Callable[[], None]]:
+    def prepare(self, caller: str, group: ParamGroup) -> list[Callable[[], None]]:
         """Check the tensor and make `calls`. Returns what must follow, if they work on a copy."""
         tensor, self.data = self.tensor, None
         require_floats(caller, tensor)

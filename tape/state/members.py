@@ -12,7 +12,7 @@ from tape.core import Tensor, lending
 Tensors = dict[str, Tensor]  # by path
 
 
-class Owner:
+class ModuleBase:
     """The base of `Module`: an object whose attributes are searched for tensors."""
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -21,7 +21,7 @@ class Owner:
         if init := vars(cls).get("__init__"):
 
             @functools.wraps(init)
-            def noting(self: Owner, /, *args: object, **kwargs: object) -> None:
+            def noting(self: ModuleBase, /, *args: object, **kwargs: object) -> None:
                 init(self, *args, **kwargs)
                 with contextlib.suppress(TypeError, ValueError):  # `parameters` will say so
                     leaves, _ = leaves_and_results(self)
@@ -44,19 +44,19 @@ _NOTHING = _Known({}, {})
 _PLAIN = int, float, str, type(None), _Known
 
 
-def members(module: Owner, nested: bool = True) -> Iterator[tuple[str, Tensor | Owner]]:
+def members(module: ModuleBase, nested: bool = True) -> Iterator[tuple[str, Tensor | ModuleBase]]:
     """The leaf tensors and modules in a module, by path; if `nested`, those in its modules too."""
     for path, x, is_hidden in _walk(module, nested):
-        if not is_hidden and (isinstance(x, Owner) or x.is_leaf):
+        if not is_hidden and (isinstance(x, ModuleBase) or x.is_leaf):
             yield path, x
 
 
-def first_tensor(module: Owner) -> Tensor | None:
+def first_tensor(module: ModuleBase) -> Tensor | None:
     """Any leaf or result that it holds, for its dtype."""
     return next((x for _, x, hidden in _walk(module) if isinstance(x, Tensor) and not hidden), None)
 
 
-def leaves_and_results(module: Owner) -> tuple[Tensors, Tensors]:
+def leaves_and_results(module: ModuleBase) -> tuple[Tensors, Tensors]:
     """Every path that leads to a leaf, and every one that leads to a result."""
     leaves: Tensors = {}
     results: Tensors = {}
@@ -79,7 +79,7 @@ def leaves_and_results(module: Owner) -> tuple[Tensors, Tensors]:
     return leaves, results
 
 
-def survey(module: Owner) -> tuple[Tensors, dict[str, tuple[Tensor, Tensor]]]:
+def survey(module: ModuleBase) -> tuple[Tensors, dict[str, tuple[Tensor, Tensor]]]:
     """The parameters; and each frozen tensor that has given way to a result, with that result.
 
     A weight that has given way is an error: the result may have been meant as its update.
@@ -103,37 +103,41 @@ def survey(module: Owner) -> tuple[Tensors, dict[str, tuple[Tensor, Tensor]]]:
     return leaves, {p: (x, results[p]) for p, x in states.items() if x not in held}
 
 
-def forget(module: Owner) -> None:
+def forget(module: ModuleBase) -> None:
     """From now on it may hold results where it has held weights."""
     vars(module)["_known"] = _NOTHING
 
 
-def _inner_weights(module: Owner) -> Tensors:
+def _inner_weights(module: ModuleBase) -> Tensors:
     """The weights that the modules in this one have been seen to hold, by its own paths."""
     return {
         f"{prefix}.{path}": x
         for prefix, part in members(module)
-        if isinstance(part, Owner)
+        if isinstance(part, ModuleBase)
         for path, x in vars(part).get("_known", _NOTHING).weights.items()
     }
 
 
-def _walk(module: Owner, nested: bool = True) -> Iterator[tuple[str, Tensor | Owner, bool]]:
+def _walk(
+    module: ModuleBase, nested: bool = True
+) -> Iterator[tuple[str, Tensor | ModuleBase, bool]]:
     """Each tensor and module: its path, itself, and whether a container on the way hides it."""
 
     def walk(
         items: Iterable[tuple[object, object]], prefix: str, above: tuple[int, ...], is_hidden: bool
-    ) -> Iterator[tuple[str, Tensor | Owner, bool]]:
+    ) -> Iterator[tuple[str, Tensor | ModuleBase, bool]]:
         for key, value in items:
             if isinstance(value, Tensor):
                 yield f"{prefix}{key}", value, is_hidden
                 continue
-            if callable(value) and isinstance(inner := getattr(value, "__wrapped__", None), Owner):
+            if callable(value) and isinstance(
+                inner := getattr(value, "__wrapped__", None), ModuleBase
+            ):
                 value = inner  # `tape.compile(cell)`
             if isinstance(value, _PLAIN) or id(value) in above:  # or a link to an owner
                 continue
             path, inside = f"{prefix}{key}", (*above, id(value))
-            if isinstance(value, Owner):
+            if isinstance(value, ModuleBase):
                 yield path, value, is_hidden
                 if nested:
                     yield from walk(vars(value).items(), f"{path}.", inside, is_hidden)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tape.state import references
-from tape.state.members import Owner
+from tape.state.members import ModuleBase
 
 
 def rebound(thing: Any, copies: dict[int, Any]) -> Any:
@@ -38,7 +38,7 @@ def rebound(thing: Any, copies: dict[int, Any]) -> Any:
         functools.update_wrapper(new, thing)
     elif _is_wrapper(thing):
         (new,) = parts()
-    elif isinstance(thing, Owner):
+    elif isinstance(thing, ModuleBase):
         new = copies[id(thing)] = object.__new__(type(thing))
         vars(new).update(zip(vars(thing), parts(), strict=True))
     elif isinstance(thing, list | dict):
@@ -56,7 +56,7 @@ def rebound(thing: Any, copies: dict[int, Any]) -> Any:
 def _parts(thing: Any) -> Iterable[Any]:
     if _is_wrapper(thing) and not isinstance(thing, types.FunctionType | types.MethodType):
         return [thing.__wrapped__]
-    return list(vars(thing).values()) if isinstance(thing, Owner) else references.parts(thing)
+    return list(vars(thing).values()) if isinstance(thing, ModuleBase) else references.parts(thing)
 
 
 def _is_wrapper(thing: Any) -> bool:

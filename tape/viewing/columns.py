@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """A caption and rows, of which the first is the heading. A row of one cell is a remark."""
 
     caption: str

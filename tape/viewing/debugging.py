@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tape.callers import Place, as_traceback, stack
+from tape.callers import SourceLine, as_traceback, stack
 from tape.core import Entry, Tape, Tensor, Watcher, gradients
 from tape.core.lending import fingerprint
 from tape.kernels import Array
@@ -26,7 +26,7 @@ class CallSite(NamedTuple):
 
     name: str
     position: int | None  # on the tape; None if it was not recorded
-    lines: tuple[Place, ...]  # the user's, innermost first
+    lines: tuple[SourceLine, ...]  # the user's, innermost first
 
     def __str__(self) -> str:
         entry = "" if self.position is None else f" (entry {self.position})"
@@ -152,7 +152,7 @@ def bare_closure(entry: Entry) -> Callable[..., None]:
     return entry.backward.closure if isinstance(entry.backward, CheckedClosure) else entry.backward
 
 
-def _calling_lines() -> tuple[Place, ...]:
+def _calling_lines() -> tuple[SourceLine, ...]:
     """The user's line that called the op. A user's own op gives its `record` line too."""
     lines, from_record = [], False
     for frame, place in stack():

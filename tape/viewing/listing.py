@@ -2,7 +2,7 @@
 
 from tape.core import Tape, Tensor
 from tape.viewing import labels
-from tape.viewing.columns import Table
+from tape.viewing.columns import TextTable
 from tape.viewing.labels import counted, norm, number, printable
 
 _MOST_ROWS = 60
@@ -31,7 +31,7 @@ def as_html(tape: Tape) -> str:
     return _table(tape).html()
 
 
-def _table(tape: Tape) -> Table:
+def _table(tape: Tape) -> TextTable:
     state = "after backward" if tape.finished else "before backward"
     caption = f"Graph: {counted(len(tape), 'entry', 'entries')}, "
     caption += state if tape.recording else "not recording"
@@ -56,4 +56,4 @@ def _table(tape: Tape) -> Table:
     else:
         remark = f"... {len(tensors) - 2 * end:,} rows left out ..."
         rows = [*map(row, tensors[:end]), (remark,), *map(row, tensors[-end:])]
-    return Table(caption, [_HEADING, *rows] if rows else [], "><<<<>>")
+    return TextTable(caption, [_HEADING, *rows] if rows else [], "><<<<>>")

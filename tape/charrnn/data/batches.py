@@ -23,7 +23,7 @@ _MOST_CELLS = 1 << 14  # steps of a batch of items, padding included
 _SHORT = 16  # symbols, up to which padding is too little to be worth another batch
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """Inputs and targets (T, B), which of the targets count, and the number of each lane.
 
     Items have `lengths`, and start afresh. Passages have none, and go on from the batch before.
@@ -47,13 +47,13 @@ class Passages:
 
     def training(
         self, step: int, B: int, T: int, seed: int, rng: Generator, share: slice
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Minibatch]:
         """This rank's `share` of a step. Lanes start evenly spaced, and go round the text."""
         pairs, lanes = self.length - 1, np.arange(B)[share]
         places = (lanes * pairs // B + step * T + np.arange(T)[:, None]) % pairs
         yield self._window(places + 1, np.ones(places.shape, bool), lanes)
 
-    def scoring(self, most: int | None = None) -> Iterator[Batch]:
+    def scoring(self, most: int | None = None) -> Iterator[Minibatch]:
         """Every symbol counts once, or about `most` of them, in evenly spaced passages."""
         B = min(max(self.length // _LEAST_LANE, 1), _MOST_LANES)
         T = min(max(_MOST_LOGITS // (B * len(self.symbols)), 1), _MOST_STEPS)
@@ -65,11 +65,11 @@ class Passages:
             counted = (places < self.length) & ((along >= _RUN_UP) | (lanes == 0))
             yield self._window(np.minimum(places, self.length - 1), counted, lanes)
 
-    def _window(self, places: Ids, counted: NDArray[np.bool_], lanes: Ids) -> Batch:
+    def _window(self, places: Ids, counted: NDArray[np.bool_], lanes: Ids) -> Minibatch:
         """Predict the symbols at these places from those before, and the first from the start."""
         inputs, targets = self._ids[places - 1].astype(int), self._ids[places].astype(int)
         inputs[places == 0] = self.symbols.first_id(None)
-        return Batch(inputs, targets, counted, lanes)
+        return Minibatch(inputs, targets, counted, lanes)
 
 
 class Listed:
@@ -88,7 +88,7 @@ class Listed:
 
     def training(
         self, step: int, B: int, T: int, seed: int, rng: Generator, share: slice
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Minibatch]:
         """This rank's `share` of a step. Each epoch takes the items in a new order."""
         epochs, places = np.divmod(step * B + np.arange(B), len(self._starts))
         parts = [self._order(seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]
@@ -96,7 +96,7 @@ class Listed:
         firsts = np.where(unlabelled, self.symbols.first_id(None), self._firsts[chosen])
         return self._batches(chosen, firsts, np.arange(B)[share])
 
-    def scoring(self, most: int | None = None) -> Iterator[Batch]:
+    def scoring(self, most: int | None = None) -> Iterator[Minibatch]:
         """Every item, or evenly spaced ones with about `most` characters. A lane is an item."""
         items, every = np.arange(len(self._starts)), -(-self._characters // most) if most else 1
         return self._batches(items, self._firsts, items[::every])
@@ -107,7 +107,7 @@ class Listed:
             self._orders = {epoch: rng.permutation(len(self._starts))}
         return self._orders[epoch]
 
-    def _batches(self, items: Ids, firsts: Ids, lanes: Ids) -> Iterator[Batch]:
+    def _batches(self, items: Ids, firsts: Ids, lanes: Ids) -> Iterator[Minibatch]:
         """These lanes, grouped by length. Lane i reads `items[i]`, starting from `firsts[i]`."""
         lengths, room = self._lengths[items], min(_MOST_CELLS, _MOST_LOGITS // len(self.symbols))
         waiting = lanes[np.argsort(-lengths[lanes], kind="stable")]
@@ -119,7 +119,7 @@ class Listed:
             places = self._starts[items[lanes]] + np.minimum(steps, lengths[lanes] - 1)
             targets = self._ids[places].astype(int)
             inputs = np.vstack([firsts[lanes], targets[:-1]])
-            yield Batch(inputs, targets, steps < lengths[lanes], lanes, lengths[lanes])
+            yield Minibatch(inputs, targets, steps < lengths[lanes], lanes, lengths[lanes])
 
 
 Dataset = Passages | Listed

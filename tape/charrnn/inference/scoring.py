@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tape import Graph, Tensor
-from tape.charrnn.data.batches import Batch, Dataset
+from tape.charrnn.data.batches import Dataset, Minibatch
 from tape.charrnn.network import Floats, Network, State
 
 
@@ -20,7 +20,7 @@ class Score:
 
 
 def surprise(
-    g: Graph, network: Network, batch: Batch, state: State | None, masks: Floats | None = None
+    g: Graph, network: Network, batch: Minibatch, state: State | None, masks: Floats | None = None
 ) -> tuple[Tensor, Tensor]:
     """The loss at each step that is no padding, and the state to go on from."""
     if state is None or batch.lengths is not None:

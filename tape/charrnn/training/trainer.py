@@ -13,7 +13,8 @@ import numpy as np
 
 from tape import Graph, optim
 from tape.charrnn.checkpoint import Arrays, Header
-from tape.charrnn.data.batches import Batch, Dataset, dataset
+from tape.charrnn.data.batches import Dataset, dataset
+from tape.charrnn.data.batches import Minibatch as Batch
 from tape.charrnn.data.items import Items
 from tape.charrnn.data.text import Text
 from tape.charrnn.inference.scoring import evaluate, surprise

@@ -10,7 +10,7 @@ from tape.viewing.labels import is_number, norm, number, printable
 from tape.viewing.page import names
 from tape.viewing.page.calls import OpCall, moved_leaves
 from tape.viewing.page.dry_run import DryRun
-from tape.viewing.page.folding import Group, fold
+from tape.viewing.page.folding import Span, fold
 from tape.viewing.page.pictures import Pictures
 from tape.viewing.part import Part
 
@@ -59,7 +59,7 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
             "ran": position - first in run.ran,
         }
 
-    def group(one: Group) -> Facts:
+    def group(one: Span) -> Facts:
         kind = "" if one.module is None else printable(type(one.module).__name__)
         path = paths.get(id(one.module), kind)
         step = f"{'step' if one.in_time else 'repeat'} {one.step}"

@@ -20,42 +20,42 @@ _FEWEST_REPEATS = 8  # of a loop that carries no state. The four gates of an LST
 
 
 @dataclass(eq=False)
-class Group:
+class Span:
     """The entries from `start` up to `stop`: one entry, a call of a module, or a step of a loop."""
 
     start: int
     stop: int
-    children: list["Group"] = field(default_factory=list)
+    children: list["Span"] = field(default_factory=list)
     module: object = None
     step: int | None = None  # from 1
     in_time: bool = False  # whether the steps hand a state on
 
 
 class Loop(NamedTuple):
-    steps: list[Group]
+    steps: list[Span]
     states: list[list[Tensor | None]]  # each as it is before the first step, and after every one
 
 
-def fold(entries: list[Entry], calls: Iterable[ModuleCall]) -> tuple[Group, list[Loop]]:
+def fold(entries: list[Entry], calls: Iterable[ModuleCall]) -> tuple[Span, list[Loop]]:
     """The tree of groups, and the loops in it. `calls` are in the order in which they ended."""
     ends = defaultdict(list)
     for module, start, stop in calls:
         if start < stop:
             ends[stop].append((module, start))
-    items: list[Group] = []
+    items: list[Span] = []
     for position in range(len(entries)):
-        items.append(Group(position, position + 1))
+        items.append(Span(position, position + 1))
         for module, start in ends[position + 1]:
             inside = []
             while items and items[-1].start >= start:
                 inside.append(items.pop())
             if inside:
-                items.append(Group(inside[-1].start, position + 1, inside[::-1], module))
-    root = Group(0, len(entries), items)
+                items.append(Span(inside[-1].start, position + 1, inside[::-1], module))
+    root = Span(0, len(entries), items)
     return root, list(_fold_loops(root, entries))
 
 
-def _fold_loops(group: Group, entries: list[Entry]) -> Iterator[Loop]:
+def _fold_loops(group: Span, entries: list[Entry]) -> Iterator[Loop]:
     """Gather the group's children into steps, and look for more loops in those that remain."""
     items = group.children
     kinds = [id(x.module) if x.children else _kind(entries[x.start]) for x in items]
@@ -74,7 +74,7 @@ def _fold_loops(group: Group, entries: list[Entry]) -> Iterator[Loop]:
         if any(owner.step for owner in owners[cuts[0] : cuts[-1]]):
             continue
         steps = [
-            Group(items[a].start, items[b - 1].stop, items[a:b], step=t)
+            Span(items[a].start, items[b - 1].stop, items[a:b], step=t)
             for t, (a, b) in enumerate(pairwise(cuts), 1)
         ]
         states = _states([entries[step.start : step.stop] for step in steps])

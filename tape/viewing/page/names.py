@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tape.core import Entry, Tensor
-from tape.state.members import Owner, members
+from tape.state.members import ModuleBase, members
 from tape.viewing.labels import distinct, label_tensors, printable, result_names
 from tape.viewing.page.folding import Loop
 
 
 def module_paths(called: Iterable[object]) -> dict[int, str]:
     """The path of each module and parameter, by its id. Outermost modules go by their class."""
-    modules = {id(module): module for module in called if isinstance(module, Owner)}
+    modules = {id(module): module for module in called if isinstance(module, ModuleBase)}
     parts = {key: list(members(module)) for key, module in modules.items()}
     owned: set[int] = set()
     for key in reversed(modules):  # an owner's call ends last, and its layers may link back to it
@@ -22,7 +22,7 @@ def module_paths(called: Iterable[object]) -> dict[int, str]:
     seen: Counter[str] = Counter()
     for root in roots:
         name = paths[root] = distinct(printable(type(modules[root]).__name__), seen)
-        is_whole_model = len(roots) == 1 and any(isinstance(x, Owner) for _, x in parts[root])
+        is_whole_model = len(roots) == 1 and any(isinstance(x, ModuleBase) for _, x in parts[root])
         for path, member in parts[root]:
             paths.setdefault(id(member), printable(path if is_whole_model else f"{name}.{path}"))
     return paths
