@@ -7,8 +7,8 @@ it comes from an inner graph, and can be differentiated again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 
@@ -17,10 +17,25 @@ from tape.core import Operand, Tensor, arrays
 from tape.core.operators import entered
 from tape.derivatives.nested import InnerGraph, reporting
 from tape.graph import Graph
+from tape.kernels import Array
 from tape.ops import checks
 
 Positions = int | tuple[int, ...]
 Generator = np.random.Generator
+OnGraph = TypeVar("OnGraph", covariant=True)
+OnArrays = TypeVar("OnArrays", covariant=True)
+
+
+class Derivative(Protocol[OnGraph, OnArrays]):
+    """What it returns depends on whether it is given a graph first.
+
+    A gradient has the form of its argument, which may be any nest, and so its type is left open.
+    """
+
+    @overload
+    def __call__(self, g: Graph, /, *args: object, **kwargs: object) -> OnGraph: ...
+    @overload
+    def __call__(self, /, *args: object, **kwargs: object) -> OnArrays: ...
 
 
 def value_and_grad(
@@ -29,7 +44,7 @@ def value_and_grad(
     *,
     training: bool | None = None,
     rng: Generator | None = None,
-) -> Callable[..., tuple[Any, Any]]:
+) -> Derivative[tuple[Tensor, Any], tuple[float, Any]]:
     """Turn the scalar `fn(g, x, ...)` into a function of `(x, ...)` that gives (value, gradient).
 
     `argnums` picks the argument to differentiate by; a tuple of them gives a tuple of gradients.
@@ -62,7 +77,7 @@ def grad(
 
 def jacobian(
     fn: Callable[..., Tensor],
-    *inputs: Any,
+    *inputs: object,
     argnums: Positions = 0,
     training: bool | None = None,
     rng: Generator | None = None,
@@ -85,7 +100,7 @@ def hessian(
     *,
     training: bool | None = None,
     rng: Generator | None = None,
-) -> Callable[..., Any]:
+) -> Derivative[Tensor, Array]:
     """The second derivatives of the scalar `fn(g, x, ...)` by one array: `x.shape + x.shape`.
 
     >>> tape.hessian(lambda g, x: x[0] ** 2 * x[1])([1, 3]).tolist()
@@ -108,16 +123,16 @@ def hvp(
     """
     first = _Function("hvp", fn, 0).grad
 
-    def along(g: Graph, x: Any, v: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def along(g: Graph, x: object, v: object, *args: object, **kwargs: object) -> Tensor:
         return _inner_product(g, _paired("hvp", first(g, x, *args, **kwargs), v))
 
     return _Function("hvp", along, 0, training, rng).grad
 
 
 def jvp(
-    fn: Callable[..., Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    fn: Callable[..., object],
+    primals: Sequence[object],
+    tangents: Sequence[object],
     *,
     training: bool | None = None,
     rng: Generator | None = None,
@@ -156,7 +171,7 @@ def jvp(
     return trees.rebuild(structure, iter(values)), trees.rebuild(structure, iter(slopes))
 
 
-def _paired(caller: str, gradients: Any, directions: Any) -> list[tuple[Tensor, Any]]:
+def _paired(caller: str, gradients: Any, directions: Any) -> list[tuple[Tensor, Operand]]:
     """Each tensor, with the part of `directions` that is in its place."""
     pairs, (tensors, structure) = [], trees.flatten(gradients)
     for dx, path in zip(tensors, trees.paths(structure), strict=True):
@@ -174,7 +189,7 @@ def _paired(caller: str, gradients: Any, directions: Any) -> list[tuple[Tensor, 
     return pairs
 
 
-def _inner_product(g: Graph, pairs: list[tuple[Tensor, Any]]) -> Tensor:
+def _inner_product(g: Graph, pairs: list[tuple[Tensor, Operand]]) -> Tensor:
     return g.sum(g.stack([g.vdot(dx, v) for dx, v in pairs]))
 
 
@@ -186,7 +201,7 @@ def _is_one_array(x: object) -> bool:
 class _Selective(Graph):
     """A graph to which every leaf but the `chosen` ones, made from these values, is a constant."""
 
-    def __init__(self, values: list[Any], training: bool | None, rng: Generator | None) -> None:
+    def __init__(self, values: list[Operand], training: bool | None, rng: Generator | None) -> None:
         super().__init__(training=bool(training), rng=rng)
         given = [arrays.real(self.data_of(x)) for x in values]
         self.dtype = np.float32 if all(x.dtype == np.float32 for x in given) else np.float64
@@ -208,7 +223,7 @@ class _Selective(Graph):
         return x
 
 
-def _operand(g: Graph, x: Any) -> Tensor:
+def _operand(g: Graph, x: Operand) -> Tensor:
     """Python's numbers take the dtype in which an enclosing derivative works."""
     base = g
     while isinstance(base, InnerGraph):
@@ -222,22 +237,22 @@ class _Function:
     """`fn`, and the choice of what to differentiate by. `caller` starts each error."""
 
     def __init__(
-        self, caller: str, fn: Callable[..., Any], argnums: Positions,
+        self, caller: str, fn: Callable[..., object], argnums: Positions,
         training: bool | None = None, rng: Generator | None = None,
     ) -> None:  # fmt: skip
         if not callable(fn):
             raise TypeError(f"{caller}: fn must be a function of (g, *inputs), not {fn!r}")
         self._caller, self._fn, self._training, self._rng = caller, fn, training, rng
         self._is_one = not isinstance(argnums, tuple | list)
-        given: Any = [argnums] if self._is_one else argnums
+        given = argnums if isinstance(argnums, tuple | list) else [argnums]
         self._positions = [checks.whole_number(caller, "argnums", i, least=0) for i in given]
         if not self._positions or len(set(self._positions)) < len(self._positions):
             raise ValueError(f"{caller}: argnums must name some arguments, each once: {argnums}")
 
-    def grad(self, /, *args: Any, **kwargs: Any) -> Any:
+    def grad(self, /, *args: object, **kwargs: object) -> Any:
         return self.value_and_grad(*args, **kwargs)[1]
 
-    def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_grad(self, /, *args: object, **kwargs: object) -> tuple[Any, Any]:
         if args and isinstance(args[0], Graph):
             inner, xs, y = self.forward_inside(args[0], args[1:], kwargs)
             y = self._checked(inner, y, scalar=True)
@@ -248,7 +263,7 @@ class _Function:
         g.backward(g.reshape(y, ()))
         return y.item(), self.gathered(args, [x.grad for x in g.chosen])
 
-    def jacobian(self, /, *args: Any, **kwargs: Any) -> Any:
+    def jacobian(self, /, *args: object, **kwargs: object) -> Any:
         if args and isinstance(args[0], Graph):
             return self._jacobian_on(args[0], args[1:], kwargs)
         rng = self._rng or np.random.default_rng()
@@ -267,7 +282,7 @@ class _Function:
                 block[index] = x.grad
         return self.gathered(args, blocks)
 
-    def _jacobian_on(self, g: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _jacobian_on(self, g: Graph, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         inner, xs, y = self.forward_inside(g, args, kwargs)
         y = self._checked(inner, y)
         units = (np.eye(1, y.size, i, y.dtype).reshape(y.shape) for i in range(y.size))
@@ -277,8 +292,8 @@ class _Function:
         return self.gathered(args, blocks)
 
     def forward_inside(
-        self, g: Graph, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[InnerGraph, list[Tensor], Any]:
+        self, g: Graph, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[InnerGraph, list[Tensor], object]:
         """Run `fn` on a graph inside `g`: that graph, the arguments' stand-ins, and the result."""
         inner = InnerGraph(g, self._training, self._rng)
         xs = [inner.argument(_operand(g, x)) for x in self.leaves(args)]
@@ -286,7 +301,11 @@ class _Function:
             return inner, xs, self._fn(inner, *self.filled(args, xs), **kwargs)
 
     def _forward(
-        self, args: Sequence[Any], kwargs: dict[str, Any], rng: Any, scalar: bool = False
+        self,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        rng: Generator | None,
+        scalar: bool = False,
     ) -> tuple[_Selective, Tensor]:
         leaves = self.leaves(args)
         wanted = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
@@ -300,7 +319,7 @@ class _Function:
             y = self._fn(g, *self.filled(args, g.chosen), **kwargs)
         return g, self._checked(g, y, scalar)
 
-    def _checked(self, g: Graph, y: Any, scalar: bool = False) -> Tensor:
+    def _checked(self, g: Graph, y: object, scalar: bool = False) -> Tensor:
         if not isinstance(y, Tensor):
             raise TypeError(f"{self._caller}: fn must return one Tensor, not {type(y).__name__}")
         (y,) = g.operands(y)
@@ -310,7 +329,7 @@ class _Function:
                 f"{self._caller}: fn returned shape {y.shape}, and not a scalar; "
                 "reduce it with g.sum or g.mean, or use tape.jacobian"
             )
-        return y  # type: ignore[no-any-return]
+        return y
 
     def require_reached(self, is_reached: bool) -> None:
         if not is_reached:
@@ -319,7 +338,7 @@ class _Function:
                 "Compute with the tensor that fn is given, and not with its `.data`"
             )
 
-    def _chosen(self, args: Sequence[Any]) -> list[tuple[list[Any], trees.Structure]]:
+    def _chosen(self, args: Sequence[object]) -> list[tuple[list[Operand], trees.Structure]]:
         if max(self._positions) >= len(args):
             raise TypeError(
                 f"{self._caller}: cannot differentiate by argument {max(self._positions)}, "
@@ -327,20 +346,20 @@ class _Function:
             )
         return [trees.flatten(args[i], _is_one_array) for i in self._positions]
 
-    def leaves(self, args: Sequence[Any]) -> list[Any]:
+    def leaves(self, args: Sequence[object]) -> list[Operand]:
         """The arrays and tensors to differentiate by."""
         return [x for leaves, _ in self._chosen(args) for x in leaves]
 
-    def _rebuilt(self, args: Sequence[Any], values: Any) -> list[Any]:
+    def _rebuilt(self, args: Sequence[object], values: Iterable[object]) -> list[object]:
         rest = iter(values)
         return [trees.rebuild(structure, rest) for _, structure in self._chosen(args)]
 
-    def filled(self, args: Sequence[Any], values: Any) -> list[Any]:
+    def filled(self, args: Sequence[object], values: Iterable[object]) -> list[object]:
         """The arguments, with these values in place of `leaves`."""
         new = dict(zip(self._positions, self._rebuilt(args, values), strict=True))
         return [new.get(i, x) for i, x in enumerate(args)]
 
-    def gathered(self, args: Sequence[Any], gradients: Any) -> Any:
+    def gathered(self, args: Sequence[object], gradients: Iterable[object]) -> Any:
         """A gradient for each of `leaves`, in the form of the chosen arguments."""
         found = self._rebuilt(args, gradients)
         return found[0] if self._is_one else tuple(found)
