@@ -5,21 +5,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tape import ops
 from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
 from tape.nn.inputs import check_features
 from tape.nn.module import Module
-from tape.ops import checks, indexing
+from tape.ops import activations, checks, indexing
 from tape.ops.checks import shape_of
 from tape.ops.convolution import Padding, checked_padding
 from tape.sparse import SparseTensor
 
 Activation = str | Callable[[Graph, Tensor], Tensor] | None
+_OPS = {name: vars(ops)[name] for name in vars(ops)["__all__"]}
 ACTIVATIONS = (
-    "tanh", "sigmoid", "relu", "leaky_relu", "elu", "selu", "softplus", "gelu",
-    "bipolar_relu", "bipolar_elu", "bipolar_selu", "softmax",
-)  # fmt: skip
+    *[name for name, op in _OPS.items() if op.__module__ == activations.__name__],
+    "softmax",
+)
 
 
 def activate(g: Graph, activation: Activation, x: Tensor) -> Tensor:

@@ -115,3 +115,9 @@ def test_a_switch_may_be_a_number_and_a_number_a_switch_where_the_meaning_is_pla
     assert nn.LSTM(2, 2, dropout=False).dropout == 0
     assert nn.LSTMCell(2, 1, forget_bias=True).bias_ih.data[1] == 1
     assert Graph().var([1, 3], ddof=True).item() == 2
+
+
+@pytest.mark.parametrize("name", ["silu", "log_sigmoid", "softmax"])
+def test_any_activation_may_be_given_by_its_name(name):
+    y = nn.ElementwiseMultiplication(2, name)(Graph(), [-1, 3])
+    assert (y.data == getattr(Graph(), name)([-1, 3]).data).all()
