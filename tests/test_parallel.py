@@ -159,7 +159,6 @@ def test_ranks_match_one_process_with_the_whole_batch(ranks):
     [
         (job_raise, "the disk is gone"),
         (job_exit, "no such text"),
-        (job_die, ""),
         (job_leave_early, "out of step"),
     ],
 )
@@ -167,6 +166,12 @@ def test_a_rank_that_fails_ends_the_job(job, message):
     result = mpiexec(2, job)
     assert result.returncode != 0
     assert message in result.stderr
+
+
+def test_a_rank_that_is_killed_ends_the_job():
+    result = mpiexec(2, job_die)
+    assert result.returncode != 0
+    assert "signal 9" in result.stdout + result.stderr  # the launcher's words, as the rank has none
 
 
 def job_alone(group):

@@ -1,5 +1,6 @@
 """What `gradcheck` takes, what it refuses, and what it leaves behind."""
 
+import contextlib
 import pickle
 import types
 
@@ -23,17 +24,19 @@ def explode(g, x):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("last", [Graph.tanh, halved, explode], ids=["pass", "fail", "raise"])
-def test_tensors_are_left_as_they_were(last):
+@pytest.mark.parametrize(
+    ("last", "error"),
+    [(Graph.tanh, None), (halved, tape.GradientError), (explode, KeyboardInterrupt)],
+    ids=["pass", "fail", "raise"],
+)
+def test_tensors_are_left_as_they_were(last, error):
     x, param, closed_over = (Tensor(np.float32([1, 2])) for _ in range(3))
     frozen = Tensor([3, 4], requires_grad=False)
     x.grad, closed_over.grad = [5, 6], [7, 8]
     tensors = x, param, closed_over, frozen
     before = [(t.data, t.data.copy(), t._grad, t._reached) for t in tensors]
-    try:
+    with pytest.raises(error) if error else contextlib.nullcontext():
         tape.gradcheck(lambda g, x: last(g, x * param + closed_over / frozen), x, params=[param])
-    except (tape.GradientError, KeyboardInterrupt):
-        assert last is not Graph.tanh
     for t, (data, values, grad, reached) in zip(tensors, before, strict=True):
         assert t.data is data and t._grad is grad and t._reached is reached
         assert t.dtype == np.float32 and (t.data == values).all()

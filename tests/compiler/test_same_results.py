@@ -163,8 +163,10 @@ def test_products_of_one_weight_are_merged_only_where_that_is_safe():
         return weighted(g, ys)
 
     for length in (7, 14):
-        Twins(fn, [w, u])(rng.normal(size=(length, 4)))
-    assert np.isfinite(w.grad).all()
+        twins, xs = Twins(fn, [w, u]), rng.normal(size=(length, 4))
+        twins(xs)
+        twins.step(xs)
+        assert all(grad.any() and np.isfinite(grad).all() for grad in twins.gradients(()))
 
 
 def test_a_computed_weight_gets_its_gradient_before_passing_it_on():
@@ -257,12 +259,6 @@ def test_long_sums_and_huge_values_keep_the_plain_tapes_numbers():
     assert normalised(np.float32([1e20, 3e20])).data.tolist() == [-1, 1]
 
 
-def test_the_compiler_holds_no_ops_name():
-    folders = Path(tape.__file__).parent / "machine", Path(tape.__file__).parent / "derivatives"
-    text = "".join(path.read_text("utf-8") for one in folders for path in one.glob("*.py"))
-    assert [op for op in ("lstm", "softmax", "sigmoid", "relu", "conv1d") if op in text] == []
-
-
 @pytest.mark.parametrize("seed", range(60))
 def test_random_programs_agree_when_every_chain_is_cut_into_strips(seed, monkeypatch):
     monkeypatch.setattr(strips, "_STRIP", 8)
@@ -297,3 +293,11 @@ def test_a_matrix_that_is_read_in_turns_gives_the_same_bits_at_each_call(batch):
     assert "_again" in str(twins.step)
     runs = [(twins.step(x).item(), *[d.tobytes() for d in twins.gradients(x)]) for _ in range(3)]
     assert len(set(runs)) == 1
+
+
+@pytest.mark.parametrize("folder", ["compiler", "recorder", "lazy", "machine", "derivatives"])
+def test_the_compiler_holds_no_ops_name(folder):
+    paths = list((Path(tape.__file__).parent / folder).rglob("*.py"))
+    assert paths
+    text = "".join(path.read_text("utf-8") for path in paths)
+    assert [op for op in ("lstm", "softmax", "sigmoid", "relu", "conv1d") if op in text] == []

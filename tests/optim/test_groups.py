@@ -125,14 +125,14 @@ def test_clipping_takes_the_list_even_if_it_held_generators():
 
 
 def test_a_mapping_of_tensors_may_have_the_key_params():
-    a, b = Tensor(0), Tensor(0)
+    a, b = Tensor(1), Tensor(2)
     for params in ({"params": [a], "state": b}, [{"params": a, "state": [b]}]):
         (group,) = optim.SGD(params).param_groups
         assert group["params"] == [a, b]
 
 
 def test_what_stands_beside_the_groups_is_one_more():
-    layer, a, b = nn.Linear(1, 1), Tensor(0), Tensor(0)
+    layer, a, b = nn.Linear(1, 1), Tensor(2), Tensor(3)
     sgd = optim.SGD([layer, {"params": a, "lr": 1}, b], lr=2)
     assert [group["params"] for group in sgd.param_groups] == [[*layer.parameters(), b], [a]]
 

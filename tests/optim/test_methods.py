@@ -138,6 +138,7 @@ def test_nan_is_passed_on_to_its_own_weight_alone(name):
 def test_moments_never_become_denormal(name):
     fast = {
         "SGD": {"momentum": 0.5},
+        "Powerball": {"momentum": 0.5},
         "RMSprop": {"alpha": 0.5, "momentum": 0.5, "centered": True},
         "Adadelta": {"rho": 0.5},
         "Adam": {"betas": (0.5, 0.5)},
@@ -148,9 +149,8 @@ def test_moments_never_become_denormal(name):
     for step in range(160):
         w.grad = 10.0 ** -np.arange(45) * (step < 5)
         optimizer.step()
-        for key, moment in optimizer.state_dict().items():
-            if key.startswith("0."):
-                assert ((moment == 0) | (abs(moment) >= np.finfo(np.float32).tiny)).all()
+        moments = np.array([x for key, x in optimizer.state_dict().items() if key.startswith("0.")])
+        assert moments.size and ((moments == 0) | (abs(moments) >= np.finfo(np.float32).tiny)).all()
 
 
 @pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad"])

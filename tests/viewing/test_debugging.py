@@ -154,7 +154,7 @@ def test_a_write_is_caught_before_any_gradient_changes(write, target, named):
     h = g.exp(g.mul(w, w))
     loss = g.add(g.sum(h), b)
     write({"w": w, "h": h}[target])
-    with pytest.raises(RuntimeError, match=rf"(?s)^{named}.*written to.*h = g\.exp|w .* since mul"):
+    with pytest.raises(RuntimeError, match=rf"(?s)^{named}.*written to.*h = g\.exp"):
         g.backward(loss)
     assert not any(x.grad.any() for x in (w, b, h, loss))
 
