@@ -11,7 +11,7 @@ import numpy as np
 
 from tape import tracing, trees
 from tape.core import Operand, Tape, Tensor, arrays, binary_op
-from tape.core.operators import Axes
+from tape.core.operators import Axes as Axes
 from tape.core.watching import F
 from tape.kernels import Array
 

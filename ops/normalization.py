@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from tape.core import Operand, Tape, Tensor, arrays, op
-from tape.core.operators import Axes
 from tape.kernels import Array
 from tape.ops import checks
+from tape.ops.checks import Axes
 from tape.tracing import formula, normalizing
 
 

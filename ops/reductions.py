@@ -6,9 +6,9 @@ import numpy as np
 
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
-from tape.core.operators import Axes
 from tape.kernels import Array
 from tape.ops import checks
+from tape.ops.checks import Axes
 from tape.tracing import formula, normalizing
 
 
