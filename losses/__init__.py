@@ -12,7 +12,9 @@ example), and then:
 
 `ctc` alone takes other arguments, PyTorch's.
 
-Every loss is composed from the graph's ops, so none has a backward of its own.
+Every loss is composed from the graph's ops, so none has a backward of its own. They are
+in `regression`, `classification`, `distributions`, `alignment` and `sequences`. `batch` applies
+weights, masks and reductions, `domains` checks values, and `logits` finds a probability's logits.
 """
 
 from tape.losses.alignment import cosine_proximity, hinge, squared_hinge, wasserstein

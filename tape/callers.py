@@ -29,7 +29,7 @@ def is_built_in(function: object) -> bool:
 def name_of(fn: object) -> str:
     """Of a function, or of the class of a module or of another object that can be called."""
     fn = fn.func if isinstance(fn, functools.partial) else fn
-    if inspect.ismethod(fn) and getattr(fn, "__name__", "") == "forward":
+    if inspect.ismethod(fn) and fn.__name__ == "forward":
         fn = fn.__self__
     return str(getattr(fn, "__name__", type(fn).__name__))
 

@@ -1,4 +1,14 @@
-"""Language models of characters: what `tape train`, `sample`, `score` and `export` do."""
+"""Language models of characters: what `tape train`, `sample`, `score` and `export` do.
+
+cli         the command, whose flags come from `options`
+settings    the settings of a run, and their defaults
+data/       from files to batches
+network     the layers
+training/   a run, whose default optimizer is in `soap`
+inference/  writing and scoring text
+checkpoint  the model file
+page/       a model as one web page
+"""
 
 from tape.charrnn.data.text import Text, read_text
 from tape.charrnn.inference.model import Model, load

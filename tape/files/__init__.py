@@ -1,4 +1,7 @@
-"""Arrays to and from safetensors files. A save is atomic, and a load runs no code."""
+"""Arrays to and from safetensors files. A save is atomic, and a load runs no code.
+
+`arrays` reads and writes the format, and `atomic` replaces a file whole or not at all.
+"""
 
 from tape.files.arrays import load, load_metadata, save
 from tape.files.atomic import FilePath, atomic_write

@@ -1,4 +1,12 @@
-"""Layers, cells and sequence layers, and `Module`, which finds their weights."""
+"""Layers, cells and sequence layers, and `Module`, which finds their weights.
+
+module      `Module`, with `loading`, which checks new values for its parameters
+layers      layers without a state; `attention` and `crf` hold one more each
+cells       recurrent cells, which `recurrent` runs over a sequence
+fused       stacks of ops over whole sequences, such as `LSTM`
+init        initialisers
+building    what the constructors share; `inputs` is the same for the calls
+"""
 
 from tape.nn import init
 from tape.nn.attention import MultiheadAttention

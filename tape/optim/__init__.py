@@ -1,4 +1,13 @@
-"""Optimizers, gradient clipping and learning-rate schedules."""
+"""Optimizers, gradient clipping and learning-rate schedules.
+
+methods     the optimizers, on the step and the saving and loading in `base`
+parameters  finding the tensors in `params`, which may come in `groups`
+slots       what an optimizer keeps for one tensor
+settings    the range of every setting
+states      the format of a `state_dict`
+clipping    limiting gradients
+schedules   changing the rate from step to step
+"""
 
 from tape.optim.base import Optimizer
 from tape.optim.clipping import clip_grad_norm, clip_grad_value
