@@ -96,13 +96,10 @@ def whole_numbers(op: str, name: str, values: Any, least: int | None = None) -> 
 def setting(
     op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf
 ) -> float:
-    """A plain finite number that configures an op, and so gets no gradient.
-
-    False is 0, which turns a thing off. True is refused, since it does not say how much.
-    """
+    """A plain finite number that configures an op, and so gets no gradient."""
     if isinstance(value, np.ndarray | tracing.Traced) and value.ndim == 0:
         value = np.asarray(value)[()]
-    if value is True or not isinstance(value, numbers.Real):
+    if value is True or not isinstance(value, numbers.Real):  # False is 0, but True is no amount
         raise TypeError(f"{op}: {name} must be a plain number, not {type(value).__name__}")
     if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(

@@ -108,9 +108,7 @@ class Partition:
         values = {x: known[x] for x in self.inputs}
         self.evaluate([x for x in self.before if x not in self.changing], values, T)
         if self._draws:  # in the order of the plain tape
-            calls = [
-                (passes.function_of(x), [values[one] for one in x.inputs]) for x in self._draws
-            ]
+            calls = [(passes.function_of(y), [values[x] for x in y.inputs]) for y in self._draws]
             steps = [[draw(*inputs) for draw, inputs in calls] for _ in range(T)]
             values |= dict(zip(self._draws, map(np.array, zip(*steps, strict=True)), strict=True))
         self.evaluate(self.before, values, T)

@@ -60,13 +60,9 @@ class Optimizer:
         raise NotImplementedError("Optimizer is a base class; use SGD, Adam or another")
 
     def _adopt(
-        self,
-        lr: float,
-        rates: Rates,
-        defaults: ParamGroup,
-        groups: list[ParamGroup],
+        self, lr: float, rates: Rates, defaults: ParamGroup, groups: list[ParamGroup],
         slots: list[Slot],
-    ) -> None:
+    ) -> None:  # fmt: skip
         """Take all of these in one call, which Ctrl-C cannot cut. A single group is the default."""
         settings = (defaults if len(groups) > 1 else groups[0]).settings
         parts = {"_settings": settings, "_rates": rates, "_groups": groups, "_slots": slots}
@@ -194,9 +190,7 @@ class Optimizer:
             self._group(from_keywords(caller, {k: saved[prefix + k] for k in self._settings}))
             for prefix in ["", *prefixes]
         ]
-        lr, *given = [
-            checks.setting(caller, "lr", saved[prefix + "lr"], low=0) for prefix in ["", *prefixes]
-        ]
+        lr, *given = [checks.setting(caller, "lr", saved[x + "lr"], low=0) for x in ["", *prefixes]]
         base = checks.setting(caller, "base_lr", saved["base_lr"], low=0) if count > 1 else lr
         slots = self._loaded_slots(saved, groups)
         saved.require_all_read()

@@ -146,9 +146,8 @@ class PowerSign(_Method):
     beta: float = 0.9
 
     def _group(self, s: Settings) -> ParamGroup:
-        return ParamGroup(
-            s, rules.sign_agreement, (s["beta"], 1 / math.e, 1.0, math.e), ["exp_avg"]
-        )
+        arguments = s["beta"], 1 / math.e, 1.0, math.e
+        return ParamGroup(s, rules.sign_agreement, arguments, ["exp_avg"])
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -160,6 +159,5 @@ class AddSign(_Method):
 
     def _group(self, s: Settings) -> ParamGroup:
         alpha = s["alpha"]
-        return ParamGroup(
-            s, rules.sign_agreement, (s["beta"], alpha - 1, alpha, alpha + 1), ["exp_avg"]
-        )
+        arguments = s["beta"], alpha - 1, alpha, alpha + 1
+        return ParamGroup(s, rules.sign_agreement, arguments, ["exp_avg"])

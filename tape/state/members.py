@@ -130,9 +130,8 @@ def _walk(
             if isinstance(value, Tensor):
                 yield f"{prefix}{key}", value, is_hidden
                 continue
-            if callable(value) and isinstance(
-                inner := getattr(value, "__wrapped__", None), ModuleBase
-            ):
+            inner = getattr(value, "__wrapped__", None) if callable(value) else None
+            if isinstance(inner, ModuleBase):
                 value = inner  # `tape.compile(cell)`
             if isinstance(value, _PLAIN) or id(value) in above:  # or a link to an owner
                 continue
