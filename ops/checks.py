@@ -1,4 +1,4 @@
-"""Checks that several ops share. Every error starts with the op's name."""
+"""Checks of arguments, which layers and optimizers use too. An error starts with the op's name."""
 
 import functools
 import math
@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tape import tracing
+from tape import tracing, trees
 from tape.core import Operand, Tape, Tensor, arrays, binary_op
+from tape.core.operators import Axes as Axes
 from tape.core.watching import F
 from tape.kernels import Array
 
@@ -47,6 +48,18 @@ def shape_of(x: Any) -> tuple[int, ...]:
     if len(shapes := set(map(shape_of, x))) > 1:
         raise ValueError(f"the items of a list must have one shape, not {sorted(shapes)[:2]}")
     return (len(x), *shapes.pop())
+
+
+def is_one_array(x: object, is_entry: Callable[[object], bool]) -> bool:
+    """Whether nested lists and tuples hold only such entries, and are not ragged."""
+    leaves, _ = trees.flatten(x, lambda part: isinstance(part, dict))
+    if not all(map(is_entry, leaves)):
+        return False
+    try:
+        shape_of(x)
+    except ValueError:
+        return False
+    return True
 
 
 def common_shape(op: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -86,7 +99,7 @@ def setting(
     """A plain finite number that configures an op, and so gets no gradient."""
     if isinstance(value, np.ndarray | tracing.Traced) and value.ndim == 0:
         value = np.asarray(value)[()]
-    if not isinstance(value, numbers.Real):
+    if value is True or not isinstance(value, numbers.Real):  # False is 0, but True is no amount
         raise TypeError(f"{op}: {name} must be a plain number, not {type(value).__name__}")
     if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(
@@ -95,14 +108,18 @@ def setting(
     return float(value)
 
 
+def flag(op: str, name: str, value: object) -> bool:
+    """A switch. It may be 0 or 1, as in a saved state."""
+    if type(value) is not bool and (shape_of(value) or value not in (0, 1)):
+        raise TypeError(f"{op}: {name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def one_axis(op: str, axis: int, ndim: int) -> int:
     """`axis`, counted from the front."""
     if not -ndim <= whole_number(op, "axis", axis) < ndim:
         raise ValueError(f"{op}: axis {axis} is out of range for {ndim} axes")
     return int(axis) % ndim
-
-
-Axes = int | tuple[int, ...] | None
 
 
 def distinct_axes(op: str, given: Iterable[int], ndim: int) -> tuple[int, ...]:

@@ -9,20 +9,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from tape import trees
-from tape.callers import Place, is_built_in, stack
+from tape.callers import SourceLine, is_built_in, stack
 from tape.checking.differences import same
-from tape.checking.problem import Backward, Float64Graph, Problem, as_tuple
+from tape.checking.problem import Float64Graph, Problem, as_tuple
 from tape.checking.report import Finding
 from tape.core import Operand, Tensor, arrays
+from tape.core.writes import Backward
 from tape.kernels import Array
 from tape.ops.indexing import is_padding
-from tape.state.references import EMPTY_CELL
+from tape.state import references
 
 
 @dataclass
@@ -31,7 +31,7 @@ class AdaptedBackward:
 
     function: Callable[..., None]
     variables: dict[str, object]  # the inputs as the user calls them, and what forward has saved
-    places: tuple[Place, ...]  # the line of the user's backward, if it is known
+    places: tuple[SourceLine, ...]  # the line of the user's backward, if it is known
 
     def __call__(self, *dys: Array) -> None:
         self.function(*dys)
@@ -41,12 +41,9 @@ class Closure:
     """An op's backward, and its `variables` as they were when the op was recorded."""
 
     def __init__(self, backward: Backward) -> None:
-        self.function, self._cells = backward, dict[str, CellType]()
+        self.function, self._cells = backward, references.cells(backward)
         self.is_users = backward is not None and not is_built_in(backward)
-        if isinstance(backward, FunctionType | MethodType):
-            cells = zip(backward.__code__.co_freevars, backward.__closure__ or (), strict=True)
-            self._cells = {name: cell for name, cell in cells if cell != EMPTY_CELL}
-        self.variables = {name: cell.cell_contents for name, cell in self._cells.items()}
+        self.variables = references.variables(backward)
         if isinstance(backward, AdaptedBackward):
             self.variables = backward.variables
         self.tensors = {x: name for name, x in self.variables.items() if isinstance(x, Tensor)}
@@ -55,7 +52,7 @@ class Closure:
         """The variables that have had another value bound to them since, or none."""
         return [
             name for name, cell in self._cells.items()
-            if cell == EMPTY_CELL or cell.cell_contents is not self.variables[name]
+            if cell == references.EMPTY_CELL or cell.cell_contents is not self.variables[name]
         ]  # fmt: skip
 
     def restore(self) -> None:
@@ -77,7 +74,7 @@ class LoggedOp:
 
     name: str
     position: int | None  # on the tape, which omits ops on constants alone
-    places: tuple[Place, ...]  # the user's lines, innermost first
+    places: tuple[SourceLine, ...]  # the user's lines, innermost first
     inputs: list[int | None]  # None for a leaf that is not checked, or for plain data
     shapes: list[tuple[int, ...]]  # of the inputs
     names: list[str | None]  # what the closure calls them
@@ -88,7 +85,7 @@ class LoggedOp:
     unlisted: dict[int, str] | None  # other values that a user's op holds; None for a built-in
 
     @property
-    def site(self) -> tuple[str, tuple[Place, ...]]:
+    def site(self) -> tuple[str, tuple[SourceLine, ...]]:
         """The same for each pass of a loop."""
         return self.name, self.places
 
@@ -237,7 +234,7 @@ def _rounds(closure: Closure, inputs: list[Array], results: list[Array]) -> bool
     return not all(fits(x, np.float16) for x in rounded)  # as a mask does
 
 
-def _user_lines(backward: Backward = None) -> tuple[Place, ...]:
+def _user_lines(backward: Backward = None) -> tuple[SourceLine, ...]:
     """The innermost lines of the function under test, or else the one that called `gradcheck`."""
     own = backward.places if isinstance(backward, AdaptedBackward) else ()
     places, most = list(own), 3

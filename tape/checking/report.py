@@ -4,8 +4,8 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from tape.callers import Place, as_traceback
-from tape.viewing.columns import Table
+from tape.callers import SourceLine, as_traceback, some_of
+from tape.viewing.columns import TextTable
 from tape.viewing.labels import escaped
 
 # The kinds of finding in which the op itself is at fault.
@@ -26,7 +26,7 @@ class Finding:
     message: str
     op: str | None = None
     position: int | None = None
-    places: tuple[Place, ...] = ()  # the user's lines, innermost first
+    places: tuple[SourceLine, ...] = ()  # the user's lines, innermost first
     repeats: tuple[int, ...] = ()  # other positions of the same op and line that fail too
 
     @property
@@ -42,7 +42,7 @@ class Finding:
         if self.op is not None:
             usual = "Wrong backward in" if self.kind in _MISTAKES else "At"
             where = "" if self.position is None else f", entry {self.position} of the tape"
-            where += f" (and {_some(self.repeats)})" if self.repeats else ""
+            where += f" (and {some_of(self.repeats, _MOST_LISTED)})" if self.repeats else ""
             lines.append(f"{_HEADINGS.get(self.kind, usual)} {escaped(self.op)}{where}:")
         indent = "  " if lines else ""
         text = re.sub(r"(?<=\d,) (?=\d)", "\xa0", escaped(self.message))  # keeps an index whole
@@ -117,7 +117,7 @@ class Report:
             parts.append(f"... and {len(self.findings) - _MOST_LISTED} more in `report.findings`.")
         if self.rows:
             cells = [_COLUMNS, *[row._cells() for row in self.rows]]
-            parts.append(Table("", cells, "<<<>>>><").text())
+            parts.append(TextTable("", cells, "<<<>>>><").text())
         if self.notes:
             parts.append("\n".join(textwrap.fill(escaped(note), 96) for note in self.notes))
         return "\n\n".join(parts)
@@ -129,9 +129,3 @@ class GradientError(AssertionError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
-
-
-def _some(positions: tuple[int, ...]) -> str:
-    listed = ", ".join(map(str, positions[:_MOST_LISTED]))
-    more = len(positions) - _MOST_LISTED
-    return f"{listed} and {more} more" if more > 0 else listed

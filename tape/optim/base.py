@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tape.core import Tensor, arrays, gradients, interrupts, lending
+from tape.core.fields import described
 from tape.kernels import Array, threads
+from tape.ops import checks
 from tape.optim import states
-from tape.optim.groups import Group, GroupView, Rates
-from tape.optim.parameters import Params, collect_groups, describe
-from tape.optim.settings import Settings, as_keywords, from_keywords, number
+from tape.optim.groups import GroupView, ParamGroup, Rates
+from tape.optim.parameters import Params, collect_groups
+from tape.optim.settings import Settings, as_keywords, from_keywords
 from tape.optim.slots import Slot, finite_copy
 
 
@@ -27,25 +29,25 @@ class Optimizer:
 
     lr: float = 0.0
     _settings: Settings = MappingProxyType({})
-    _groups: list[Group]
+    _groups: list[ParamGroup]
     _rates: Rates
     _slots: list[Slot]
 
     def __init__(self, params: Params, lr: float, **settings: object) -> None:
         self.lr, self._name = lr, type(self).__name__
         defaults = self._group(from_keywords(self._name, settings))
-        groups, rates, slots = list[Group](), list[float](), dict[Tensor, Slot]()
+        groups, rates, slots = list[ParamGroup](), list[float](), dict[Tensor, Slot]()
         for i, (tensors, own) in enumerate(collect_groups(self._name, params)):
             caller = f"{self._name}, group {i}"
             if unknown := [key for key in own if key not in ("lr", *settings)]:
                 known = ", ".join(["params", "lr", *settings])
                 raise ValueError(f"{caller}: there is no setting {unknown[0]!r}; use {known}")
-            rates.append(number(caller, "lr", own.pop("lr", lr)))
+            rates.append(checks.setting(caller, "lr", own.pop("lr", lr), low=0))
             groups.append(self._group(from_keywords(caller, settings | own)))
             for tensor, name in tensors.items():
                 if tensor in slots:
                     raise ValueError(
-                        f"{self._name}: {describe(tensor)} is in the parameter groups "
+                        f"{self._name}: {described(tensor)} is in the parameter groups "
                         f"{slots[tensor].group} and {i}. A tensor, also a tied one, belongs to one"
                     )
                 moments = np.zeros((len(groups[i].moments), *tensor.shape), tensor.dtype)
@@ -53,13 +55,14 @@ class Optimizer:
         scaled = Rates(rates, self.lr if self.lr in rates else 0.0)
         self._adopt(scaled.base, scaled, defaults, groups, list(slots.values()))
 
-    def _group(self, s: Settings) -> Group:
+    def _group(self, s: Settings) -> ParamGroup:
         """A group with the settings `s`, which must suit one another."""
         raise NotImplementedError("Optimizer is a base class; use SGD, Adam or another")
 
     def _adopt(
-        self, lr: float, rates: Rates, defaults: Group, groups: list[Group], slots: list[Slot]
-    ) -> None:
+        self, lr: float, rates: Rates, defaults: ParamGroup, groups: list[ParamGroup],
+        slots: list[Slot],
+    ) -> None:  # fmt: skip
         """Take all of these in one call, which Ctrl-C cannot cut. A single group is the default."""
         settings = (defaults if len(groups) > 1 else groups[0]).settings
         parts = {"_settings": settings, "_rates": rates, "_groups": groups, "_slots": slots}
@@ -68,7 +71,7 @@ class Optimizer:
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr":
-            value = number(type(self).__name__, name, value)
+            value = checks.setting(type(self).__name__, name, value, low=0)
         elif name == "learning_rate":
             raise AttributeError(f"{type(self).__name__}: the learning rate is called lr")
         elif self._settings and name in ("betas", *self._settings):  # it would have no effect
@@ -100,7 +103,7 @@ class Optimizer:
 
     def _set_rate(self, i: int, value: float) -> None:
         given = self._rates.at(self.lr)
-        given[i] = number(self._name, "lr", value)
+        given[i] = checks.setting(self._name, "lr", value, low=0)
         is_scheduled = len(given) > 1 and "_schedule" in vars(self)  # which goes on from this `lr`
         rates = Rates(given, self.lr if is_scheduled or self.lr in given else given[i])
         vars(self).update(_rates=rates, lr=rates.base)
@@ -187,13 +190,13 @@ class Optimizer:
             self._group(from_keywords(caller, {k: saved[prefix + k] for k in self._settings}))
             for prefix in ["", *prefixes]
         ]
-        lr, *given = [number(caller, "lr", saved[prefix + "lr"]) for prefix in ["", *prefixes]]
-        base = number(caller, "base_lr", saved["base_lr"]) if count > 1 else lr
+        lr, *given = [checks.setting(caller, "lr", saved[x + "lr"], low=0) for x in ["", *prefixes]]
+        base = checks.setting(caller, "base_lr", saved["base_lr"], low=0) if count > 1 else lr
         slots = self._loaded_slots(saved, groups)
         saved.require_all_read()
         self._adopt(lr, Rates(given, base), defaults, groups, slots)
 
-    def _loaded_slots(self, saved: states.Reader, groups: list[Group]) -> list[Slot]:
+    def _loaded_slots(self, saved: states.Reader, groups: list[ParamGroup]) -> list[Slot]:
         slots, size = [], len(self._slots)
         steps = saved.counts("steps", size)
         homes = saved.counts("groups", size) if len(groups) > 1 else [0] * size
@@ -201,7 +204,7 @@ class Optimizer:
         for slot, i in zip(self._slots, positions, strict=True):
             if homes[i] != slot.group:
                 raise ValueError(
-                    f"{saved.caller}: {describe(slot.tensor)} is in the parameter group "
+                    f"{saved.caller}: {described(slot.tensor)} is in the parameter group "
                     f"{slot.group}, and was saved in {homes[i]}; use the groups that were saved"
                 )
             moments = []
@@ -210,7 +213,7 @@ class Optimizer:
                 if moments[-1].shape != slot.tensor.shape:
                     raise ValueError(
                         f"{saved.caller}: {key!r} has the shape {moments[-1].shape}, "
-                        f"and is for {describe(slot.tensor)}"
+                        f"and is for {described(slot.tensor)}"
                     )
             stacked = finite_copy(moments, slot.tensor)
             slots.append(Slot(slot.tensor, slot.name, slot.group, stacked, steps[i]))

@@ -125,14 +125,14 @@ def test_clipping_takes_the_list_even_if_it_held_generators():
 
 
 def test_a_mapping_of_tensors_may_have_the_key_params():
-    a, b = Tensor(0), Tensor(0)
+    a, b = Tensor(1), Tensor(2)
     for params in ({"params": [a], "state": b}, [{"params": a, "state": [b]}]):
         (group,) = optim.SGD(params).param_groups
         assert group["params"] == [a, b]
 
 
 def test_what_stands_beside_the_groups_is_one_more():
-    layer, a, b = nn.Linear(1, 1), Tensor(0), Tensor(0)
+    layer, a, b = nn.Linear(1, 1), Tensor(2), Tensor(3)
     sgd = optim.SGD([layer, {"params": a, "lr": 1}, b], lr=2)
     assert [group["params"] for group in sgd.param_groups] == [[*layer.parameters(), b], [a]]
 
@@ -147,7 +147,7 @@ W = Tensor(0, name="w")
         ([{"params": W, "momentum": 0.9}], "group 0: there is no setting 'momentum'.*betas"),
         ([{"params": W, "name": "all"}], "no setting 'name'"),
         ([{"params": []}, {"params": W, "lr": -1}], "group 1: lr must be"),
-        ([{"params": W, "lr": None}], "lr must be a number"),
+        ([{"params": W, "lr": None}], "lr must be a plain number"),
         ([{"params": W, "betas": 0.9}], "betas must be a pair"),
         ([{"params": W, "betas": (0.9, 1)}], "beta2 must be"),
         ([{"params": [], "lr": 1}], "no parameters"),

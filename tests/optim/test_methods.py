@@ -138,6 +138,7 @@ def test_nan_is_passed_on_to_its_own_weight_alone(name):
 def test_moments_never_become_denormal(name):
     fast = {
         "SGD": {"momentum": 0.5},
+        "Powerball": {"momentum": 0.5},
         "RMSprop": {"alpha": 0.5, "momentum": 0.5, "centered": True},
         "Adadelta": {"rho": 0.5},
         "Adam": {"betas": (0.5, 0.5)},
@@ -148,9 +149,8 @@ def test_moments_never_become_denormal(name):
     for step in range(160):
         w.grad = 10.0 ** -np.arange(45) * (step < 5)
         optimizer.step()
-        for key, moment in optimizer.state_dict().items():
-            if key.startswith("0."):
-                assert ((moment == 0) | (abs(moment) >= np.finfo(np.float32).tiny)).all()
+        moments = np.array([x for key, x in optimizer.state_dict().items() if key.startswith("0.")])
+        assert moments.size and ((moments == 0) | (abs(moments) >= np.finfo(np.float32).tiny)).all()
 
 
 @pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad"])
@@ -168,18 +168,19 @@ def test_an_eps_of_zero_neither_divides_by_zero_nor_leaps():
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("SGD", {"lr": -1}, "lr must be at least 0"),
+        ("SGD", {"lr": -1}, r"lr must be a finite number in \[0, inf"),
+        ("Adam", {"weight_decay": True}, "weight_decay must be a plain number, not bool"),
         ("SGD", {"lr": math.nan}, "lr must be"),
-        ("SGD", {"lr": "1e-3"}, "lr must be a number"),
+        ("SGD", {"lr": "1e-3"}, "lr must be a plain number"),
         ("SGD", {"nesterov": True}, "nesterov needs a momentum"),
-        ("SGD", {"momentum": 9}, "momentum must be at least 0 and below 1"),
+        ("SGD", {"momentum": 9}, "momentum must be below 1"),
         ("SGD", {"maximize": "no"}, "maximize must be True or False"),
         ("Adam", {"betas": (0.9, 1)}, "beta2 must be"),
         ("Adam", {"betas": 0.9}, "betas must be a pair"),
         ("AdamW", {"weight_decay": -0.1}, "weight_decay must be"),
         ("Adagrad", {"l1_decay": math.inf}, "l1_decay must be"),
         ("RMSprop", {"alpha": 1}, "alpha must be below 1"),
-        ("Adadelta", {"rho": 2}, "rho must be from 0 to 1"),
+        ("Adadelta", {"rho": 2}, r"rho must be .* in \[0, 1\]"),
         ("Adadelta", {"eps": 0}, "eps must be above 0"),
         ("Powerball", {"power": -1}, "power must be"),
     ],

@@ -3,13 +3,14 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape.callers import some_of
 from tape.core import Entry, Tensor
 from tape.plain_graph import PlainGraph
 from tape.viewing.labels import is_number, norm, number, printable
 from tape.viewing.page import names
 from tape.viewing.page.calls import OpCall, moved_leaves
 from tape.viewing.page.dry_run import DryRun
-from tape.viewing.page.folding import Group, fold
+from tape.viewing.page.folding import Span, fold
 from tape.viewing.page.pictures import Pictures
 from tape.viewing.part import Part
 
@@ -34,7 +35,7 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
     if not run.replayed and g.finished:  # something has changed, and it may be these
         moved |= untold
     if stale := [labels[x] for x in ids if x in moved]:
-        listed = ", ".join(stale[:6]) + (f" and {len(stale) - 6} more" if len(stale) > 6 else "")
+        listed = some_of(stale, 6)
         notes.append(f"These may have moved since, so their values are left out: {listed}.")
 
     def tensor(x: Tensor) -> Facts:
@@ -58,7 +59,7 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
             "ran": position - first in run.ran,
         }
 
-    def group(one: Group) -> Facts:
+    def group(one: Span) -> Facts:
         kind = "" if one.module is None else printable(type(one.module).__name__)
         path = paths.get(id(one.module), kind)
         step = f"{'step' if one.in_time else 'repeat'} {one.step}"
