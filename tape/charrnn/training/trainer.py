@@ -13,8 +13,7 @@ import numpy as np
 
 from tape import Graph, optim
 from tape.charrnn.checkpoint import Arrays, Header
-from tape.charrnn.data.batches import Dataset, dataset
-from tape.charrnn.data.batches import Minibatch as Batch
+from tape.charrnn.data.batches import Dataset, Minibatch, dataset
 from tape.charrnn.data.items import Items
 from tape.charrnn.data.text import Text
 from tape.charrnn.inference.scoring import evaluate, surprise
@@ -109,7 +108,7 @@ class Trainer:
         self.progress.loss_sum += loss
         return loss, any(heard)
 
-    def _learn(self, batch: Batch, masks: Floats | None) -> tuple[float, int]:
+    def _learn(self, batch: Minibatch, masks: Floats | None) -> tuple[float, int]:
         """Add a batch's gradient. Returns its total loss, and its characters."""
         g, masks = Graph(), None if masks is None else masks[:, batch.lanes]
         losses, last = surprise(g, self.network, batch, self._state, masks)
