@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -118,25 +118,24 @@ def _fused(
     shared = *xs, *settings, softmaxes, y
     work = len(heads) * max(T, 16) * S * (D + E)
 
-    def run(
-        kernel: Callable[..., None], more: Arrays, writes: Arrays, first: int, last: int
-    ) -> None:
+    def part(more: Arrays, writes: Arrays, first: int, last: int) -> tracing.Launch:
         scratch = tracing.empty((kernels.scratch_size(S, D, E),), y, True)
-        tracing.launch(kernel, *shared, *more, scratch, first, last, writes=(*writes, scratch))
+        return (*shared, *more, scratch, first, last), (*writes, scratch)
 
-    tracing.split(functools.partial(run, kernels.forward, (), (softmaxes, y)), len(heads), work, y)
+    forward_part = functools.partial(part, (), (softmaxes, y))
+    tracing.launch_parts(kernels.forward, forward_part, len(heads), work, y)
 
     def backward(dy: Array) -> None:
         dy = tracing.dense(dy, dtype).reshape(y.shape)
         dxs, dbiases = (empty(T, D), empty(S, D), empty(S, E)), {}
         learns_bias = biases and biases[0].requires_grad
 
-        def part(first: int, last: int) -> None:
+        def backward_part(first: int, last: int) -> tracing.Launch:
             dbiases[first] = tracing.zeros(settings[0].shape if learns_bias else (0, 0, 0), y)
             written = *dxs, dbiases[first]
-            run(kernels.backward, (dy, *written), written, first, last)
+            return part((dy, *written), written, first, last)
 
-        tracing.split(part, len(heads), 2 * work, y)
+        tracing.launch_parts(kernels.backward, backward_part, len(heads), 2 * work, y)
         for x, dx in zip(inputs, dxs, strict=False):
             x.accumulate(dx.reshape(shape(dx.shape[1], dx.shape[3])), fresh=True, broadcast=True)
         if learns_bias:  # in a fixed order, so that rounding repeats

@@ -41,11 +41,11 @@ def ctc(
     data = x.array.ravel().reshape(T, B, K)
     y, slopes = tracing.empty((B,), data), np.zeros_like(data)
 
-    def run(first: int, last: int) -> None:
+    def part(first: int, last: int) -> tracing.Launch:
         written = tracing.zeros((T + 3, S + 4), data), y, slopes
-        tracing.launch(forward, data, states, steps, sizes, *written, first, last, writes=written)
+        return (data, states, steps, sizes, *written, first, last), written
 
-    tracing.split(run, B, 4 * T * B * S * threads.PER_ENTRY, data)
+    tracing.launch_parts(forward, part, B, 4 * T * B * S * threads.PER_ENTRY, data)
 
     def backward(dy: Array) -> None:
         x.accumulate((slopes * dy.reshape(B, 1)).reshape(x.shape), fresh=True)

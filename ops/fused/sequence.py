@@ -88,7 +88,7 @@ class Run:
         if order is not None:
             y.fill(0)
         args = *self._shared, self._panels(True), inputs, bias, y
-        self._split(lambda i, j: tracing.launch(recurrent.forward, *args, i, j, writes=(*saved, y)))
+        self._launch(recurrent.forward, lambda i, j: ((*args, i, j), (*saved, y)))
         self.state = [self._unsorted(history[N:]).copy() for history in (hs, cs)[: len(state)]]
         if order is not None:  # an example without a step keeps its state
             is_empty = self._unsorted(lengths == 0)[:, None]
@@ -104,12 +104,11 @@ class Run:
         args = *self._shared, self._panels(False), *arriving, dz, dx
         parts: dict[int, Array] = {}
 
-        def run(first: int, last: int) -> None:
+        def part(first: int, last: int) -> tracing.Launch:
             totals = parts[first] = tracing.zeros((max(self._table_rows, 1) + 1, width), dz)
-            written = *dstate, dz, dx, totals
-            tracing.launch(recurrent.backward, *args, totals, first, last, writes=written)
+            return (*args, totals, first, last), (*dstate, dz, dx, totals)
 
-        self._split(run)
+        self._launch(recurrent.backward, part)
         totals = parts.pop(0)
         for first in sorted(parts):  # in a fixed order, so that rounding repeats
             totals += parts[first]
@@ -136,7 +135,12 @@ class Run:
             return np.empty((0, 0, 0), weight.dtype)
         k, n = weight.shape[::-1] if transposed else weight.shape
         panels = self._scratch(*products.panels_shape(k, n, weight.dtype))
-        tracing.launch(products.pack, weight, transposed, panels, writes=(panels,))
+
+        def part(first: int, last: int) -> tracing.Launch:
+            return (weight, transposed, panels, first, last), (panels,)
+
+        work = weight.size * threads.PER_ENTRY // 2
+        tracing.launch_parts(products.pack_some, part, len(panels), work, weight)
         return panels
 
     def _scratch(self, *shape: int) -> Array:
@@ -145,18 +149,20 @@ class Run:
             array.fill(0)
         return array
 
-    def _split(self, job: Callable[[int, int], None]) -> None:
-        """Run `job` on parts of the batch that have about as many steps. A trace takes it whole."""
+    def _launch(
+        self, kernel: Callable[..., None], part: Callable[[int, int], tracing.Launch]
+    ) -> None:
+        """On parts of the batch, which have about as many steps if the lengths are known."""
         _, lengths, places, order, _ = self._layout
         work = len(places) * self._weight.size
         if order is None or work < threads.WORTH_SPLITTING or tracing.is_traced(self._weight):
-            tracing.split(job, len(lengths), work, self._weight, _ROWS_PER_THREAD)
-        else:
-            before = lengths.cumsum() - lengths
+            tracing.launch_parts(kernel, part, len(lengths), work, self._weight, _ROWS_PER_THREAD)
+            return
+        before = lengths.cumsum() - lengths
 
-            def by_steps(*bounds: int) -> None:
-                first, last = before.searchsorted(bounds).tolist()
-                if first < last:
-                    job(first, last)
+        def by_steps(*bounds: int) -> None:
+            first, last = before.searchsorted(bounds).tolist()
+            if first < last:
+                kernel(*part(first, last)[0])
 
-            threads.split(by_steps, len(places), work)
+        threads.split(by_steps, len(places), work)

@@ -20,7 +20,7 @@ from tape.core import Tensor, lending, locks, validation
 from tape.core.fields import Pass
 from tape.core.watching import is_inspected
 from tape.graph import Graph, Recorder
-from tape.kernels import Array
+from tape.kernels import Array, threads
 from tape.recorder.executable import FINISHED, Executable
 from tape.recorder.guard.builder import Guard
 from tape.recorder.refusal import CompileError, Failure, Refusal
@@ -120,7 +120,7 @@ class Compiled(Generic[R]):
             with g:
                 return self._fn(*args, **named)
         leaves, structure = trees.flatten((*args, *named.values()) if named else args)
-        key = structure, specs_of(leaves, structure, user), tuple(named), mode, None
+        key = structure, specs_of(leaves, structure, user), tuple(named), mode, None, threads.chosen
         with self._lock:
             last, variants = self._last
             if key != last or not (plan := variants.current(leaves)):
@@ -144,7 +144,7 @@ class Compiled(Generic[R]):
         def scan_for(*args: object) -> scanning.Scan | None:
             leaves, structure = trees.flatten(args)
             specs, mode = specs_of(leaves, structure, own), (g.recording, g.training)
-            plan, _ = self._plan(Signature(structure, specs, (), mode, step), leaves)
+            plan, _ = self._plan(Signature(structure, specs, (), mode, step, None), leaves)
             return plan.executable if plan else None
 
         if type(g) is not Graph or is_inspected(g):

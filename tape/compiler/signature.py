@@ -23,6 +23,7 @@ class Signature(NamedTuple):
     keywords: tuple[str, ...]
     mode: tuple[bool, bool] | None  # of the caller's graph, if there is one
     step: Callable[..., object] | None  # of a loop over time
+    threads: int | None  # as they were set
 
     def __str__(self) -> str:
         arguments = repr(trees.rebuild(self.structure, map(_spelled, self.specs))).replace("'", "")

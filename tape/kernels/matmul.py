@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from tape.kernels import Array, Shape, products, threads, workspace
-from tape.kernels.jit import addresses, blas, kernel
+from tape.kernels.jit import addresses, blas, denormals, kernel
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64, DType
 from tape.kernels.vector import fits_one_register
 
@@ -22,7 +22,7 @@ CACHED = 1 << 18  # bytes of a matrix that any second-level cache holds
 _SMALL = 1 << 16  # entries of a weight that stays in the cache
 _FEW_ROWS = 3  # mat-vecs that cost less than packing the matrix
 _UNTHREADED = 1 << 16  # multiply-adds below which BLAS starts no thread, and packing does not pay
-_WORTH_LEAVING = 4 * threads.WORTH_SPLITTING  # multiply-adds for which a program stops for threads
+_WORTH_LEAVING = 4 * threads.WORTH_SPLITTING  # multiply-adds for which a program stops for BLAS
 _LONG = 1 << 14  # terms of a float32 sum beyond which its rounding errors could add up
 _empty, _contiguous = np.empty, np.ascontiguousarray  # `np.` is slow
 
@@ -52,8 +52,8 @@ def method(
     work, in_python = m * k * n, caller == "python"
     if not work:
         return "small"
-    if caller == "program" and work >= _WORTH_LEAVING:
-        return "packed on threads"
+    if caller == "program" and work >= _WORTH_LEAVING and not _beats_blas(k, n, _SMALL):
+        return "blas on threads"
     if b_is_dense and (m == 1 or (in_python and m <= _FEW_ROWS and work >= _UNTHREADED)):
         return "by rows"
     if n == 1 and m > 1:
@@ -71,9 +71,8 @@ def adds_outer_products(m: int, k: int, n: int, caller: Caller = "python") -> bo
     """Whether a kernel should add a product to a matrix, given the left side as a transpose."""
     if not m * k * n or k > _LONG:
         return False
-    if caller == "python":
-        return m * n <= _SMALL or _beats_blas(m, n, 4 * _SMALL)
-    return m * k * n < threads.WORTH_SPLITTING
+    is_ours = m * n <= _SMALL or _beats_blas(m, n, 4 * _SMALL)
+    return is_ours or (caller != "python" and m * k * n < threads.WORTH_SPLITTING)
 
 
 def repays_packing(rows: int, batch: int) -> bool:
@@ -135,7 +134,7 @@ def _on_threads(a: Array, panels: Array, bias: Array | None, y: Array) -> Array:
 
 def _by_blas(a: Array, b: Array, out: Array | None) -> Array:
     with blas.one_thread:
-        return blas.matmul(a, b, out)
+        return denormals.flushing(blas.matmul, a, b, out)
 
 
 def _in_parts(a: Array, b: Array, out: Array | None) -> Array:

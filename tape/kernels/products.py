@@ -12,6 +12,7 @@ import numpy as np
 from tape.kernels import Array, Shape, threads, workspace
 from tape.kernels.jit import inlined, kernel
 from tape.kernels.jit.codegen import DType
+from tape.kernels.jit.denormals import flush_denormals, restore
 from tape.kernels.rows import add, copy
 from tape.kernels.tile import tiles, transpose_square
 from tape.kernels.vector import (
@@ -54,7 +55,7 @@ def matvec(matrix: Array, x: Array, y: Array) -> None:
     m, n = matrix.shape
     step = lanes(x)
     whole = n - n % step
-    q = (m + 3) // 4
+    q, before = (m + 3) // 4, flush_denormals()
     for i in range(q):
         i1, i2, i3 = min(i + q, m - 1), min(i + 2 * q, m - 1), min(i + 3 * q, m - 1)
         s0 = s1 = s2 = s3 = splat(x, 0)
@@ -71,6 +72,7 @@ def matvec(matrix: Array, x: Array, y: Array) -> None:
             s2 += v * load(matrix[i2], whole)
             s3 += v * load(matrix[i3], whole)
         y[i], y[i1], y[i2], y[i3] = total(s0), total(s1), total(s2), total(s3)
+    restore(before)
 
 
 @kernel
@@ -80,7 +82,7 @@ def add_vecmat(x: Array, matrix: Array, y: Array) -> None:
     step = lanes(x)
     whole = n - n % step
     tail = splat(x, 0)  # the last, partial vector of y: a masked store is slow, so do just one
-    q = m // 4
+    q, before = m // 4, flush_denormals()
     for i in range(q):
         x0, x1, x2, x3 = entry(x, i), entry(x, i + q), entry(x, i + 2 * q), entry(x, i + 3 * q)
         at, gap = i * n, q * n
@@ -98,6 +100,7 @@ def add_vecmat(x: Array, matrix: Array, y: Array) -> None:
             store(y, j, load(y, j) + entry(x, i) * load(matrix, i * n + j))
     if whole < n:
         store(y, whole, load(y, whole) + tail)
+    restore(before)
 
 
 @kernel
@@ -119,16 +122,18 @@ def packed(matrix: Array, transposed: bool) -> Array:
     """`matrix`, or its transpose, packed as the right side of `multiply`."""
     k, n = matrix.shape[::-1] if transposed else matrix.shape
     panels = workspace.empty(panels_shape(k, n, matrix.dtype), matrix.dtype)
-    width = panels.shape[2]
-
-    def pack_some(first: int, end: int) -> None:
-        if transposed:
-            pack(matrix[first * width : end * width], True, panels[first:end])
-        else:
-            _pack_columns(matrix, first * width, panels[first:end])
-
-    threads.split(pack_some, len(panels), matrix.size * threads.PER_ENTRY // 2)
+    job = functools.partial(pack_some, matrix, transposed, panels)
+    threads.split(job, len(panels), matrix.size * threads.PER_ENTRY // 2)
     return panels
+
+
+@kernel
+def pack_some(matrix: Array, transposed: bool, panels: Array, first: int, last: int) -> None:
+    width = lanes(matrix)
+    if transposed:
+        pack(matrix[first * width : last * width], transposed, panels[first:last])
+    else:
+        _pack_columns(matrix, first * width, panels[first:last])
 
 
 @kernel
@@ -173,7 +178,7 @@ def _block(a: Array, left: Shape, panels: Array, right: Shape, c: Array, rows: S
     """
     (at, down, across, leap, group), (i, count, adding) = left, rows
     (panel, end, start, depth), gap = right, panels.shape[1] * lanes(a)
-    has_lone_row = count % group == 1
+    has_lone_row, before = count % group == 1, flush_denormals()
     while panel < end:
         width = min(end - panel, 4 if fits_one_register() or count == 1 else 1)
         width = width if width == 4 else 2 if width > 1 and not has_lone_row else 1
@@ -193,6 +198,7 @@ def _block(a: Array, left: Shape, panels: Array, right: Shape, c: Array, rows: S
                 _multiply_tile(width, a, x, panels, y, c, z)
                 row, turn = row + height, turn + 1
         panel += width
+    restore(before)
 
 
 @kernel
@@ -226,49 +232,60 @@ def _multiply(a: Array, panels: Array, c: Array, adding: np.bool_, first: int, e
 
 
 @inlined
-def _order(number: int, turn: int) -> int:
-    return PIECES - 1 - number if turn % 2 else number
+def _order(number: int, turn: int, first: int, last: int) -> int:
+    return first + last - 1 - number if turn % 2 else number
 
 
 @inlined
-def _piece(count: int, number: int, turn: int) -> tuple[int, int]:
+def _piece(count: int, number: int) -> tuple[int, int]:
     """The bounds of a piece of range(count), which are multiples of 4."""
     size = (count + 4 * PIECES - 1) // (4 * PIECES) * 4
-    first = min(size * _order(number, turn), count)
+    first = min(size * number, count)
     return first, min(first + size, count)
 
 
 @kernel
-def multiply_in_turn(a: Array, panels: Array, c: Array, adding: np.bool_, turn: int) -> None:
+def multiply_in_turn(
+    a: Array, panels: Array, c: Array, adding: np.bool_, turn: int, first: int, last: int
+) -> None:
+    """`multiply`, for the panels from `first` to `last`."""
     if len(c) > 2 * _HEIGHT:
-        multiply(a, panels, c, adding)
+        _multiply(a, panels, c, adding, first, last)
         return
     for number in range(PIECES):
-        _multiply(a, panels, c, adding, *_piece(len(panels), number, turn))
+        start, end = _piece(last - first, _order(number, turn, 0, PIECES))
+        _multiply(a, panels, c, adding, first + start, first + end)
 
 
 @kernel
-def multiply_again(a: Array, panels: Array, c: Array, turns: Array) -> None:
-    """c = a @ b. `turns` has one entry, which counts the calls from wherever it starts."""
+def multiply_again(a: Array, panels: Array, c: Array, turns: Array, first: int, last: int) -> None:
+    """Those panels of c = a @ b. `turns` has one entry, which counts the calls from anywhere."""
     turns[0] += 1
-    multiply_in_turn(a, panels, c, ASSIGN, turns[0])
+    multiply_in_turn(a, panels, c, ASSIGN, turns[0], first, last)
 
 
 @kernel
 def matvec_again(matrix: Array, x: Array, y: Array, turns: Array) -> None:
     turns[0] += 1
     for number in range(PIECES):
-        first, end = _piece(len(matrix), number, turns[0])
+        first, end = _piece(len(matrix), _order(number, turns[0], 0, PIECES))
         matvec(matrix[first:end], x, y[first:end])
 
 
 @kernel
-def vecmat_again(x: Array, matrix: Array, y: Array, turns: Array, parts: Array) -> None:
-    """`parts` has a row for each piece's share, so that they add up in one order."""
+def vecmat_again(
+    x: Array, matrix: Array, parts: Array, turns: Array, first: int, last: int
+) -> None:
+    """The shares of some pieces in x @ matrix. Each has a row of `parts`, for `add_parts`."""
     turns[0] += 1
-    for number in range(PIECES):
-        first, end = _piece(len(matrix), number, turns[0])
-        vecmat(x[first:end], matrix[first:end], parts[_order(number, turns[0])])
+    for number in range(first, last):
+        piece = _order(number, turns[0], first, last)
+        start, end = _piece(len(matrix), piece)
+        vecmat(x[start:end], matrix[start:end], parts[piece])
+
+
+@kernel
+def add_parts(parts: Array, y: Array) -> None:
     copy(parts[0], y)
     for number in range(1, PIECES):
         add(parts[number], y)

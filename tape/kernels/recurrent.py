@@ -16,6 +16,7 @@ With G gates:
 from tape.kernels import Array, products, rows
 from tape.kernels.elementary import flushed, gate, tanh
 from tape.kernels.jit import inlined, kernel, large_kernel
+from tape.kernels.jit.denormals import flush_denormals, restore
 from tape.kernels.vector import Vector, lanes, load, select, store
 
 TANH, RELU, GRU, LSTM = range(4)
@@ -138,11 +139,12 @@ def forward(
     first: int, last: int,
 ) -> None:  # fmt: skip
     """Run examples first..last. `panels` is W_hhᵀ packed, or empty to use `weight` row by row."""
+    every, before = (products.ZERO, len(panels)), flush_denormals()
     for step in range(lengths[first]):
         start, end = starts[step], _running(lengths, step, first, last)
         if len(panels):
             part = slice(start + first, start + end)
-            products.multiply_in_turn(hs[part], panels, gates[part], products.ASSIGN, step)
+            products.multiply_in_turn(hs[part], panels, gates[part], products.ASSIGN, step, *every)
         for b in range(first, end):
             row, after = start + b, _next_row(starts, lengths, gates, step, b)
             x, z, h = inputs[index[row]], gates[row], hs[after]
@@ -155,6 +157,7 @@ def forward(
             else:
                 _rnn_step(kind == RELU, x, bias, z, h)
             rows.copy(h, y[places[row]])
+    restore(before)
 
 
 @large_kernel
@@ -169,6 +172,7 @@ def backward(
     one array. `totals` is float64. Its last row gains the sum of a GRU's dz. The others gain that
     of dx: by row of `inputs`, or all in one if there is just one.
     """
+    every, before = (products.ZERO, len(panels)), flush_denormals()
     for step in range(lengths[first] - 1, -1, -1):
         start, end = starts[step], _running(lengths, step, first, last)
         for b in range(first, end):
@@ -186,4 +190,5 @@ def backward(
                 products.add_vecmat(d, weight, dh[b])
         if len(panels):
             part = slice(start + first, start + end)
-            products.multiply_in_turn(dz[part], panels, dh[first:end], products.ADD, step)
+            products.multiply_in_turn(dz[part], panels, dh[first:end], products.ADD, step, *every)
+    restore(before)

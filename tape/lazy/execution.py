@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tape.core import Entry, Tensor, arrays, lending, long_sums
-from tape.kernels import Array
+from tape.kernels import Array, threads
 from tape.lazy.cache import Cache
 from tape.lazy.pending import Pending, SharedSpec
 from tape.lazy.plans import LoggedCall, WholePlan, calls_in
@@ -71,7 +71,8 @@ class Execution:
         """The values of the results that are held, but for any whose call Ctrl-C has cut short."""
         log = self._log
         specs = {source.slot: source.form for source in log.sources}
-        seen, is_due = log.cache.history.see(log.words, len(log.pool), *log.held, *specs.items())
+        facts = len(log.pool), threads.chosen, *log.held, *specs.items()
+        seen, is_due = log.cache.history.see(log.words, *facts)
         self._seen = seen
         if (plan := seen.plan) is None:
             batch = self.batch()

@@ -7,11 +7,12 @@ concatenated is computed in its place in the whole.
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tape.kernels import arrays, entrywise
+from tape.kernels import arrays, entrywise, threads
 from tape.kernels.jit import Kernel
 from tape.kernels.vector import Vector
 from tape.machine.memory import ARENA, WHOLE, Buffer, View, collapsed
@@ -24,19 +25,34 @@ DTYPES = *FLOATS, INTEGER, BOOL  # that kernels take
 _copy_in_python = functools.partial(np.copyto, casting="unsafe")
 
 
+# In multiply-adds: what is worth handing to a thread that polls, and an entry of a plain pass.
+WORTH_A_SEAT, PER_ENTRY = 250_000, 16
+Arguments = tuple[View | int, ...]
+
+
 class Call(NamedTuple):
     """One step of a plan: a kernel on views and whole numbers, or else Python on arrays."""
 
     name: str
     function: Kernel
-    arguments: tuple[View | int, ...]
+    arguments: Arguments
     layout: str = "C"  # of a kernel's arrays, as Numba calls it; "" for Python
     explain: Kernel | None = None  # raises the error, if the kernel returns False
     is_entrywise: bool = False  # its arguments are matrices of one shape, and it writes the first
+    parts: tuple[Sequence["Call"], ...] = ()  # of a fork: the calls that each thread makes
 
     @property
     def views(self) -> list[View]:
         return [x for x in self.arguments if isinstance(x, View)]
+
+
+def forked(parts: Sequence[Sequence[Call]]) -> Sequence[Call]:
+    """Calls that threads share. None may fail, or read what another part writes."""
+    if len(parts) == 1:
+        return parts[0]
+    name = f"{'+'.join(dict.fromkeys(call.name for call in parts[0]))} on {len(parts)} threads"
+    views = dict.fromkeys(x for part in parts for call in part for x in call.views)
+    return [Call(name, _same, tuple(views), parts=tuple(parts))]
 
 
 def _same(x: Vector) -> Vector:
@@ -46,10 +62,10 @@ def _same(x: Vector) -> Vector:
 class Emitter:
     """Collects `calls`. `until` has the position of the last node that reads each one."""
 
-    def __init__(self, nodes: list[Node], until: dict[Node, float]) -> None:
+    def __init__(self, nodes: list[Node], until: dict[Node, float], thread_count: int) -> None:
         self.calls: list[Call] = []
         self.views: dict[Node, View] = {}
-        self._until, self._now = until, 0
+        self._until, self._now, self._threads = until, 0, thread_count
         self._homes: dict[Node, tuple[Node, Key]] = {}  # the concatenation, and the key in it
         self._targets: dict[Node, View] = {}
         self._offered: set[Buffer] = set()
@@ -123,6 +139,28 @@ class Emitter:
     def _emit(self, kernel: Kernel, *arguments: View | int, explain: Kernel | None = None) -> None:
         self.calls.append(Call(kernel.__name__, kernel, arguments, explain=explain))
 
+    def _share(
+        self, kernel: Kernel, work: int, count: int, part: Callable[[int, int], Arguments],
+        layout: str = "C",
+    ) -> None:  # fmt: skip
+        """Emit `kernel(*part(first, last))` on parts of range(count), as many as repay it."""
+        bounds = threads.bounds(count, max(min(self._threads, count, work // WORTH_A_SEAT), 1))
+        self.calls += forked([[Call(kernel.__name__, kernel, part(*x), layout)] for x in bounds])
+
+    def _share_rows(
+        self, kernel: Kernel, work: int, *arguments: View | int, layout: str = "C"
+    ) -> None:
+        """As `threads.by_rows`: the arrays that are as long as the first are cut."""
+        count = next(x for x in arguments if isinstance(x, View)).shape[0]
+
+        def part(first: int, last: int) -> Arguments:
+            return tuple(
+                x.rows(first, last) if isinstance(x, View) and x.shape[:1] == (count,) else x
+                for x in arguments
+            )
+
+        self._share(kernel, work, count, part, layout)
+
     # Entry by entry
 
     def _try_loop(self, name: str, formula: entrywise.Formula, y: View, xs: list[View]) -> bool:
@@ -156,7 +194,11 @@ class Emitter:
         elif x.dtype != y.dtype and is_dense:
             self._emit(arrays.convert, x.dense(x.size), y.dense(y.size))
         elif x.dtype != y.dtype or not self._try_loop("copy", _same, y, [x]):
-            self.calls.append(Call("copy", arrays.copy, tuple(views), layout="A"))
+            axis = next((axis for axis, size in enumerate(views[0].shape) if size > 1), 0)
+            order = [axis, *range(axis), *range(axis + 1, 4)]  # the axes of size 1 may go anywhere
+            self._share_rows(
+                arrays.copy, y.size * PER_ENTRY, *[x.permuted(order) for x in views], layout="A"
+            )
 
     def keep(self, node: Node) -> View:
         """A node's value in the arena, where Python can read it after a run."""

@@ -54,7 +54,7 @@ class Loop:
         self._stored = [x for x in parts.stored if x not in kept]
         products = [x for x in parts.body if x.primitive is primitives.matmul]
         self._work = sum(math.prod(x.shape) * x.inputs[0].shape[-1] for x in products)
-        self._plans: dict[int | None, Plan] = {}
+        self._plans: dict[tuple[int | None, int], Plan] = {}
         self._batch, self._kinds = self._separate_rows()
 
     def _separate_rows(self) -> tuple[int, dict[Node, Kind]]:
@@ -85,7 +85,8 @@ class Loop:
 
     def _plan(self, count: int | None) -> Plan:
         """Its regions are what is given, the carries, what it stores, and the totals."""
-        if count not in self._plans:
+        key = count, 1 if count else threads.get_num_threads()  # or they share the rows already
+        if key not in self._plans:
             given, states = self._parts.given, [before for before, _ in self._carries]
             totals = [before for before, _ in self._totals]
             twins = self._cloned(given + states + totals, count)
@@ -97,8 +98,8 @@ class Loop:
             regions = [*[twins[x] for x in given + states], *targets, *[twins[x] for x in totals]]
             fixed = [twins[x] for x in given if x not in self._parts.changing]
             stage = Stage("each step", [*targets, *twins.values()], [])
-            self._plans[count] = Plan([stage], regions, updates, fixed=fixed)
-        return self._plans[count]
+            self._plans[key] = Plan([stage], regions, updates, fixed=fixed, thread_count=key[1])
+        return self._plans[key]
 
     def run(
         self, T: int, known: Values, firsts: Sequence[Array]

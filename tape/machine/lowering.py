@@ -6,10 +6,19 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tape.kernels import Array, arrays, matmul, products, rows
+from tape.kernels import Array, arrays, matmul, products, rows, threads
 from tape.kernels.jit import Kernel
 from tape.kernels.jit.codegen import DType
-from tape.machine.emitting import DTYPES, FLOATS, Call, Emitter, pieces
+from tape.machine.emitting import (
+    DTYPES,
+    FLOATS,
+    PER_ENTRY,
+    Arguments,
+    Call,
+    Emitter,
+    forked,
+    pieces,
+)
 from tape.machine.memory import CONSTANTS, WHOLE, Buffer, View, aligned, nbytes
 from tape.tracing import foreign, moving, primitives
 from tape.tracing.primitives import ARRAY, BOOL, INTEGER
@@ -27,6 +36,8 @@ _REDUCTIONS: dict[Primitive, Kernel] = {
     primitives.max: arrays.max,
     primitives.argmax: arrays.argmax,
 }
+_TALL = 48  # rows for each thread, from which they share the rows of a product, not its columns
+_STREAMED = 8  # rows. A product with fewer takes as long, since it waits for its matrix
 IN_KERNELS = "by rows", "by column", "packed"  # the methods of multiplying that need no Python
 
 
@@ -42,14 +53,16 @@ class Lowering(Emitter):
 
     def __init__(
         self, nodes: list[Node], until: dict[Node, float], given: dict[Node, View],
-        fixed: Iterable[Node],
+        fixed: Iterable[Node], thread_count: int,
     ) -> None:  # fmt: skip
-        super().__init__(nodes, until)
+        super().__init__(nodes, until, thread_count)
         self.constants: list[tuple[Buffer, Array]] = []
         self.once: list[Call] = []
         self._given, self._fixed = given, {given[x].buffer for x in fixed}
         self._packed: dict[Node, View] = {}
-        self._turns: dict[Node, View] = {}  # where a matrix's products count their turns
+        self._turns: dict[
+            tuple[Node, int], View
+        ] = {}  # where a matrix's products count their turns
         self._results: dict[Node, list[View]] = {}  # of others' kernels
 
     def lower(self, node: Node) -> None:
@@ -82,7 +95,7 @@ class Lowering(Emitter):
         if primitive is primitives.reshape:
             return x.reshaped(node.shape) or self.dense(source).dense(*node.shape)
         if primitive is primitives.transpose:
-            return x.laid_out(node.shape, [x.strides[axis] for axis in params["axes"]])
+            return x.permuted(params["axes"])
         if primitive is primitives.broadcast:
             return x.broadcast(node.shape)
         if primitive is primitives.index and len(node.inputs) == 1:
@@ -179,7 +192,8 @@ class Lowering(Emitter):
         if node.primitive is primitives.sum and node.dtype != FLOATS[1]:
             result = View.new(y.shape, FLOATS[1])
         blocks = (view := self.dense(x)).dense(before, view.size // (before * after), after)
-        self._emit(_REDUCTIONS[node.primitive], blocks, result.dense(before, after))
+        kernel, work = _REDUCTIONS[node.primitive], blocks.size * PER_ENTRY
+        self._share_rows(kernel, work, blocks, result.dense(before, after))
         self.copy(result, y)
         return y
 
@@ -193,37 +207,76 @@ class Lowering(Emitter):
             return y
         transposed = right.T.is_dense
         matrix = right.T.dense(n, k) if transposed else self.dense(b)
-        turns = self._turns.setdefault(b, View.new((1,), INTEGER))
-        turns.buffer.pinned = True
+        left = self.dense(a)
+
+        def turns(first: int) -> View:
+            """Each thread counts its own."""
+            view = self._turns.setdefault((b, first), View.new((1,), INTEGER))
+            view.buffer.pinned = True
+            return view
+
         if method == "packed":
-            if b not in self._packed:
-                self._packed[b] = View.new(products.panels_shape(k, n, y.dtype), y.dtype)
-                self._emit(products.pack, matrix, transposed, self._packed[b])
-                if matrix.buffer in self._fixed:
-                    self.once.append(self.calls.pop())
-            self._emit(products.multiply_again, self.dense(a), self._packed[b], y, turns)
+            panels = self._panels(b, matrix, transposed)
+            if m >= _TALL * self._threads and m > n:
+                every = 0, panels.shape[0]
+                self._share(
+                    products.multiply_again, m * k * n, m,
+                    lambda i, j: (left.rows(i, j), panels, y.rows(i, j), turns(i), *every),
+                )  # fmt: skip
+                return y
+
+            def columns(first: int, last: int) -> Arguments:
+                return left, panels, y, turns(first), 4 * first, min(4 * last, panels.shape[0])
+
+            work = max(m, _STREAMED) * k * n
+            self._share(products.multiply_again, work, -(-panels.shape[0] // 4), columns)
             return y
-        x = self.dense(a).dense(k)
-        views = (matrix, x, y.dense(n)) if transposed else (x, matrix, y.dense(n))
+        x, row, work = left.dense(k), y.dense(n), _STREAMED * k * n
         if nbytes(matrix) < matmul.CACHED:
+            views = (matrix, x, row) if transposed else (x, matrix, row)
             self._emit(products.matvec if transposed else products.vecmat, *views)
         elif transposed:
-            self._emit(products.matvec_again, *views, turns)
+            self._share(
+                products.matvec_again, work, n,
+                lambda i, j: (matrix.rows(i, j), x, row.rows(i, j), turns(i)),
+            )  # fmt: skip
         else:
-            parts = View.new((products.PIECES, n), y.dtype)
-            self._emit(products.vecmat_again, *views, turns, parts)
+            parts, count = View.new((products.PIECES, n), y.dtype), products.PIECES
+            self._share(
+                products.vecmat_again, work, count, lambda i, j: (x, matrix, parts, turns(i), i, j)
+            )
+            self._emit(products.add_parts, parts, row)
         return y
 
+    def _panels(self, node: Node, matrix: View, transposed: bool) -> View:
+        """A matrix packed, which is done once."""
+        if node not in self._packed:
+            (k, n), start = node.shape, len(self.calls)
+            panels = self._packed[node] = View.new(
+                products.panels_shape(k, n, node.dtype), node.dtype
+            )
+            self._share(
+                products.pack_some, k * n * PER_ENTRY, panels.shape[0],
+                lambda *bounds: (matrix, transposed, panels, *bounds),
+            )  # fmt: skip
+            if matrix.buffer in self._fixed:
+                self.once += self.calls[start:]
+                del self.calls[start:]
+        return self._packed[node]
+
     def _plus_product(self, node: Node) -> View | None:
-        """A large one is left to our threads."""
         _, a, b = node.inputs
         (m, k), n, left = a.shape, b.shape[1], self.views[a].T
         if not (left.is_dense and matmul.adds_outer_products(m, k, n, "program")):
             return None
         y = self._writable(node, 0)
         factors = left.dense(k, m), self.dense(b)
-        scratch = [View.new(x, y.dtype) for x in products.outer_products_scratch(k, n, y.dtype)]
-        self._emit(products.add_outer_products, *factors, *scratch, y.dense(m, n), 0, m)
+
+        def part(first: int, last: int) -> Arguments:
+            scratch = [View.new(x, y.dtype) for x in products.outer_products_scratch(k, n, y.dtype)]
+            return *factors, *scratch, y.dense(m, n), 16 * first, min(16 * last, m)
+
+        self._share(products.add_outer_products, m * k * n, -(-m // 16), part)
         return y
 
     # Others' kernels, and Python
@@ -235,8 +288,17 @@ class Lowering(Emitter):
             for at, x in enumerate(node.inputs)
         ]
         views = [view.dense(*view.shape) for view in views]
-        arguments = [views[at] if is_array else at for is_array, at in node.params["arguments"]]
-        self._emit(node.params["function"], *arguments)
+        kernel, parts = node.params["function"], node.params["parts"]
+        calls = [
+            Call(
+                kernel.__name__, kernel, tuple(views[at] if is_array else at for is_array, at in x)
+            )
+            for x in parts
+        ]
+        if node.params["rowwise"]:
+            self._share_rows(kernel, views[0].size * threads.PER_ENTRY, *calls[0].arguments)
+        else:
+            self.calls += forked([[call] for call in calls]) if self._threads > 1 else calls
         self._results[node] = [views[at] for at in written]
 
     def _in_python(self, node: Node) -> View | None:

@@ -83,6 +83,12 @@ class View(NamedTuple):
     def laid_out(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> View:
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.start + skip)
 
+    def permuted(self, axes: Sequence[int]) -> View:
+        return self.laid_out([self.shape[i] for i in axes], [self.strides[i] for i in axes])
+
+    def rows(self, first: int, last: int) -> View:
+        return self.laid_out((last - first, *self.shape[1:]), self.strides, first * self.strides[0])
+
     def dense(self, *shape: int) -> View:
         """A dense view in another shape."""
         return self.laid_out(shape, dense_strides(shape))

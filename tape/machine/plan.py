@@ -65,13 +65,13 @@ class Plan:
     earlier one, and so may run again. The body of a loop names the regions that are `fixed` while
     it is repeated: what is packed from those is packed in a stage before all others. What no
     later stage needs goes into the region `scratch`, if there is one, and not into the arena.
-    It `merges` small products, unless that has been done.
+    It `merges` small products, unless that has been done. So many threads share its large calls.
     """
 
     def __init__(
         self, stages: Sequence[Stage], pointed: Sequence[Node], updates: list[tuple[Node, Node]],
         repeatable: bool = False, fixed: Sequence[Node] | None = None,
-        scratch: Node | None = None, merges: bool = True,
+        scratch: Node | None = None, merges: bool = True, thread_count: int = 1,
     ) -> None:  # fmt: skip
         nodes = [node for stage in stages for node in stage.nodes]
         results = [node for stage in stages for node in (*stage.outputs, *stage.located)]
@@ -84,7 +84,9 @@ class Plan:
         lasting = [*results, *given.keys() - {target for _, target in updates}]
         until = _last_reads(orders, repeatable) | dict.fromkeys(lasting, math.inf)
 
-        lowering = Lowering([x for order in orders for x in order], until, given, fixed or ())
+        lowering = Lowering(
+            [x for order in orders for x in order], until, given, fixed or (), thread_count
+        )
         for node, target in updates:
             if target not in needed:
                 lowering.compute_in(node, given[target])
@@ -102,7 +104,7 @@ class Plan:
             lowering.calls = []
 
         pinned = [view.buffer for view in self._views.values()]
-        calls = strips.fused(calls, set(pinned))
+        calls = strips.fused(calls, set(pinned), thread_count)
         self._lay_out(calls, pinned, repeatable or fixed is not None, scratch)
         self.regions = Regions.with_constants(lowering.constants, len(pointed))
         self._steps = [list(_steps(stage)) for stage in calls]
@@ -158,7 +160,7 @@ class Plan:
         for step in self._steps[stage]:
             if isinstance(step, Call):
                 step.function(*_arrays(step, arena, regions))
-            elif failed := table.run(step.first, step.last, regions.bases, arena):
+            elif failed := step.run(regions.bases, arena):
                 if (call := step.call_at(failed)) and call.explain:
                     call.explain(*_arrays(call, arena, regions))
                 raise RuntimeError("a kernel of a compiled function failed")
@@ -173,7 +175,7 @@ class Plan:
         self.run(0, arena, regions)
         done, body = 0, self._steps[1]
         if len(body) == 1 and isinstance(body[0], Table):
-            done = table.repeat(*self.bounds(1), regions.bases, arena, steps, count)
+            done = body[0].repeat(regions.bases, arena, steps, count)
         for step in range(done, count):  # with Python between the kernels, or to raise an error
             for region, (array, is_sequence) in enumerate(memory, CONSTANTS + 1):
                 regions.point(region, array[step, ...] if is_sequence else array)

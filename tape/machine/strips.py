@@ -1,25 +1,29 @@
 """Fusing chains of entrywise calls, so that what one writes is still cached when the next reads it.
 
 The whole chain runs on one strip of its arrays, then on the next. No kernel is compiled for that. A
-value that nothing outside the chain reads stays in its first strip's place.
+value that nothing outside the chain reads stays in its first strip's place. Threads share the
+strips, and each has a place of its own for such a value.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tape.machine.emitting import Call
+from tape.kernels.jit.threads import bounds
+from tape.machine.emitting import Call, forked
 from tape.machine.memory import ARENA, Buffer, View, nbytes
 
 _STRIP = 1 << 16  # bytes of the largest array, so that several fit the second-level cache
 _MOST_STRIPS, _LONGEST = 64, 32  # each strip repeats the chain in the table
 
 
-def fused(stages: list[list[Call]], kept: set[Buffer]) -> list[list[Call]]:
+def fused(stages: list[list[Call]], kept: set[Buffer], threads: int) -> list[list[Call]]:
     """The calls of each stage, with their chains cut into strips. Python uses the `kept`."""
     uses = Counter(x.buffer for calls in stages for call in calls for x in call.views)
     uses.update(kept)
-    return [[one for chain in _chains(calls) for one in _cut(chain, uses)] for calls in stages]
+    return [
+        [one for chain in _chains(calls) for one in _cut(chain, uses, threads)] for calls in stages
+    ]
 
 
 def _length(x: View) -> tuple[int, int]:
@@ -28,11 +32,15 @@ def _length(x: View) -> tuple[int, int]:
     return x.shape[axis], x.strides[axis]
 
 
+def _is_large(call: Call) -> bool:
+    return call.is_entrywise and nbytes(call.views[0]) >= 2 * _STRIP
+
+
 def _chains(calls: list[Call]) -> Iterator[list[Call]]:
     """Runs of calls in which no strip touches memory that another strip writes."""
     chain: list[Call] = []
     for call in calls:
-        is_large = call.is_entrywise and nbytes(call.views[0]) >= 2 * _STRIP
+        is_large = _is_large(call)
         if chain and not (is_large and len(chain) < _LONGEST and _strip_count([*chain, call])):
             yield chain
             chain = []
@@ -69,15 +77,16 @@ def _strip(x: View, number: int, count: int) -> View:
     return x.laid_out(shape, x.strides, number * (length // count) * stride)
 
 
-def _cut(chain: list[Call], uses: Counter[Buffer]) -> list[Call]:
-    if len(chain) == 1 or (count := _strip_count(chain)) == 1:
+def _cut(chain: list[Call], uses: Counter[Buffer], threads: int) -> Sequence[Call]:
+    if not _is_large(chain[0]) or len(chain) == threads == 1 or (count := _strip_count(chain)) < 2:
         return chain
     inside = Counter(x.buffer for call in chain for x in call.views)
     written = [call.views[0].buffer for call in chain]
     local = {x for x in written if x.region == ARENA and inside[x] == uses[x]}
 
-    def on_strip(call: Call, number: int) -> Call:
-        views = [_strip(x, 0 if x.buffer in local else number, count) for x in call.views]
+    def on_strip(call: Call, number: int, first: int) -> Call:
+        views = [_strip(x, first if x.buffer in local else number, count) for x in call.views]
         return call._replace(arguments=tuple(views))
 
-    return [on_strip(call, number) for number in range(count) for call in chain]
+    parts = bounds(count, min(threads, count))
+    return forked([[on_strip(x, n, i) for n in range(i, j) for x in chain] for i, j in parts])

@@ -7,7 +7,7 @@ address of an adapter for the kernel's parameters, the row's length, the address
 each array's shape and strides or each number's value.
 
 So any kernel is an instruction, and a program compiles only those that it uses. A kernel that
-returns False stops the run.
+returns False stops the run. A *fork* is a row that hands some smaller tables to other threads.
 """
 
 import functools
@@ -17,14 +17,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tape.kernels import Array, Shape
-from tape.kernels.jit import Kernel, addresses, inlined, kernel
+from tape.kernels import Array, Shape, threads
+from tape.kernels.jit import Kernel, addresses, inlined, kernel, team
 from tape.kernels.jit.addresses import Parameter
 from tape.kernels.jit.codegen import INT64, DType, Memory, Pointer, Scalar, intrinsic
 from tape.machine.emitting import Call
 from tape.machine.memory import View, dense_strides
 
 _SHIFT = 40
+_ADAPTER = (Parameter(INT64),) * 3  # the addresses of a row, the bases and the arena
 
 
 def word(x: View) -> int:
@@ -38,9 +39,14 @@ class Table:
         words: list[int] = []
         self._descriptors: dict[int, Array] = {}  # by address, which alone keeps none alive
         self._fallible: dict[int, Call] = {}  # by position
+        self._parts: list[Table] = []
+        self._threads = 1
         for call in calls:
             if call.explain:
                 self._fallible[len(words)] = call
+            if call.parts:
+                words.append(self._fork(call))
+                continue
             forms = [x[1:4] if isinstance(x, View) else x for x in call.arguments]
             start, descriptor = _descriptor(call.function, call.layout, *forms)
             self._descriptors[start] = descriptor
@@ -48,6 +54,30 @@ class Table:
         self._words = np.array(words, np.int64)
         self.first = self._words.ctypes.data
         self.last = self.first + self._words.nbytes
+
+    def _fork(self, call: Call) -> int:
+        """Its descriptor has the board, the kernel for a part, and their count and bounds."""
+        self._parts += (parts := list(map(Table, call.parts)))
+        self._threads = max(self._threads, len(parts))
+        fork, part = (addresses.address_of(x, _ADAPTER)[0] for x in (_fork, _run_part))
+        bounds = [at for one in parts for at in (one.first, one.last)]
+        descriptor = np.array(
+            [fork, 1, team.board.ctypes.data, part, len(parts), *bounds], np.int64
+        )
+        self._descriptors[descriptor.ctypes.data] = descriptor
+        return descriptor.ctypes.data
+
+    def run(self, bases: Array, arena: Array) -> int:
+        """Return 0, or the address of a row that failed."""
+        if self._threads == 1:
+            return _run(self.first, self.last, bases, arena)
+        threads.gather(self._threads)
+        return _run_with_team(self.first, self.last, bases, arena, team.board)
+
+    def repeat(self, bases: Array, arena: Array, steps: Array, count: int) -> int:
+        """`run` again and again, moving each region by its step. Return how many runs succeeded."""
+        threads.gather(self._threads)
+        return _repeat(self.first, self.last, bases, arena, steps, count)
 
     def call_at(self, row: int) -> Call | None:
         """The call at an address, if it can explain why it failed."""
@@ -71,7 +101,7 @@ def _descriptor(
             parameters.append(Parameter(np.result_type(x)))
             facts.append(bool(x) if isinstance(x, np.bool_) else operator.index(x))
     compiled, result = addresses.address_of(function, tuple(parameters))
-    adapter, _ = addresses.address_of(_adapter(tuple(parameters), result), (Parameter(INT64),) * 3)
+    adapter, _ = addresses.address_of(_adapter(tuple(parameters), result), _ADAPTER)
     descriptor = np.array([adapter, length, compiled, *facts], np.int64)
     return descriptor.ctypes.data, descriptor
 
@@ -131,13 +161,43 @@ def run_rows(first: int, last: int, bases: Array, arena: int) -> int:
 
 
 @kernel
-def run(first: int, last: int, bases: Array, arena: Array) -> int:
+def _run_part(bounds: int, bases: int, arena: int) -> bool:
+    first, last = addresses.array_at(bounds, (2,), INT64)
+    return run_rows(first, last, addresses.array_at(bases, (1,), INT64), arena) == 0
+
+
+@kernel
+def _fork(row: int, bases: int, arena: int) -> bool:
+    """The adapter of a row whose parts threads share. The first is the caller's own."""
+    start = addresses.array_at(row, (1,), INT64)[0]
+    _, _, seats, part, count = addresses.array_at(start, (5,), INT64)
+    board, offered, ok = addresses.array_at(seats, (team.SEATS + 1, 16), INT64), 0, True
+    for i in range(1, min(count, team.SEATS)):
+        offered |= team.offer(board[i], part, start + 40 + 16 * i, bases, arena) << i
+    for i in range(count):
+        if i >= team.SEATS or not offered >> i & 1:
+            ok &= team.call(part, start + 40 + 16 * i, bases, arena)
+    for i in range(1, min(count, team.SEATS)):
+        if offered >> i & 1:
+            ok &= team.collect(board[i])
+    return ok
+
+
+@kernel
+def _run(first: int, last: int, bases: Array, arena: Array) -> int:
     return run_rows(first, last, bases, arena.ctypes.data)
 
 
 @kernel
-def repeat(first: int, last: int, bases: Array, arena: Array, steps: Array, count: int) -> int:
-    """`run` again and again, moving each region by its step. Return how many runs succeeded."""
+def _run_with_team(first: int, last: int, bases: Array, arena: Array, board: Array) -> int:
+    team.want(board, 1)
+    failed = run_rows(first, last, bases, arena.ctypes.data)
+    team.want(board, -1)
+    return failed
+
+
+@kernel
+def _repeat(first: int, last: int, bases: Array, arena: Array, steps: Array, count: int) -> int:
     for done in range(count):
         if run_rows(first, last, bases, arena.ctypes.data):
             return done

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tape.core import Tape, Tensor, gradients
-from tape.kernels import Array
+from tape.kernels import Array, threads
 from tape.machine import Plan, Regions, Stage
 from tape.plain_graph import PlainGraph
 from tape.recorder.symbolic_graph import gradient_mask
@@ -41,7 +41,14 @@ class Executable:
         regions = [*pointed.values(), *[before for _, before in updates]]
         is_step, merges = traced.purpose is Purpose.STEP, traced.purpose is not Purpose.LOG
         self._traced, self._unread = traced, traced.only_looked_up()
-        plan = self._plan = Plan(stages, regions, updates, not is_step, merges=merges)
+        plan = self._plan = Plan(
+            stages,
+            regions,
+            updates,
+            not is_step,
+            merges=merges,
+            thread_count=threads.get_num_threads(),
+        )
         self._has_backward, self._regions = len(stages) > 1, plan.regions
         self._arena = plan.new_arena() if is_step else None
 

@@ -27,7 +27,7 @@ from tape.tracing.along import (
     total,
 )
 from tape.tracing.array import Traced
-from tape.tracing.foreign import call, check, empty, launch, split, zeros
+from tape.tracing.foreign import Launch, call, check, empty, launch, launch_parts, zeros
 from tape.tracing.formulas import (
     erf,
     exp,

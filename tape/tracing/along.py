@@ -13,7 +13,7 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array, arrays, scans, threads
-from tape.tracing.foreign import SMALL, empty, launch, split
+from tape.tracing.foreign import SMALL, Launch, empty, launch_parts
 from tape.tracing.formulas import formula
 from tape.tracing.moving import copied, dense
 from tape.tracing.trace import Shape, runs_kernels
@@ -156,8 +156,8 @@ def scan(a: Array, b: Array, h: Array, reverse: bool = False) -> Array:
     y = empty((T + 1, width), a)
     carry = np.full_like(y, h.ravel(), float, shape=width)
 
-    def run(first: int, last: int) -> None:
-        launch(scans.scan, *given, int(reverse), carry, y, first, last, writes=(carry, y))
+    def part(first: int, last: int) -> Launch:
+        return (*given, int(reverse), carry, y, first, last), (carry, y)
 
-    split(run, width, T * width * threads.PER_ENTRY, y, least=256)
+    launch_parts(scans.scan, part, width, T * width * threads.PER_ENTRY, y, least=256)
     return y.reshape(T + 1, *h.shape)

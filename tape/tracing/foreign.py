@@ -79,9 +79,10 @@ def zeros(shape: Shape, like: Array) -> Array:
     return np.zeros(shape) if type(like) is ndarray else np.zeros_like(like, float, shape=shape)
 
 
-def _run_kernel(*arrays: Array, function: Any, arguments: Any, written: Any) -> list[Array]:
+def _run_kernel(*arrays: Array, function: Any, parts: Any, written: Any, **_: Any) -> list[Array]:
     own = [np.array(x, order="C") for x in arrays]
-    function(*[own[at] if is_array else at for is_array, at in arguments])
+    for arguments in parts:
+        function(*[own[at] if is_array else at for is_array, at in arguments])
     return [own[at] for at in written]
 
 
@@ -103,20 +104,37 @@ def launch(
     if type(writes[0]) is ndarray:
         by_rows(function, *args) if rowwise and args[0].size >= LARGE else function(*args)
         return
-    arrays = {id(x): x for x in args if isinstance(x, np.ndarray | Symbol)}
+    _record(function, [(args, writes)], rowwise)
+
+
+Launch = tuple[tuple[Any, ...], tuple[Any, ...]]  # a kernel's arguments, and those that it writes
+
+
+def launch_parts(
+    function: Callable[..., None], part: Callable[[int, int], Launch], count: int, work: int,
+    like: Array, least: int = 1,
+) -> None:  # fmt: skip
+    """`launch` a kernel for each `part(first, last)` of range(count), which threads share.
+
+    See `threads.split`. No part may read what another writes.
+    """
+    if type(like) is ndarray:
+        threads.split(lambda first, last: function(*part(first, last)[0]), count, work, least)
+    else:
+        bounds = threads.bounds(count, threads.part_count(count, work, least))
+        _record(function, [part(*one) for one in bounds], False)
+
+
+def _record(function: Callable[..., None], launches: list[Launch], rowwise: bool) -> None:
+    arrays = {id(x): x for args, _ in launches for x in args if isinstance(x, np.ndarray | Symbol)}
     places = {key: at for at, key in enumerate(arrays)}
-    arguments = tuple((id(x) in places, places.get(id(x), x)) for x in args)
-    targets = {places[id(x)]: x for x in writes}
-    results = kernel(*arrays.values(), function=function, arguments=arguments, written=(*targets,))
-    for target, result in zip(targets.values(), results, strict=True):
+    parts = tuple(
+        tuple((id(x) in places, places.get(id(x), x)) for x in args) for args, _ in launches
+    )
+    targets = {places[id(x)]: x for _, writes in launches for x in writes}
+    params = {"function": function, "parts": parts, "written": (*targets,), "rowwise": rowwise}
+    for target, result in zip(targets.values(), kernel(*arrays.values(), **params), strict=True):
         target[...] = result
-
-
-def split(
-    job: Callable[[int, int], None], count: int, work: int, like: Array, least: int = 1
-) -> None:
-    """Run `job(first, last)` on parts of range(count), in threads. A trace takes it whole."""
-    threads.split(job, count, work if type(like) is ndarray else 0, least)
 
 
 def by_rows(kernel: Callable[..., object], *args: Any) -> None:

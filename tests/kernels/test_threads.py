@@ -13,7 +13,7 @@ from llvmlite import binding, ir
 
 import tape
 from tape import Graph, Tensor
-from tape.kernels.jit import blas, threads, workers
+from tape.kernels.jit import blas, team, threads
 from tape.kernels.jit.blas import one_thread
 
 
@@ -262,7 +262,7 @@ def test_a_worker_pauses_while_it_polls(triple, instruction):
     module.triple = triple
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), []), "poll")
     builder = ir.IRBuilder(function.append_basic_block())
-    workers._emit_pause(builder)
+    team._emit_pause(builder)
     builder.ret_void()
     parsed = binding.parse_assembly(str(module))
     parsed.verify()

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tape.kernels.jit import team
 from tape.kernels.jit.workers import Part, pool
 
 _WORTH_A_THREAD = 4_000_000  # multiply-adds: about twice the cost of waking one
@@ -17,7 +18,7 @@ WORTH_SPLITTING = 2 * _WORTH_A_THREAD
 PER_ENTRY = 40  # multiply-adds that take as long as an entry of a pass with exp or sqrt in it
 _MOST = 1024
 
-_chosen: int | None = None
+chosen: int | None = None  # by `set_num_threads`
 
 
 def set_num_threads(count: int | None) -> None:
@@ -25,23 +26,40 @@ def set_num_threads(count: int | None) -> None:
 
     Results are the same from run to run for one count, and may differ in rounding between counts.
     """
-    global _chosen
+    global chosen
     if count is not None:
         if isinstance(count, bool) or not hasattr(count, "__index__"):
             raise TypeError(f"set_num_threads: the count must be a whole number, not {count!r}")
         count = operator.index(count)
         if not 1 <= count <= _MOST:
             raise ValueError(f"set_num_threads: the count must be from 1 to {_MOST}, not {count}")
-    _chosen = count
+    chosen = count
 
 
 def get_num_threads() -> int:
     """The count that was set, or else the CPUs we may run on, capped by `OMP_NUM_THREADS`."""
-    if _chosen is not None:
-        return _chosen
+    if chosen is not None:
+        return chosen
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     wish = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cpus or 1, (int(wish) if wish.isdecimal() else 0) or _MOST)
+
+
+def bounds(count: int, parts: int) -> list[tuple[int, int]]:
+    """Of so many even parts of range(count)."""
+    return list(pairwise(count * part // parts for part in range(parts + 1)))
+
+
+def part_count(count: int, work: int, least: int = 1) -> int:
+    """Into how many parts `split` cuts a job."""
+    parts = min(count // least, work // _WORTH_A_THREAD)
+    return min(parts, get_num_threads()) if parts > 1 else 1
+
+
+def gather(count: int) -> None:
+    """Wake workers, so that a compiled program soon has `count` threads with the caller's."""
+    if (missing := count - 1 - team.board.item(team.SEATED)) > 0:
+        pool.post([Part(bool) for _ in range(missing)], count - 1)
 
 
 def split(job: Callable[[int, int], object], count: int, work: int, least: int = 1) -> None:
@@ -50,16 +68,14 @@ def split(job: Callable[[int, int], object], count: int, work: int, least: int =
     `work` is the whole job's multiply-adds. The parts depend on nothing but the arguments and
     the thread count, which keeps results repeatable.
     """
-    parts = min(count // least, work // _WORTH_A_THREAD)
-    parts = min(parts, get_num_threads()) if parts > 1 else 1
-    if parts == 1:
+    if work < WORTH_SPLITTING or (parts := part_count(count, work, least)) == 1:
         job(0, count)
         return
-    edges = [count * part // parts for part in range(parts + 1)]
-    others = [Part(partial(job, *bounds)) for bounds in pairwise(edges[1:])]
+    own, *rest = bounds(count, parts)
+    others = [Part(partial(job, *one)) for one in rest]
     try:
-        pool.post(others)
-        job(0, edges[1])
+        pool.post(others, len(others))
+        job(*own)
         for other in others:
             other.finish()
     except BaseException:
