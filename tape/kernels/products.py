@@ -13,8 +13,8 @@ from tape.kernels import Array, Shape, threads, workspace
 from tape.kernels.jit import inlined, kernel
 from tape.kernels.jit.codegen import DType
 from tape.kernels.jit.denormals import flush_denormals, restore
-from tape.kernels.rows import add, copy
-from tape.kernels.tile import tiles, transpose_square
+from tape.kernels.rows import add, copy, fill
+from tape.kernels.tile import tiles, totals, transpose_square
 from tape.kernels.vector import (
     BYTES,
     entry,
@@ -25,7 +25,6 @@ from tape.kernels.vector import (
     prefetch,
     splat,
     store,
-    total,
 )
 
 # Numba would compile a kernel anew for each of Python's own True, False and 0.
@@ -48,14 +47,22 @@ PIECES = 8
 
 @kernel
 def matvec(matrix: Array, x: Array, y: Array) -> None:
-    """y = matrix @ x. Four rows share each load of x.
+    """y = matrix @ x."""
+    before = flush_denormals()
+    _matvec(matrix, x, y)
+    restore(before)
+
+
+@inlined
+def _matvec(matrix: Array, x: Array, y: Array) -> None:
+    """Four rows share each load of x.
 
     They come from the four quarters of the matrix: long streams are what a CPU prefetches best.
     """
     m, n = matrix.shape
     step = lanes(x)
     whole = n - n % step
-    q, before = (m + 3) // 4, flush_denormals()
+    q = (m + 3) // 4
     for i in range(q):
         i1, i2, i3 = min(i + q, m - 1), min(i + 2 * q, m - 1), min(i + 3 * q, m - 1)
         s0 = s1 = s2 = s3 = splat(x, 0)
@@ -71,18 +78,25 @@ def matvec(matrix: Array, x: Array, y: Array) -> None:
             s1 += v * load(matrix[i1], whole)
             s2 += v * load(matrix[i2], whole)
             s3 += v * load(matrix[i3], whole)
-        y[i], y[i1], y[i2], y[i3] = total(s0), total(s1), total(s2), total(s3)
-    restore(before)
+        y[i], y[i1], y[i2], y[i3] = totals(s0, s1, s2, s3)
 
 
 @kernel
 def add_vecmat(x: Array, matrix: Array, y: Array) -> None:
-    """y += x @ matrix. Four rows, one from each quarter, share each load and store of y."""
+    """y += x @ matrix."""
+    before = flush_denormals()
+    _add_vecmat(x, matrix, y)
+    restore(before)
+
+
+@inlined
+def _add_vecmat(x: Array, matrix: Array, y: Array) -> None:
+    """Four rows, one from each quarter, share each load and store of y."""
     m, n = matrix.shape
     step = lanes(x)
     whole = n - n % step
     tail = splat(x, 0)  # the last, partial vector of y: a masked store is slow, so do just one
-    q, before = m // 4, flush_denormals()
+    q = m // 4
     for i in range(q):
         x0, x1, x2, x3 = entry(x, i), entry(x, i + q), entry(x, i + 2 * q), entry(x, i + 3 * q)
         at, gap = i * n, q * n
@@ -100,14 +114,12 @@ def add_vecmat(x: Array, matrix: Array, y: Array) -> None:
             store(y, j, load(y, j) + entry(x, i) * load(matrix, i * n + j))
     if whole < n:
         store(y, whole, load(y, whole) + tail)
-    restore(before)
 
 
 @kernel
 def vecmat(x: Array, matrix: Array, y: Array) -> None:
     """y = x @ matrix."""
-    for j in range(0, y.size, lanes(y)):
-        store(y, j, 0)
+    fill(y, 0.0)
     add_vecmat(x, matrix, y)
 
 
@@ -267,9 +279,11 @@ def multiply_again(a: Array, panels: Array, c: Array, turns: Array, first: int, 
 @kernel
 def matvec_again(matrix: Array, x: Array, y: Array, turns: Array) -> None:
     turns[0] += 1
+    before = flush_denormals()
     for number in range(PIECES):
         first, end = _piece(len(matrix), _order(number, turns[0], 0, PIECES))
-        matvec(matrix[first:end], x, y[first:end])
+        _matvec(matrix[first:end], x, y[first:end])
+    restore(before)
 
 
 @kernel
@@ -278,10 +292,13 @@ def vecmat_again(
 ) -> None:
     """The shares of some pieces in x @ matrix. Each has a row of `parts`, for `add_parts`."""
     turns[0] += 1
+    before = flush_denormals()
     for number in range(first, last):
         piece = _order(number, turns[0], first, last)
         start, end = _piece(len(matrix), piece)
-        vecmat(x[start:end], matrix[start:end], parts[piece])
+        fill(parts[piece], 0.0)
+        _add_vecmat(x[start:end], matrix[start:end], parts[piece])
+    restore(before)
 
 
 @kernel

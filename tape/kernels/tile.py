@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from tape.kernels.jit.codegen import Memory, Scalar, Variable, branch, counting, intrinsic, when
-from tape.kernels.vector import entry, fits_one_register, lanes, load_whole, prefetch, splat
+from tape.kernels.vector import Vector, entry, fits_one_register, lanes, load_whole, prefetch, splat
 
 _Numbers = tuple[Scalar, ...]
 _Sizes = tuple[tuple[int, int], ...]
@@ -36,6 +36,17 @@ def transpose_square(source: Memory, at: Scalar, down: Scalar, target: Memory, t
             rows[i], rows[i + gap] = a.shuffled(low, b), a.shuffled(high, b)
     for i, row in enumerate(rows):
         target.at(to + n * i, n, writing=True).store(row)
+
+
+@intrinsic
+def totals(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Scalar, ...]:
+    """The `total` of each, in a third of the instructions: they share a vector as they shrink."""
+    xs, n = [a, b, c, d], a.count
+    for half in (n >> i for i in range(1, n.bit_length())):
+        pairs = zip(xs[::2], xs[1::2], strict=True) if len(xs) > 1 else [(xs[0], None)]
+        low = [i for i in range(n * 2 if len(xs) > 1 else xs[0].count) if not i & half]
+        xs = [x.shuffled(low, y) + x.shuffled([i + half for i in low], y) for x, y in pairs]
+    return tuple(map(xs[0].lane, range(4)))
 
 
 def tiles(with_avx512: _Sizes, without: _Sizes) -> Callable[..., None]:

@@ -16,6 +16,7 @@ from collections import deque
 import numpy as np
 
 from tape.kernels import Array, Shape
+from tape.kernels.jit.addresses import address
 from tape.kernels.jit.codegen import DType
 
 _SMALL = 1 << 17  # bytes; the allocator reuses smaller arrays well enough
@@ -49,7 +50,7 @@ def zeros(shape: Shape, dtype: DType) -> Array:
 
 def _on_a_line(raw: Array, size: int) -> Array:
     _keep_the_heap()
-    start = -raw.ctypes.data % _ALIGNMENT // raw.itemsize
+    start = -address(raw) % _ALIGNMENT // raw.itemsize
     return raw[start : start + size]
 
 
@@ -58,7 +59,7 @@ def aligned(array: Array) -> Array:
     if array.nbytes < _WORTH_ALIGNING:
         return array
     _keep_the_heap()
-    if not array.ctypes.data % _ALIGNMENT:
+    if not address(array) % _ALIGNMENT:
         return array
     copy = zeros(array.shape, array.dtype)
     copy[...] = array

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from tape.kernels import Array, Shape, workspace
+from tape.kernels.jit.addresses import address
 from tape.kernels.jit.codegen import DType
 from tape.kernels.vector import BYTES
 from tape.machine import executor, scheduler
@@ -16,7 +17,6 @@ from tape.machine.memory import Shaped
 from tape.machine.plan import Plan, Regions
 from tape.machine.records import SLOT, frames_size, read
 from tape.machine.routine import LARGEST
-from tape.machine.table import address
 
 T = TypeVar("T")
 _BYTE = np.dtype(np.uint8)
@@ -39,7 +39,7 @@ class Batch:
         self._frames = _scratch(frames_size(log))
         self._start = address(self._frames)
         slots = self._slots = np.zeros(count, SLOT)
-        slots["value"][list(arrays)] = [address(array.ravel()) for array in arrays.values()]
+        slots["value"][list(arrays)] = [address(array) for array in arrays.values()]
         calls, edges = np.zeros(count, scheduler.CALL), np.empty((len(log), 3), np.int64)
         count, linked, groups = read(log, self._start, calls, slots, edges)
         self._calls, self._groups = calls[:count], np.zeros(groups + 1, scheduler.GROUP)
@@ -124,7 +124,7 @@ class Batch:
 
         flags = zip(sources, slots[["directly", "reached"]][sources].tolist(), strict=True)
         grads = {slot: gradient(slot, reached) for slot, (directly, reached) in flags if directly}
-        slots["grad"][list(grads)] = [address(grad.ravel()) for grad in grads.values()]
+        slots["grad"][list(grads)] = [address(grad) for grad in grads.values()]
         sizes = slots["shares"][sources]
         rooms = sizes + -sizes % BYTES
         starts, memory = rooms.cumsum().reshape(rooms.shape) - rooms, _scratch(int(rooms.sum()))

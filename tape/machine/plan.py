@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape.kernels import Array, vector
+from tape.kernels.jit.addresses import address
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64
 from tape.machine import memory, passes, strips, table
 from tape.machine.emitting import Call
@@ -54,7 +55,7 @@ class Regions:
 
     def point(self, region: int, array: Array) -> None:
         """`array` must be C-contiguous, and have the form of the region's node."""
-        self.arrays[region], self.bases[region] = array, array.ctypes.data
+        self.arrays[region], self.bases[region] = array, address(array)
 
 
 class Plan:
@@ -132,7 +133,7 @@ class Plan:
     def new_arena(self) -> Array:
         arena = np.empty((self.size + vector.BYTES) // self._dtype.itemsize, self._dtype)
         if self.size > 1 << 16:  # start on a cache line, where that repays finding one
-            arena = arena[-arena.ctypes.data % vector.BYTES // arena.itemsize :]
+            arena = arena[-address(arena) % vector.BYTES // arena.itemsize :]
         return arena
 
     def viewer(self, node: Node) -> Callable[[Array], Array] | None:

@@ -204,9 +204,3 @@ def _repeat(first: int, last: int, bases: Array, arena: Array, steps: Array, cou
         for region in range(len(bases)):
             bases[region] += steps[region]
     return count
-
-
-@kernel
-def address(x: Array) -> int:
-    """Several times as quick as NumPy's `x.ctypes.data`."""
-    return x.ctypes.data

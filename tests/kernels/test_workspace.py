@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from tape import Graph, Tensor, optim
 from tape.kernels import workspace
+from tape.kernels.jit.addresses import address
 
 H = 32
 
@@ -132,3 +133,9 @@ def test_once_a_tensor_is_large_results_do_not_fault_in_anew(fresh_python):
         print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
     """
     assert int(fresh_python(script)) < 1000  # of 7,680 pages
+
+
+def test_an_arrays_address_is_numpys():
+    x = np.zeros((4, 6), np.float32)
+    for view in x, x[1:, ::-2], x.T[2], x[0, 0, ...], np.broadcast_to(x[3], (2, 6)):
+        assert address(view) == view.ctypes.data

@@ -1,5 +1,6 @@
 """Reaching memory and kernels by their addresses, with no check at all."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
+from numpy.typing import NDArray
 
 from tape.kernels.jit.codegen import (
     BOOL,
@@ -22,6 +24,15 @@ from tape.kernels.jit.codegen import (
     intrinsic,
     to_numba,
 )
+
+_word_at = ctypes.c_size_t.from_address
+
+
+def address(x: NDArray[Any]) -> int:
+    """`x.ctypes.data` in a tenth of the time. NumPy's ABI has it right after Python's header."""
+    if not issubclass(type(x), np.ndarray):
+        raise TypeError(f"a {type(x).__name__} has no address")
+    return _word_at(id(x) + object.__basicsize__).value
 
 
 class Parameter(NamedTuple):
@@ -44,8 +55,8 @@ def address_of(kernel: Any, parameters: tuple[Parameter, ...]) -> tuple[int, typ
     """
     kernel.compile(signature := tuple(x.kind() for x in parameters))
     found = kernel.overloads[signature]
-    address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)
-    return address, found.signature.return_type
+    start = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)
+    return start, found.signature.return_type
 
 
 def unchecked(kernel: Any, *examples: object) -> Callable[..., None]:
