@@ -42,6 +42,7 @@ _multiply_tile = tiles(
 # in the first-level cache. Four do not, and then it is best to go deeper: with AVX-512 the
 # second-level cache is large enough for that.
 _DEPTH, _DEEPER, _ROWS = 256, 512, 96
+_SHALLOW, _PAGE = 128, 4096  # rows that are a page apart compete for one set of the cache
 PIECES = 8
 
 
@@ -216,7 +217,7 @@ def _block(a: Array, left: Shape, panels: Array, right: Shape, c: Array, rows: S
 @kernel
 def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
     """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
-    _multiply(a, panels, c, adding, ZERO, len(panels))
+    multiply_some(a, panels, c, adding, ZERO, len(panels))
 
 
 @kernel
@@ -229,7 +230,10 @@ def multiply_plus(a: Array, panels: Array, c: Array, bias: Array) -> None:
 
 
 @kernel
-def _multiply(a: Array, panels: Array, c: Array, adding: np.bool_, first: int, end: int) -> None:
+def multiply_some(
+    a: Array, panels: Array, c: Array, adding: np.bool_, first: int, end: int
+) -> None:
+    """`multiply`, for the panels from `first` to `end`."""
     k, depth = a.shape[1], _depth(a.shape[1])
     for i in range(0, len(c), _ROWS):
         for start in range(0, k, depth):
@@ -260,13 +264,12 @@ def _piece(count: int, number: int) -> tuple[int, int]:
 def multiply_in_turn(
     a: Array, panels: Array, c: Array, adding: np.bool_, turn: int, first: int, last: int
 ) -> None:
-    """`multiply`, for the panels from `first` to `last`."""
     if len(c) > 2 * _HEIGHT:
-        _multiply(a, panels, c, adding, first, last)
+        multiply_some(a, panels, c, adding, first, last)
         return
     for number in range(PIECES):
         start, end = _piece(last - first, _order(number, turn, 0, PIECES))
-        _multiply(a, panels, c, adding, first + start, first + end)
+        multiply_some(a, panels, c, adding, first + start, first + end)
 
 
 @kernel
@@ -332,14 +335,29 @@ def outer_products_scratch(k: int, n: int, dtype: DType) -> list[Shape]:
 def add_outer_products(
     left: Array, right: Array, lefts: Array, rights: Array, c: Array, first: int, last: int
 ) -> None:
-    """Rows first..last of c += leftᵀ @ right. Both sides are packed, a batch of rows at a time."""
-    width, depth = lanes(c), _depth(len(left))
-    layout = ZERO, ZERO + 1, width, lefts.shape[1] * width, width
+    """Rows first..last of c += leftᵀ @ right. Both sides are packed, a batch of rows at a time.
+
+    A left side whose rows are shorter than a page is read where it lies, a few rows at a time.
+    """
+    width, m = lanes(c), left.shape[1]
+    is_packed = m * left.itemsize >= _PAGE
+    depth = _depth(len(left)) if is_packed else _SHALLOW
     for start in range(0, len(left), depth):
         batch = left[start : start + depth]
         _pack_columns(right[start : start + depth], ZERO, rights)
         for i in range(first, last, _ROWS):
-            count = min(_ROWS, last - i)
-            _pack_columns(batch, i, lefts[: (count + width - 1) // width])
-            part = ZERO, len(rights), ZERO, len(batch)
-            _block(lefts, layout, rights, part, c, (i, count, ZERO + 1))
+            count, part = min(_ROWS, last - i), (ZERO, len(rights), ZERO, len(batch))
+            if is_packed:
+                _pack_columns(batch, i, lefts[: (count + width - 1) // width])
+                layout = ZERO, ZERO + 1, width, lefts.shape[1] * width, width
+                _block(
+                    lefts.reshape(len(lefts) * lefts.shape[1], width),
+                    layout,
+                    rights,
+                    part,
+                    c,
+                    (i, count, ZERO + 1),
+                )
+            else:
+                layout = i, ZERO + 1, m, ZERO, ZERO + _ROWS
+                _block(batch, layout, rights, part, c, (i, count, ZERO + 1))

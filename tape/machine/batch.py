@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from tape.kernels import Array, Shape, workspace
+from tape.kernels import Array, Shape, threads, workspace
+from tape.kernels.jit import team
 from tape.kernels.jit.addresses import address
 from tape.kernels.jit.codegen import DType
 from tape.kernels.vector import BYTES
@@ -48,14 +49,14 @@ class Batch:
         self._execute(self._order, self._ends, executor.FORWARD)
 
     def _execute(self, order: Array, ends: Array, direction: int) -> None:
-        size = executor.reserve(self._calls, self._groups, order, ends, direction)
+        size, work = executor.reserve(self._calls, self._groups, order, ends, direction)
+        job = np.full(10, threads.part_count(work, work), np.int64)
+        threads.gather(job.item(0))
         scratch = _scratch(LARGEST + size)
         self._bases[2] = address(scratch)
         tables = self._log, self._pool, self._calls, self._slots, self._groups, order, ends
-        done = -1
-        while (
-            done := executor.execute(*tables, direction, self._bases, scratch[LARGEST:], done)
-        ) >= 0:
+        memory, done = (self._bases, scratch[LARGEST:], team.board, job), -1
+        while (done := executor.execute(*tables, direction, *memory, done)) >= 0:
             self._in_python(self._calls[order[ends[-2 - done if direction else done]]], direction)
         if done == executor.FAILED:
             raise IndexError("an op on a lazy graph has computed an index that is out of range")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tape.kernels import arrays, entrywise, threads
-from tape.kernels.jit import Kernel
+from tape.kernels.jit import Kernel, team
 from tape.kernels.vector import Vector
 from tape.machine.memory import ARENA, WHOLE, Buffer, View, collapsed
 from tape.tracing import foreign, primitives
@@ -25,8 +25,7 @@ DTYPES = *FLOATS, INTEGER, BOOL  # that kernels take
 _copy_in_python = functools.partial(np.copyto, casting="unsafe")
 
 
-# In multiply-adds: what is worth handing to a thread that polls, and an entry of a plain pass.
-WORTH_A_SEAT, PER_ENTRY = 250_000, 16
+PER_ENTRY = 16  # multiply-adds that take as long as an entry of a plain pass
 Arguments = tuple[View | int, ...]
 
 
@@ -144,7 +143,7 @@ class Emitter:
         layout: str = "C",
     ) -> None:  # fmt: skip
         """Emit `kernel(*part(first, last))` on parts of range(count), as many as repay it."""
-        bounds = threads.bounds(count, max(min(self._threads, count, work // WORTH_A_SEAT), 1))
+        bounds = threads.bounds(count, max(min(self._threads, count, work // team.WORTH_A_SEAT), 1))
         self.calls += forked([[Call(kernel.__name__, kernel, part(*x), layout)] for x in bounds])
 
     def _share_rows(

@@ -4,11 +4,12 @@ import functools
 
 import numpy as np
 
-from tape.kernels import Array, products
-from tape.kernels.jit import inlined, kernel
-from tape.kernels.jit.addresses import Parameter, address_of, array_at, call_at, move, zero
+from tape.kernels import Array, Shape, products
+from tape.kernels.jit import inlined, kernel, team
+from tape.kernels.jit.addresses import Parameter, address_of, array_at, move, zero
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64, INT8, INT64, DType
 from tape.kernels.matmul import WORTH_PACKING
+from tape.kernels.products import ZERO
 from tape.kernels.vector import BYTES
 from tape.machine.records import flag_of, input_of, output_of, pass_of, routine
 from tape.machine.scheduler import Record
@@ -65,9 +66,14 @@ def reach(log: Array, calls: Array, slots: Array, order: Array) -> None:
 
 
 @kernel
-def reserve(calls: Array, groups: Array, order: Array, ends: Array, direction: int) -> int:
-    """Choose the matrices to pack. Returns the bytes for those, after the rows of any one run."""
-    size = 0
+def reserve(
+    calls: Array, groups: Array, order: Array, ends: Array, direction: int
+) -> tuple[int, int]:
+    """Choose the matrices to pack.
+
+    Returns the bytes for those, after the rows of any one run; and the multiply-adds with them.
+    """
+    size = work = 0
     for group in groups:
         group.panels = group.is_packed = 0
     for run in range(len(ends) - 1):
@@ -79,22 +85,24 @@ def reserve(calls: Array, groups: Array, order: Array, ends: Array, direction: i
                 if rows >= WORTH_PACKING:
                     panels = (one.n * one.itemsize + BYTES - 1) // BYTES
                     groups[calls[number].group].panels = panels * one.k * BYTES
+                    work += one.m * one.k * one.n
         size = max(size, (rows * width // BYTES + 1) * BYTES)
     for group in groups:
         if group.panels:
             group.panels, size = size, size + group.panels
-    return size
+    return size, work
 
 
 @kernel
 def execute(
     log: Array, pool: Array, calls: Array, slots: Array, groups: Array, order: Array, ends: Array,
-    direction: int, bases: Array, scratch: Array, done: int,
+    direction: int, bases: Array, scratch: Array, board: Array, job: Array, done: int,
 ) -> int:  # fmt: skip
     """Returns DONE or FAILED; or else the number of a run of one call, which needs Python.
 
     `bases` are then that call's. Run it, and go on with its number as `done`, which at first is −1.
-    A slot's `shares` say where the next go.
+    A slot's `shares` say where the next go. `job` has room to describe a product, and starts with
+    the number of threads that may share one.
     """
     for number in range(max(done, 0), len(ends) - 1):
         run = len(ends) - 2 - number if direction else number
@@ -108,7 +116,9 @@ def execute(
                     if run_rows(one.before[0], one.before[1], bases, call.frame):
                         return FAILED
                     call.left = locate(one.left, bases.ctypes.data, call.frame)
-            _multiply(log, calls, slots, groups, members, direction, scratch.ctypes.data)
+            _multiply(
+                log, calls, slots, groups, members, direction, scratch.ctypes.data, board, job
+            )
         for member in members:
             call, one = calls[member], pass_of(calls[member], direction)
             if _is_due(call, slots, direction):
@@ -191,7 +201,7 @@ def _hand_on(log: Array, call: Record, slots: Array, bases: Array) -> None:
 @kernel
 def _multiply(
     log: Array, calls: Array, slots: Array, groups: Array, members: Array, direction: int,
-    scratch: int,
+    scratch: int, board: Array, job: Array,
 ) -> None:  # fmt: skip
     """The products of a run: one by one, or if the matrix is worth packing, as one."""
     group, start = groups[calls[members[0]].group], np.int64(scratch)
@@ -205,12 +215,13 @@ def _multiply(
                 move(left, end, one.m * one.k * one.itemsize)
                 end, rows = end + one.m * one.k * one.itemsize, rows + one.m
             else:
-                places = left, matrix, result, 0, 0
-                call_at(one.multiply, (*places, one.m, one.k, one.n, one.transposed))
+                _describe(job, one, (left, matrix, result, 0, 0, one.m))
+                team.share(board, ZERO + 1, one.multiply, *_parts(job, 1))
     if not rows:
         return
-    packed = start, matrix, end, start + group.panels, group.is_packed
-    call_at(last.multiply, (*packed, rows, last.k, last.n, last.transposed))
+    _describe(job, last, (start, matrix, end, start + group.panels, group.is_packed, rows))
+    count = max(min(job[0], rows * last.k * last.n // team.WORTH_A_SEAT), 1)
+    team.share(board, count, last.multiply, *_parts(job, count))
     group.is_packed = 1
     for member in members:
         call, one = calls[member], pass_of(calls[member], direction)
@@ -219,27 +230,41 @@ def _multiply(
             end += one.m * one.n * one.itemsize
 
 
+@inlined
+def _describe(job: Array, one: Record, words: tuple[int | np.int64, ...]) -> None:
+    for i, word in enumerate((*words, one.k, one.n, one.transposed)):
+        job[1 + i] = word
+
+
+@inlined
+def _parts(job: Array, count: int) -> Shape:
+    """What makes `team.share` call a `multiplier` with each part's number."""
+    return ZERO, ZERO + 1, ZERO + count, np.int64(job.ctypes.data)  # type: ignore[return-value]
+
+
 @functools.cache
 def multiplier(dtype: DType) -> int:
     """The address of the kernel for products in this dtype. No other dtype's is compiled."""
     width = BYTES // dtype.itemsize
 
-    def multiply(
-        left: int, right: int, result: int, packed: int, is_packed: int, m: int, k: int, n: int,
-        transposed: int,
-    ) -> None:  # fmt: skip
+    def multiply(part: int, count: int, job: int) -> bool:
+        _, left, right, result, packed, is_packed, m, k, n, transposed = array_at(job, (10,), INT64)
         a = array_at(left, (m, k), dtype)
         b = array_at(right, (n, k) if transposed else (k, n), dtype)
         c = array_at(result, (m, n), dtype)
         if packed:
             panels = array_at(packed, ((n + width - 1) // width, k, width), dtype)
+            fours = (len(panels) + 3) // 4  # as a tile takes them
+            first, last = fours * part // count * 4, fours * (part + 1) // count * 4
+            first, last = min(first, len(panels)), min(last, len(panels))
             if not is_packed:
-                products.pack(b, transposed > 0, panels)
-            products.multiply(a, panels, c, products.ASSIGN)
+                products.pack_some(b, transposed > 0, panels, first, last)
+            products.multiply_some(a, panels, c, products.ASSIGN, first, last)
         for i in range(0 if packed else m):
             if transposed:
                 products.matvec(b, a[i], c[i])
             else:
                 products.vecmat(a[i], b, c[i])
+        return True
 
-    return address_of(kernel(multiply), (Parameter(INT64),) * 9)[0]
+    return address_of(kernel(multiply), (Parameter(INT64),) * 3)[0]

@@ -21,6 +21,7 @@ from tape.kernels import Array, Shape, threads
 from tape.kernels.jit import Kernel, addresses, inlined, kernel, team
 from tape.kernels.jit.addresses import Parameter
 from tape.kernels.jit.codegen import INT64, DType, Memory, Pointer, Scalar, intrinsic
+from tape.kernels.products import ZERO
 from tape.machine.emitting import Call
 from tape.machine.memory import View, dense_strides
 
@@ -171,16 +172,8 @@ def _fork(row: int, bases: int, arena: int) -> bool:
     """The adapter of a row whose parts threads share. The first is the caller's own."""
     start = addresses.array_at(row, (1,), INT64)[0]
     _, _, seats, part, count = addresses.array_at(start, (5,), INT64)
-    board, offered, ok = addresses.array_at(seats, (team.SEATS + 1, 16), INT64), 0, True
-    for i in range(1, min(count, team.SEATS)):
-        offered |= team.offer(board[i], part, start + 40 + 16 * i, bases, arena) << i
-    for i in range(count):
-        if i >= team.SEATS or not offered >> i & 1:
-            ok &= team.call(part, start + 40 + 16 * i, bases, arena)
-    for i in range(1, min(count, team.SEATS)):
-        if offered >> i & 1:
-            ok &= team.collect(board[i])
-    return ok
+    board = addresses.array_at(seats, (team.SEATS + 1, 16), INT64)
+    return team.share(board, count, part, start + 40, ZERO + 16, bases, arena)
 
 
 @kernel

@@ -1,6 +1,8 @@
 """Threads share a plan's large calls, and that changes no result."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tape
 from tape import Graph, losses, nn
 from tape.kernels import matmul, threads
-from tape.kernels.jit import team
+from tape.kernels.jit import addresses, kernel, team
+from tape.kernels.jit.codegen import INT64
 from tape.machine import emitting, strips
 
 RNG = np.random.default_rng(0)
@@ -18,7 +21,7 @@ IDS = RNG.integers(11, size=(6, 23))
 
 @pytest.fixture(autouse=True)
 def _share_even_small_work(monkeypatch):
-    monkeypatch.setattr(emitting, "WORTH_A_SEAT", 1)
+    monkeypatch.setattr(emitting, "team", SimpleNamespace(WORTH_A_SEAT=1))  # kernels keep theirs
     monkeypatch.setattr(matmul, "CACHED", 1)
     monkeypatch.setattr(strips, "_STRIP", 64)
 
@@ -115,32 +118,45 @@ def test_plans_in_several_python_threads_share_the_workers(set_threads):
     assert [one.pop() for one in found] == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_worker_that_is_offered_a_call_makes_it():
-    from tape.kernels.jit import addresses, kernel
-    from tape.kernels.jit.codegen import INT64
+def test_a_lazy_graph_shares_the_products_of_a_log_that_never_repeats(set_threads):
+    layer, results = nn.Linear(300, 500, rng=0), []
+    xs = RNG.standard_normal((100, 300), np.float32)
 
-    @kernel
-    def write(place, value, ok):
-        addresses.array_at(place, (1,), INT64)[0] = value
-        return ok != 0
+    def loss(g):
+        return g.sum(g.stack([g.tanh(layer(g, g.neg(x))) for x in tensors]))
 
-    @kernel
-    def hand_over(board, function, cell, ok):
-        while not team.offer(board[1], function, cell.ctypes.data, 7, ok):
-            team.want(board, 0)
-        while cell[0] == 0:  # so that it cannot be taken back
-            team.want(board, 0)
-        return team.collect(board[1])
+    for count in 1, 3:
+        set_threads(count)
+        tensors = [tape.Tensor(x) for x in xs]
+        results.append([*step(layer, loss, lazy=True), *[x.grad for x in tensors]])
+    for found, expected in zip(*results, strict=True):
+        assert_array_equal(found, expected)
+    for found, expected in zip(results[1], step(layer, loss), strict=False):
+        assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
-    function = addresses.address_of(write, (addresses.Parameter(INT64),) * 3)[0]
-    board = team.board.copy()
+
+@kernel
+def _meet(part, fails, cells):
+    """The first part ends only once the second has run, which another thread must therefore do."""
+    cell = addresses.array_at(cells, (1, 16), INT64)
+    cell[0, 0] += part
+    while not cell[0, 0]:
+        team.want(cell, 0)
+    return not (part and fails)
+
+
+@pytest.mark.parametrize("fails", [0, 1])
+def test_a_seated_worker_makes_the_call_that_it_is_offered(fails):
+    function = addresses.address_of(_meet, (addresses.Parameter(INT64),) * 3)[0]
+    board, cells = team.board.copy(), np.zeros(16, np.int64)
     board[:, :2] = board[0, team.POSTED] = 0
     board[0, 1] = 1  # a program wants workers
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(team.serve, board, 0)
+        served = pool.submit(team.serve, board, 0)
         try:
-            for ok in 1, 0:
-                cell = np.zeros(1, np.int64)
-                assert hand_over(board, function, cell, ok) == ok and cell[0] == 7
+            while not (board[0, team.SEATED] or served.done()):
+                time.sleep(0.001)
+            assert team.share(board, 2, function, 0, 1, fails, cells.ctypes.data) != fails
         finally:
             board[0, 1] = 0
+    assert cells[0] == 1 and not board[0, team.SEATED]

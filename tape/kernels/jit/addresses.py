@@ -120,12 +120,6 @@ def record_at(address: Scalar, dtype: DType) -> Scalar:
 
 
 @intrinsic
-def call_at(address: Scalar, numbers: tuple[Scalar, ...]) -> None:
-    """Call a kernel that takes whole numbers and returns nothing."""
-    call(address, numbers, types.none)
-
-
-@intrinsic
 def move(source: Scalar, target: Scalar, size: Scalar) -> None:
     """Copy bytes from one address to another."""
     pointers = Pointer.at(target, INT8).code, Pointer.at(source, INT8).code

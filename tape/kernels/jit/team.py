@@ -1,7 +1,7 @@
 """Handing a call from inside a kernel to a thread that is polling, in well under a microsecond.
 
-A worker that has nothing to do takes a *seat* on the `board`, and watches it. A kernel `offer`s a
-call to a seat, does its own share, and then `collect`s: if the worker has not begun by then, the
+A worker that has nothing to do takes a *seat* on the `board`, and watches it. A kernel offers a
+call to a seat, does its own share, and then collects: if the worker has not begun by then, the
 kernel takes the call back and makes it itself. So nothing ever waits for a thread that is absent.
 One seat always gets the same share of a matrix, which then stays in that core's own cache.
 """
@@ -18,6 +18,7 @@ from tape.kernels.jit import addresses, codegen, inlined, kernel
 from tape.kernels.jit.codegen import BOOL, INT64, Pointer, Scalar, intrinsic
 
 SEATS = 63
+WORTH_A_SEAT = 250_000  # multiply-adds
 _POLLS = 15_000  # about half a millisecond
 
 # The board has a row of two cache lines for each seat. These are its words, and a seat's states.
@@ -93,7 +94,7 @@ def _add(place: Scalar, count: Scalar) -> None:
 
 
 @intrinsic
-def call(function: Scalar, a: Scalar, b: Scalar, c: Scalar) -> Scalar:
+def _call(function: Scalar, a: Scalar, b: Scalar, c: Scalar) -> Scalar:
     """Call the kernel at an address. Returns whether it succeeded."""
     return addresses.call(function, (a, b, c))
 
@@ -105,7 +106,7 @@ def want(board: Board, change: int) -> None:
 
 
 @inlined
-def offer(seat: Board, function: int, a: int, b: int, c: int) -> bool:
+def _offer(seat: Board, function: int, a: int, b: int, c: int) -> bool:
     """Returns whether a worker was there to offer it to. If so, it must be collected."""
     if not _change(seat.ctypes.data, _READY, _CLAIMED):
         return False
@@ -114,11 +115,11 @@ def offer(seat: Board, function: int, a: int, b: int, c: int) -> bool:
 
 
 @inlined
-def collect(seat: Board) -> bool:
+def _collect(seat: Board) -> bool:
     """See to it that the offered call has been made. Returns whether it succeeded."""
     function, a, b, c = seat[_CALL], seat[_CALL + 1], seat[_CALL + 2], seat[_CALL + 3]
     if seat[_STATE] == _OFFERED and _change(seat.ctypes.data, _OFFERED, _READY):
-        return bool(call(function, a, b, c))
+        return bool(_call(function, a, b, c))
     polls = 0
     while seat[_STATE] < _DONE:
         _wait(seat, polls)
@@ -126,6 +127,21 @@ def collect(seat: Board) -> bool:
     state = seat[_STATE]
     _change(seat.ctypes.data, state, _READY)
     return bool(state == _DONE)
+
+
+@kernel
+def share(board: Board, count: int, function: int, a: int, step: int, b: int, c: int) -> bool:
+    """Call `function(a + i·step, b, c)` for each i below `count`. Returns whether all succeed."""
+    seats, offered, ok = min(count, SEATS), 0, True
+    for i in range(1, seats):
+        offered |= _offer(board[i], function, a + i * step, b, c) << i
+    for i in range(count):
+        if i >= seats or not offered >> i & 1:
+            ok &= _call(function, a + i * step, b, c)
+    for i in range(1, seats):
+        if offered >> i & 1:
+            ok &= _collect(board[i])
+    return ok
 
 
 @kernel
@@ -142,7 +158,7 @@ def serve(board: Board, posted: int) -> None:
         _wait(seat, polls)
         polls += 1
         if seat[_STATE] == _OFFERED and _change(seat.ctypes.data, _OFFERED, _RUNNING):
-            ok = call(seat[_CALL], seat[_CALL + 1], seat[_CALL + 2], seat[_CALL + 3])
+            ok = _call(seat[_CALL], seat[_CALL + 1], seat[_CALL + 2], seat[_CALL + 3])
             _change(seat.ctypes.data, _RUNNING, _DONE if ok else _FAILED)
             left, polls = _POLLS, 0
         if board[0, POSTED] != posted:  # a moment more, for its author to let go of the GIL
