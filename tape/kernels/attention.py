@@ -21,7 +21,7 @@ import numpy as np
 
 from tape.kernels import Array, rows
 from tape.kernels.elementary import exp_negative, flushed
-from tape.kernels.jit import inlined, kernel, large_kernel
+from tape.kernels.jit import inlined, kernel
 from tape.kernels.products import ADD, ASSIGN, ZERO, pack
 from tape.kernels.tile import tiles
 from tape.kernels.vector import (
@@ -290,7 +290,7 @@ def _weigh(scores: Array, stretch: float, unit: float, state: Array, to: Array, 
             store(y, i, load_whole(y, i) * fading)
 
 
-@large_kernel
+@kernel
 def forward(
     q: Array, k: Array, v: Array, bias: Array, mask: Array, heads: Array, scale: Array, offset: int,
     softmaxes: Array, y: Array, scratch: Array, first: int, last: int,
@@ -361,7 +361,7 @@ def _add_to_bias(slopes: Array, s: int, t: int, count: int, dbias: Array) -> Non
                 sums[j] += row[j]
 
 
-@large_kernel
+@kernel
 def backward(
     q: Array, k: Array, v: Array, bias: Array, mask: Array, heads: Array, scale: Array, offset: int,
     softmaxes: Array, y: Array, dy: Array, dq: Array, dk: Array, dv: Array, dbias: Array,

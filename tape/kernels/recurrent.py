@@ -15,7 +15,7 @@ With G gates:
 
 from tape.kernels import Array, products, rows
 from tape.kernels.elementary import flushed, gate, tanh
-from tape.kernels.jit import inlined, kernel, large_kernel
+from tape.kernels.jit import inlined, kernel
 from tape.kernels.vector import Vector, lanes, load, select, store
 
 TANH, RELU, GRU, LSTM = range(4)
@@ -131,7 +131,7 @@ def _next_row(starts: Array, lengths: Array, gates: Array, step: int, b: int) ->
     return (starts[step + 1] if step + 1 < lengths[b] else len(gates)) + b
 
 
-@large_kernel
+@kernel
 def forward(
     kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
     gates: Array, hs: Array, cs: Array, panels: Array, inputs: Array, bias: Array, y: Array,
@@ -157,7 +157,7 @@ def forward(
             rows.copy(h, y[places[row]])
 
 
-@large_kernel
+@kernel
 def backward(
     kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
     gates: Array, hs: Array, cs: Array, panels: Array, dy: Array, dh: Array, dc: Array,

@@ -6,6 +6,7 @@ import re
 import numba
 import numpy as np
 import pytest
+from numba.core.sigutils import normalize_signature
 
 from tape import Graph, Tensor, optim
 from tape.kernels import attention, cross_entropy, elementary, optimizers, products, recurrent, rows
@@ -40,9 +41,8 @@ KERNELS = [
 def require_vectorised(kernel, signature):
     if (machine := platform.machine().lower()) not in PATTERNS:
         pytest.skip(f"no patterns for {machine}")
-    # A kernel that came from the cache has no assembly to show, so compile it again.
-    fresh = numba.jit(signature, **kernel.targetoptions)(kernel.py_func)
-    assembly = fresh.inspect_asm(fresh.signatures[0])
+    kernel.compile(signature)
+    assembly = kernel.inspect_asm(tuple(normalize_signature(signature)[0]))
     packed, scalar = (len(re.findall(pattern, assembly)) for pattern in PATTERNS[machine])
     assert packed > 2 * scalar
     instructions = "\n".join(re.findall(r"^\t\w.*", assembly, re.MULTILINE))

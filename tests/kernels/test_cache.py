@@ -141,15 +141,43 @@ def test_a_second_process_finds_the_kernels_of_programs_and_logs(fresh_python):
     assert fresh_python(script) == "[]"
 
 
-def test_only_a_large_kernel_announces_that_it_compiles(fresh_python, tmp_path):
+def test_a_kernel_loads_without_the_files_of_those_that_it_calls(fresh_python, tmp_path):
     script = """
-        import logging, sys
-        from tape.kernels.jit import kernel, large_kernel
+        from tape.kernels.jit import inlined, kernel
+
+        @kernel
+        def inner(x):
+            return 3 * x
+
+        @inlined
+        def between(x):
+            return inner(x) + 1
+
+        @kernel
+        def outer(x):
+            return between(x) * inner(2)
+
+        print(outer(5), inner(1), len(outer.stats.cache_hits), len(inner.stats.cache_hits))
+    """
+    assert fresh_python(script, NUMBA_CACHE_DIR=tmp_path) == "96 3 0 0"
+    for path in tmp_path.glob("inner*"):
+        path.unlink()
+    assert fresh_python(script, NUMBA_CACHE_DIR=tmp_path) == "96 3 1 0"
+    assert fresh_python(script, NUMBA_CACHE_DIR=tmp_path) == "96 3 1 1"
+    assert fresh_python(script.replace("3 *", "4 *"), NUMBA_CACHE_DIR=tmp_path) == "168 4 0 0"
+
+
+def test_a_long_wait_is_announced_once_and_a_warm_cache_is_silent(fresh_python, tmp_path):
+    script = """
+        import itertools, logging, sys, types
+        from tape.kernels.jit import dispatch, kernel
 
         logging.basicConfig(stream=sys.stdout, format="%(message)s")
-        print(kernel(lambda: 1)())
-        print(large_kernel(lambda: 2)())
+        start = dispatch.time.monotonic()  # from here on, a body or a wrapper takes 0.3 s
+        dispatch.time = types.SimpleNamespace(monotonic=itertools.count(start, 0.3).__next__)
+        for f in (lambda: 1), (lambda: 2), (lambda: 3), (lambda: 4):
+            print(kernel(f)())
     """
     first, second = (fresh_python(script, NUMBA_CACHE_DIR=tmp_path / "cache") for _ in range(2))
-    assert first == "1\ntape: compiling kernels for this CPU; later runs reuse them\n2"
-    assert second == "1\n2"
+    assert first == "1\ntape: compiling kernels for this CPU; later runs reuse them\n2\n3\n4"
+    assert second == "1\n2\n3\n4"

@@ -42,7 +42,7 @@ def address_of(kernel: Any, parameters: tuple[Parameter, ...]) -> tuple[int, typ
 
     The cache keeps the kernel alive, which its address would not.
     """
-    kernel.compile(signature := tuple(x.kind() for x in parameters))
+    kernel.get_call_template(signature := tuple(x.kind() for x in parameters), {})  # compiles it
     found = kernel.overloads[signature]
     address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)
     return address, found.signature.return_type
@@ -56,8 +56,7 @@ def unchecked(kernel: Any, *examples: object) -> Callable[..., None]:
     """
     if numba.config.DISABLE_JIT:
         return kernel  # type: ignore[no-any-return]  # which says that it cannot run
-    kernel.compile(signature := tuple(map(numba.typeof, examples)))
-    return kernel.get_overload(signature)  # type: ignore[no-any-return]
+    return kernel.compile(tuple(map(numba.typeof, examples)))  # type: ignore[no-any-return]
 
 
 class ByDtype(dict[DType, Callable[..., None]]):

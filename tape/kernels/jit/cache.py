@@ -8,10 +8,8 @@ then crash. The cache lives in the user's cache folder, so that uninstalling lea
 """
 
 import contextlib
-import functools
 import hashlib
 import inspect
-import logging
 import os
 import pickle
 import sys
@@ -19,17 +17,15 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
 
-import llvmlite.binding
 import numba
 import numpy as np
-from numba.core import caching, serialize
-from numba.core.base import BaseContext
-from numba.core.compiler import CompileResult
+from numba.core import serialize
 
 # These hold the compiler's flags and teach it operators, which a kernel uses without naming them.
 # So all kernels depend on their text, and on the versions of the libraries.
-_FOUNDATIONS = "jit/__init__", "jit/codegen", "vector", "elementary", "entrywise"
+_FOUNDATIONS = "jit/dispatch", "jit/linking", "jit/codegen", "vector", "elementary", "entrywise"
 _TEXTS = [(Path(__file__).parents[1] / f"{name}.py").read_bytes() for name in _FOUNDATIONS]
 _BASE = hashlib.sha256(b"".join(_TEXTS)).hexdigest(), sys.version, numba.__version__
 # What comes from these is known by its name.
@@ -37,58 +33,33 @@ _KNOWN = "tape.kernels.jit.codegen", "tape.kernels.vector", "tape.kernels.elemen
 _LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
 
-class Cache(caching.NullCache):  # type: ignore[misc]
-    """Of one function. If it `announces`, the first miss is logged."""
-
-    def __init__(self, function: Callable[..., object], announces: bool) -> None:
-        self._function, self._announces = function, announces
-
-    def load_overload(self, signature: object, context: BaseContext) -> CompileResult | None:
-        digest = name_by_digest(self._function)
-        key = repr((digest, signature, context.codegen().magic_tuple(), numba.config.BOUNDSCHECK))
-        name = hashlib.sha256(key.encode()).hexdigest()[:24]
-        self._file = _folder() / f"{self._function.__name__}.{name}.nbc"
-        try:
-            saved = pickle.loads(self._read())
-            code, bitcode = saved[0][2]
-            if b"NRT_" in code:  # Numba's runtime is slow to start, and few kernels call it
-                context.refresh()
-            compiled = CompileResult._rebuild(context, *saved)
-            # Its bitcode is needed only to compile another kernel that calls it, and is large
-            # once parsed.
-            library = compiled.library
-            library._shared_module = None
-            library._get_module_for_linking = lambda: llvmlite.binding.parse_bitcode(bitcode)
-            return compiled
-        except Exception:
-            if self._announces:
-                _announce()
-            return None
-
-    def save_overload(self, signature: object, compiled: CompileResult) -> None:
-        if not compiled.library.has_dynamic_globals:
-            with contextlib.suppress(Exception):
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                unfinished = self._file.with_suffix(f".{uuid.uuid4().hex}")
-                content = serialize.dumps(compiled._reduce())
-                unfinished.write_bytes(self._checksum(content) + content)
-                os.replace(unfinished, self._file)
-
-    def _read(self) -> bytes:
-        with self._file.open("rb") as file:
-            checksum, content = file.read(hashlib.sha256().digest_size), file.read()
-        if checksum != self._checksum(content):
-            raise ValueError(f"{self._file} is damaged")
-        return content
-
-    def _checksum(self, content: bytes) -> bytes:
-        """It covers the file's name, so that one kernel's code cannot pass for another's."""
-        return hashlib.sha256(self._file.name.encode() + content).digest()
+def key_of(function: Callable[..., object], *details: object) -> str:
+    """A name that differs wherever the compiled code of `function` would."""
+    whole = repr((_frozen(function, (), {}), details, numba.config.BOUNDSCHECK))
+    return f"{function.__name__}_{hashlib.sha256(whole.encode()).hexdigest()[:24]}"
 
 
-@functools.cache
-def _announce() -> None:
-    logging.getLogger("tape").warning("tape: compiling kernels for this CPU; later runs reuse them")
+def load(key: str) -> Any:
+    """What was saved under this key, or None."""
+    with contextlib.suppress(Exception), (_folder() / f"{key}.nbc").open("rb") as file:
+        checksum, content = file.read(hashlib.sha256().digest_size), file.read()
+        if checksum == _checksum(key, content):
+            return pickle.loads(content)
+    return None
+
+
+def save(key: str, thing: object) -> None:
+    with contextlib.suppress(Exception):
+        content = serialize.dumps(thing)
+        _folder().mkdir(parents=True, exist_ok=True)
+        unfinished = _folder() / f"{key}.{uuid.uuid4().hex}"
+        unfinished.write_bytes(_checksum(key, content) + content)
+        os.replace(unfinished, _folder() / f"{key}.nbc")
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    """It covers the key, so that one kernel's code cannot pass for another's."""
+    return hashlib.sha256(key.encode() + content).digest()
 
 
 def _folder() -> Path:
@@ -100,13 +71,6 @@ def _folder() -> Path:
     if sys.platform == "darwin":
         return Path(home, "Library", "Caches", "tape-autodiff")
     return Path(os.environ.get("XDG_CACHE_HOME") or Path(home, ".cache"), "tape-autodiff")
-
-
-def name_by_digest(function: Callable[..., object]) -> str:
-    """Compiled code is linked by its name, which must differ where the code does."""
-    digest = _frozen(function, (), {})
-    function.__qualname__ = f"{function.__name__}_{digest[:16]}"
-    return digest
 
 
 def _frozen(thing: object, names: tuple[str, ...], digests: dict[FunctionType, str]) -> str:
