@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from tape.kernels import Array, Shape, threads, workspace
-from tape.kernels.jit import inlined, kernel
+from tape.kernels.jit import addresses, inlined, kernel
 from tape.kernels.jit.codegen import DType
 from tape.kernels.rows import add, copy
 from tape.kernels.tile import tiles, transpose_square
@@ -301,6 +301,7 @@ def add_outer_products(
     """Rows first..last of c += leftᵀ @ right. Both sides are packed, a batch of rows at a time."""
     width, depth = lanes(c), _depth(len(left))
     layout = ZERO, ZERO + 1, width, lefts.shape[1] * width, width
+    flat = addresses.array_at(lefts.ctypes.data, (1, lefts.size), c.dtype)  # so one `_block` serves
     for start in range(0, len(left), depth):
         batch = left[start : start + depth]
         _pack_columns(right[start : start + depth], ZERO, rights)
@@ -308,4 +309,4 @@ def add_outer_products(
             count = min(_ROWS, last - i)
             _pack_columns(batch, i, lefts[: (count + width - 1) // width])
             part = ZERO, len(rights), ZERO, len(batch)
-            _block(lefts, layout, rights, part, c, (i, count, ZERO + 1))
+            _block(flat, layout, rights, part, c, (i, count, ZERO + 1))
