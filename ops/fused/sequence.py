@@ -70,6 +70,7 @@ class Run:
         (width, H), N, B = weight_hh.shape, len(places), len(lengths)
         weight = self._weight = weight_hh.astype(x.dtype, "C", copy=False)
         self._kind, self._table_rows = kind, 0 if index is None else len(x)
+        self._is_packed = matmul.repays_packing(N, B)
         hs = self._scratch(N + B, H)
         cs = self._scratch(N + B, H) if kind >= recurrent.GRU else hs
         saved = self._saved = self._scratch(N, width), hs, cs
@@ -78,7 +79,7 @@ class Run:
             history[start : start + B] = self._sorted(first)
         if index is None:
             index = places if order is None else np.arange(N)
-        self._shared = kind, starts, lengths, places, index, weight, *saved
+        self._shared = starts, lengths, places, index, weight, *saved
 
         inputs = tracing.product(x, weight_ih.T, self._scratch(len(x), width))
         bias = bias_ih + bias_hh
@@ -88,7 +89,8 @@ class Run:
         if order is not None:
             y.fill(0)
         args = *self._shared, self._panels(True), inputs, bias, y
-        self._split(lambda i, j: tracing.launch(recurrent.forward, *args, i, j, writes=(*saved, y)))
+        forward = recurrent.forward_of(kind, self._is_packed)
+        self._split(lambda i, j: tracing.launch(forward, *args, i, j, writes=(*saved, y)))
         self.state = [self._unsorted(history[N:]).copy() for history in (hs, cs)[: len(state)]]
         if order is not None:  # an example without a step keeps its state
             is_empty = self._unsorted(lengths == 0)[:, None]
@@ -102,12 +104,13 @@ class Run:
         dx = self._scratch(N, width) if is_gru else dz
         arriving = dy.astype(dtype, "C", copy=False), dstate[0], dstate[-1]
         args = *self._shared, self._panels(False), *arriving, dz, dx
+        backward = recurrent.backward_of(self._kind, self._is_packed)
         parts: dict[int, Array] = {}
 
         def run(first: int, last: int) -> None:
             totals = parts[first] = tracing.zeros((max(self._table_rows, 1) + 1, width), dz)
             written = *dstate, dz, dx, totals
-            tracing.launch(recurrent.backward, *args, totals, first, last, writes=written)
+            tracing.launch(backward, *args, totals, first, last, writes=written)
 
         self._split(run)
         totals = parts.pop(0)
@@ -131,8 +134,8 @@ class Run:
         return state if order is None else state[np.argsort(order)]
 
     def _panels(self, transposed: bool) -> Array:
-        weight, places = self._weight, self._layout.places
-        if not matmul.repays_packing(len(places), len(self._layout.lengths)):
+        weight = self._weight
+        if not self._is_packed:
             return np.empty((0, 0, 0), weight.dtype)
         k, n = weight.shape[::-1] if transposed else weight.shape
         panels = self._scratch(*products.panels_shape(k, n, weight.dtype))

@@ -13,6 +13,9 @@ With G gates:
                           candidate in cs
 """
 
+import functools
+from collections.abc import Callable
+
 from tape.kernels import Array, products, rows
 from tape.kernels.elementary import flushed, gate, tanh
 from tape.kernels.jit import inlined, kernel
@@ -131,59 +134,69 @@ def _next_row(starts: Array, lengths: Array, gates: Array, step: int, b: int) ->
     return (starts[step + 1] if step + 1 < lengths[b] else len(gates)) + b
 
 
-@kernel
-def forward(
-    kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
-    gates: Array, hs: Array, cs: Array, panels: Array, inputs: Array, bias: Array, y: Array,
-    first: int, last: int,
-) -> None:  # fmt: skip
-    """Run examples first..last. `panels` is W_hhᵀ packed, or empty to use `weight` row by row."""
-    for step in range(lengths[first]):
-        start, end = starts[step], _running(lengths, step, first, last)
-        if len(panels):
-            part = slice(start + first, start + end)
-            products.multiply_in_turn(hs[part], panels, gates[part], products.ASSIGN, step)
-        for b in range(first, end):
-            row, after = start + b, _next_row(starts, lengths, gates, step, b)
-            x, z, h = inputs[index[row]], gates[row], hs[after]
-            if not len(panels):
-                products.matvec(weight, hs[row], z)
-            if kind == LSTM:
-                _lstm_step(x, bias, z, cs[row], h, cs[after])
-            elif kind == GRU:
-                _gru_step(x, bias, z, hs[row], h, cs[row])
-            else:
-                _rnn_step(kind == RELU, x, bias, z, h)
-            rows.copy(h, y[places[row]])
+@functools.cache
+def forward_of(kind: int, is_packed: bool) -> Callable[..., None]:
+    """A kernel for each case, so that no other's steps and products are compiled."""
+
+    @kernel
+    def forward(
+        starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
+        gates: Array, hs: Array, cs: Array, panels: Array, inputs: Array, bias: Array, y: Array,
+        first: int, last: int,
+    ) -> None:  # fmt: skip
+        """Run examples first..last. `panels` is W_hhᵀ packed, or else `weight` goes row by row."""
+        for step in range(lengths[first]):
+            start, end = starts[step], _running(lengths, step, first, last)
+            if is_packed:
+                part = slice(start + first, start + end)
+                products.multiply_in_turn(hs[part], panels, gates[part], products.ASSIGN, step)
+            for b in range(first, end):
+                row, after = start + b, _next_row(starts, lengths, gates, step, b)
+                x, z, h = inputs[index[row]], gates[row], hs[after]
+                if not is_packed:
+                    products.matvec(weight, hs[row], z)
+                if kind == LSTM:
+                    _lstm_step(x, bias, z, cs[row], h, cs[after])
+                elif kind == GRU:
+                    _gru_step(x, bias, z, hs[row], h, cs[row])
+                else:
+                    _rnn_step(kind == RELU, x, bias, z, h)
+                rows.copy(h, y[places[row]])
+
+    return forward
 
 
-@kernel
-def backward(
-    kind: int, starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
-    gates: Array, hs: Array, cs: Array, panels: Array, dy: Array, dh: Array, dc: Array,
-    dz: Array, dx: Array, totals: Array, first: int, last: int,
-) -> None:  # fmt: skip
-    """Turn `dh` and `dc` from the last state's gradients into the first's. `panels` is W_hh.
+@functools.cache
+def backward_of(kind: int, is_packed: bool) -> Callable[..., None]:
+    @kernel
+    def backward(
+        starts: Array, lengths: Array, places: Array, index: Array, weight: Array,
+        gates: Array, hs: Array, cs: Array, panels: Array, dy: Array, dh: Array, dc: Array,
+        dz: Array, dx: Array, totals: Array, first: int, last: int,
+    ) -> None:  # fmt: skip
+        """Turn `dh` and `dc` from the last state's gradients into the first's. `panels` is W_hh.
 
-    `dz` and `dx` (N, G·H) get the gradients of W_hh·h and of the inputs; but for a GRU they are
-    one array. `totals` is float64. Its last row gains the sum of a GRU's dz. The others gain that
-    of dx: by row of `inputs`, or all in one if there is just one.
-    """
-    for step in range(lengths[first] - 1, -1, -1):
-        start, end = starts[step], _running(lengths, step, first, last)
-        for b in range(first, end):
-            row, after = start + b, _next_row(starts, lengths, gates, step, b)
-            z, d, arriving = gates[row], dz[row], dy[places[row]]
-            if kind == LSTM:
-                _lstm_step_backward(z, cs[row], cs[after], arriving, dh[b], dc[b], d)
-            elif kind == GRU:
-                _gru_step_backward(z, hs[row], cs[row], arriving, dh[b], d, dx[row])
-                rows.add_up(dz[row : row + 1], totals[len(totals) - 1])
-            else:
-                _rnn_step_backward(kind == RELU, hs[after], arriving, dh[b], d)
-            rows.add_up(dx[row : row + 1], totals[index[row] if len(totals) > 2 else 0])
-            if not len(panels):
-                products.add_vecmat(d, weight, dh[b])
-        if len(panels):
-            part = slice(start + first, start + end)
-            products.multiply_in_turn(dz[part], panels, dh[first:end], products.ADD, step)
+        `dz` and `dx` (N, G·H) get the gradients of W_hh·h and of the inputs; but for a GRU they
+        are one array. `totals` is float64. Its last row gains the sum of a GRU's dz. The others
+        gain that of dx: by row of `inputs`, or all in one if there is just one.
+        """
+        for step in range(lengths[first] - 1, -1, -1):
+            start, end = starts[step], _running(lengths, step, first, last)
+            for b in range(first, end):
+                row, after = start + b, _next_row(starts, lengths, gates, step, b)
+                z, d, arriving = gates[row], dz[row], dy[places[row]]
+                if kind == LSTM:
+                    _lstm_step_backward(z, cs[row], cs[after], arriving, dh[b], dc[b], d)
+                elif kind == GRU:
+                    _gru_step_backward(z, hs[row], cs[row], arriving, dh[b], d, dx[row])
+                    rows.add_up(dz[row : row + 1], totals[len(totals) - 1])
+                else:
+                    _rnn_step_backward(kind == RELU, hs[after], arriving, dh[b], d)
+                rows.add_up(dx[row : row + 1], totals[index[row] if len(totals) > 2 else 0])
+                if not is_packed:
+                    products.add_vecmat(d, weight, dh[b])
+            if is_packed:
+                part = slice(start + first, start + end)
+                products.multiply_in_turn(dz[part], panels, dh[first:end], products.ADD, step)
+
+    return backward
