@@ -1,18 +1,20 @@
 """What a race does not show: memory, start-up, late training, sharing, recording and single ops."""
 
 import math
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
 from benchmarks.contenders import TITLES, ways
 from benchmarks.ops import CASES
-from benchmarks.processes import BenchmarkError, Process, printed_by
+from benchmarks.processes import ROOT, BenchmarkError, Process, printed_by, python
 from benchmarks.race import Lane, Settings, fill_cache, race
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -51,6 +53,22 @@ def start(settings: Settings) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as empty:
         cold = _first_step("tape", threads, {"NUMBA_CACHE_DIR": empty})
     yield Finding("The same, with an empty Numba cache (s)", {"tape": cold})
+    for count in settings.threads:
+        yield from first_training_step(settings, count)
+
+
+def first_training_step(settings: Settings, threads: int) -> Iterator[Finding]:
+    roots = {"tape": ROOT} | ({"other": settings.against} if settings.against else {})
+    rounds = [
+        {name: _cold_training(root, threads) for name, root in roots.items()}
+        for _ in range(min(settings.rounds, 3))
+    ]
+    seconds = {name: median(one[name] for one in rounds) for name in roots}
+    what = "From starting Python with an empty Numba cache to the first step of `tape train`"
+    yield Finding(f"{what}, threads: {threads} (s)", seconds, 1)
+    if settings.against:
+        ratio = seconds["other"] / seconds["tape"]
+        yield Finding("How many times as fast tape is", {"other": ratio})
 
 
 def late(settings: Settings) -> Iterator[Finding]:
@@ -156,6 +174,22 @@ def _recording_time(name: str, w: Workload) -> float:
 def _import_time(name: str, threads: int) -> float:
     code = f"from time import perf_counter as now; t = now(); import {name}; print(now() - t)"
     return float(printed_by(code, threads))
+
+
+def _cold_training(root: Path, threads: int) -> float:
+    """A run of one step, until it reports that step. It has validated by then, but not sampled."""
+    with tempfile.TemporaryDirectory() as empty:
+        command = ["-m", "tape", "train", "--steps", "1", "--out", f"{empty}/model.safetensors"]
+        began, lines = perf_counter(), []
+        variables = {"NUMBA_CACHE_DIR": empty}
+        with python(command, threads, variables, root, stderr=subprocess.PIPE) as child:
+            for line in child.stderr:
+                if line.startswith("step 1/1") and "validation" in line:
+                    seconds = perf_counter() - began
+                    child.kill()
+                    return seconds
+                lines.append(line)
+    raise BenchmarkError(f"tape train in {root} reported no step:\n{''.join(lines)}")
 
 
 def _first_step(name: str, threads: int, env: dict[str, str]) -> float:
