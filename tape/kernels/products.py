@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from tape.kernels import Array, Shape, threads, workspace
-from tape.kernels.jit import inlined, kernel
+from tape.kernels.jit import addresses, inlined, kernel
 from tape.kernels.jit.codegen import DType
 from tape.kernels.jit.denormals import flush_denormals, restore
 from tape.kernels.rows import add, copy, fill
@@ -342,6 +342,7 @@ def add_outer_products(
     width, m = lanes(c), left.shape[1]
     is_packed = m * left.itemsize >= _PAGE
     depth = _depth(len(left)) if is_packed else _SHALLOW
+    flat = addresses.array_at(lefts.ctypes.data, (1, lefts.size), c.dtype)  # so one `_block` serves
     for start in range(0, len(left), depth):
         batch = left[start : start + depth]
         _pack_columns(right[start : start + depth], ZERO, rights)
@@ -350,14 +351,7 @@ def add_outer_products(
             if is_packed:
                 _pack_columns(batch, i, lefts[: (count + width - 1) // width])
                 layout = ZERO, ZERO + 1, width, lefts.shape[1] * width, width
-                _block(
-                    lefts.reshape(len(lefts) * lefts.shape[1], width),
-                    layout,
-                    rights,
-                    part,
-                    c,
-                    (i, count, ZERO + 1),
-                )
+                _block(flat, layout, rights, part, c, (i, count, ZERO + 1))
             else:
                 layout = i, ZERO + 1, m, ZERO, ZERO + _ROWS
                 _block(batch, layout, rights, part, c, (i, count, ZERO + 1))
