@@ -61,9 +61,9 @@ def _alike(op: str, inputs: list[Input], *options: Any, twin: str = "") -> Case:
     return Case(inputs, lambda g, *xs: getattr(g, op)(*xs, *options), theirs)
 
 
-def _attention(causal: bool) -> Case:
+def _attention(causal: bool, queries: int = 384) -> Case:
     return Case(
-        [Input((2, 12, 384, 48))] * 3,
+        [Input((2, 12, steps, 48)) for steps in (queries, 384, 384)],
         lambda g, *xs: g.dot_product_attention(*xs, causal=causal, time_axis=-2),
         lambda t, *xs: t.nn.functional.scaled_dot_product_attention(*xs, is_causal=causal),
     )
@@ -130,6 +130,13 @@ CASES = {
     "instance_norm": Case([X], lambda g, x: g.instance_norm(x), lambda t, x: t.layer_norm(x, (H,))),
     "matmul": _alike("matmul", [X, MATRIX]),
     "matmul, batched": _alike("matmul", [Input((12, 384, 48)), Input((12, 48, 384))]),
+    "matmul, small stacks": _alike("matmul", [Input((2048, 8, 8))] * 2),
+    "matmul, middling stacks": _alike("matmul", [Input((32, 8, 50, 32)), Input((32, 8, 32, 50))]),
+    "matmul, large stacks": _alike("matmul", [Input((4, 512, 512))] * 2),
+    "matmul, stacked rows": _alike("matmul", [Input((256, 1, 100)), Input((256, 100, 64))]),
+    "matmul, heads": Case([Input((16, 128, 4, 32))] * 2,
+        lambda g, q, k: g.matmul(g.transpose(q, (0, 2, 1, 3)), g.transpose(k, (0, 2, 3, 1))),
+        lambda t, q, k: q.permute(0, 2, 1, 3) @ k.permute(0, 2, 3, 1)),
     "linear": _alike("linear", [X, MATRIX, ROW]),
     "vdot": _alike("vdot", [Input((T * B * H,), "positive")] * 2),
     "reshape": _alike("reshape", [X], (T * B, H)),
@@ -155,6 +162,7 @@ CASES = {
                       lambda t, *xs: t.einsum("sbd,sb->bd", *xs)),
     "dot_product_attention": _attention(False),
     "dot_product_attention, causal": _attention(True),
+    "dot_product_attention, one query": _attention(False, queries=1),
     "rnn": _recurrent("rnn", 1, "rnn_tanh"),
     "gru": _recurrent("gru", 3, "gru"),
     "lstm": _recurrent("lstm", 4, "lstm"),

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tape.core import Operand, Tape, Tensor, unary_op
+from tape.core import Operand, Tape, Tensor, unary_op, views
 from tape.kernels import Array
 from tape.ops.checks import broadcasting_op
 from tape.tracing import times
@@ -152,10 +152,10 @@ def abs(g: Tape, x: Operand) -> Tensor:
 
 @unary_op
 def stop_gradient(g: Tape, x: Operand) -> Tensor:
-    """A copy of x as a constant: no gradient flows back through it.
+    """The values of x as a constant: no gradient flows back through it.
 
     >>> Graph().stop_gradient(Tensor(2)).requires_grad
     False
     """
-    values = g.data_of(x) if isinstance(x, Tensor) else g.operands(x)[0].array
-    return g.record("stop_gradient", values.copy(), (), None)
+    x = x if isinstance(x, Tensor) else g.operands(x)[0]
+    return views.record(g, "stop_gradient", g.data_of(x), (), None, x)

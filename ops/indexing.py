@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, arrays, op
+from tape.core import Operand, Tape, Tensor, arrays, op, views
 from tape.core.arrays import Index
+from tape.core.lending import WORTH_SHARING
 from tape.core.writes import Backward
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.selection import where
 
 _WHOLE = int, np.int64, np.int32
+_BASIC = {*_WHOLE, slice, type(None), type(...)}
+_MANY = WORTH_SHARING // 8  # entries
 
 
 @op
@@ -27,8 +30,9 @@ def index(g: Tape, x: Operand, key: Index) -> Tensor:
     [1.0, 3.0]
     """
     (x,) = g.operands(x)
+    is_view = x.strided.size >= _MANY and _is_basic(key)
     try:
-        y = tracing.picked(x.array, key)
+        y = x.strided[key] if is_view else tracing.picked(x.array, key)
     except (IndexError, TypeError) as error:
         raise type(error)(f"index: for shape {x.shape}, {error}") from None
     key = _kept(key)
@@ -36,7 +40,14 @@ def index(g: Tape, x: Operand, key: Index) -> Tensor:
     def backward(dy: Array) -> None:
         x.accumulate(dy, at=key)
 
+    if is_view:
+        return views.record(g, "index", y, (x,), backward, x)
     return g.record("index", y, (x,), backward)
+
+
+def _is_basic(key: Index) -> bool:
+    """Whether NumPy answers it with a view."""
+    return all(type(part) in _BASIC for part in (key if type(key) is tuple else (key,)))
 
 
 @op

@@ -4,6 +4,7 @@ import math
 
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, binary_op, op
+from tape.core.views import View
 from tape.kernels import Array
 from tape.ops import checks
 
@@ -16,10 +17,12 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     [3.0, 7.0]
     """
     a, b = g.operands(a, b)
-    left, right = a.array, b.array
+    left, right = a.strided, b.strided
     if left.ndim == 2 and right.ndim == 1 and left.shape[1] == len(right):
         return _linear(g, "matmul", (a, b), b, a)  # W @ x is linear(x, W)
     _check_matmul(a.shape, b.shape)
+    if right.ndim <= 2:  # only stacks take any strides, and a matrix on the right a transpose
+        left, right = a.array, right if type(b) is View and right.flags.forc else b.array
     left = left[None] if a.ndim == 1 else left  # a vector on the left is a row,
     right = right[:, None] if b.ndim == 1 else right  # and on the right a column
     if right.ndim == 2:  # a stack times one matrix is one tall product

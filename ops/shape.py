@@ -1,4 +1,4 @@
-"""Ops that only move entries. Backward moves dy the other way. Results are copies, never views."""
+"""Ops that only move entries. Backward moves dy the other way. `views` spares large copies."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tape import tracing
-from tape.core import Operand, Tape, Tensor, op
+from tape.core import Operand, Tape, Tensor, op, views
+from tape.core.views import Add, accumulate
 from tape.kernels import Array
 from tape.ops import checks
 
@@ -22,7 +23,7 @@ def reshape(g: Tape, x: Operand, shape: Shape) -> Tensor:
     """
     (x,) = g.operands(x)
     try:
-        y = x.array.reshape(shape).copy()
+        y = x.array.reshape(shape)
     except (ValueError, TypeError) as error:
         raise type(error)(f"reshape: cannot turn shape {x.shape} into {shape}: {error}") from None
 
@@ -30,10 +31,10 @@ def reshape(g: Tape, x: Operand, shape: Shape) -> Tensor:
 
 
 def _reshaped(g: Tape, name: str, x: Tensor, y: Array) -> Tensor:
-    def backward(dy: Array) -> None:
-        x.accumulate(dy.reshape(x.shape))
+    def backward(dy: Array, add: Add = accumulate) -> None:
+        add(x, dy.reshape(x.shape))
 
-    return g.record(name, y, (x,), backward)
+    return views.record(g, name, y, (x,), backward, x, passes=True)
 
 
 @op
@@ -46,7 +47,7 @@ def expand_dims(g: Tape, x: Operand, axis: Shape) -> Tensor:
     (x,) = g.operands(x)
     axes = checks.whole_numbers("expand_dims", "axis", axis)
     axes = checks.distinct_axes("expand_dims", axes, x.ndim + len(axes))
-    return _reshaped(g, "expand_dims", x, np.expand_dims(x.array, axes).copy())
+    return _reshaped(g, "expand_dims", x, np.expand_dims(x.strided, axes))
 
 
 @op
@@ -60,7 +61,7 @@ def squeeze(g: Tape, x: Operand, axis: checks.Axes = None) -> Tensor:
     axes = None if axis is None else checks.some_axes("squeeze", axis, x, may_be_empty=True)
     if any(x.shape[one] != 1 for one in axes or ()):
         raise ValueError(f"squeeze: axis {axis} of shape {x.shape} does not have the size 1")
-    return _reshaped(g, "squeeze", x, x.array.squeeze(axes).copy())
+    return _reshaped(g, "squeeze", x, x.strided.squeeze(axes))
 
 
 @op
@@ -95,7 +96,7 @@ def _transposed(g: Tape, name: str, x: Tensor, order: list[int]) -> Tensor:
         dx = dy.transpose([order.index(axis) for axis in range(x.ndim)])
         x.accumulate(tracing.copied(dx), fresh=True)
 
-    return g.record(name, tracing.copied(x.array.transpose(order)), (x,), backward)
+    return views.record(g, name, x.strided.transpose(order), (x,), backward, x)
 
 
 @op
@@ -154,14 +155,14 @@ def broadcast_to(g: Tape, x: Operand, shape: Shape) -> Tensor:
     """
     (x,) = g.operands(x)
     try:
-        y = np.broadcast_to(x.array, shape).copy()
+        y = np.broadcast_to(x.strided, shape)
     except (ValueError, TypeError) as error:
         raise type(error)(f"broadcast_to: cannot stretch shape {x.shape} to {shape}") from None
 
     def backward(dy: Array) -> None:
         x.accumulate(dy, broadcast=True)
 
-    return g.record("broadcast_to", y, (x,), backward)
+    return views.record(g, "broadcast_to", y, (x,), backward, x)
 
 
 def _pieces(x: Array, sizes: Iterable[int], axis: int) -> list[Array]:
@@ -189,11 +190,11 @@ def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
         shapes = " and ".join(dict.fromkeys(str(x.shape) for x in inputs))
         raise ValueError(f"concat: the shapes {shapes} must agree on all but axis {axis}") from None
 
-    def backward(dy: Array) -> None:
+    def backward(dy: Array, add: Add = accumulate) -> None:
         for x, dx in zip(inputs, _pieces(dy, [x.shape[axis] for x in inputs], axis), strict=True):
-            x.accumulate(dx)
+            add(x, dx)
 
-    return g.record("concat", y, inputs, backward)
+    return views.record(g, "concat", y, inputs, backward, passes=True)
 
 
 @op
@@ -208,12 +209,12 @@ def stack(g: Tape, xs: Iterable[Operand], axis: int = 0) -> Tensor:
     axis = checks.one_axis("stack", axis, inputs[0].ndim + 1)
     values = [x.array for x in inputs]
 
-    def backward(dy: Array) -> None:
+    def backward(dy: Array, add: Add = accumulate) -> None:
         for x, dx in zip(inputs, np.moveaxis(dy, axis, 0) if axis else dy, strict=True):
-            x.accumulate(dx)
+            add(x, dx)
 
     y = np.stack(values, axis) if axis else tracing.as_array(values)  # which is quicker
-    return g.record("stack", y, inputs, backward)
+    return views.record(g, "stack", y, inputs, backward, passes=True)
 
 
 @op
@@ -227,12 +228,12 @@ def split(
     """
     (x,) = g.operands(x)
     axis = checks.one_axis("split", axis, x.ndim)
-    pieces = _pieces(x.array, _split_sizes(x.shape[axis], parts, sizes), axis)
+    pieces = _pieces(x.strided, _split_sizes(x.shape[axis], parts, sizes), axis)
 
     def backward(*dys: Array) -> None:
         x.accumulate(np.concatenate(dys, axis), fresh=True)
 
-    return g.record("split", tuple([piece.copy() for piece in pieces]), (x,), backward)
+    return views.record_pieces(g, "split", pieces, x, backward)
 
 
 def _split_sizes(length: int, parts: Any, sizes: Any) -> list[int]:

@@ -10,8 +10,8 @@ import numpy as np
 from tape import tracing
 from tape.core import Operand, Tape, Tensor, arrays, op
 from tape.core.arrays import Arrays
-from tape.kernels import Array, rows
-from tape.kernels import attention as kernels
+from tape.kernels import Array, one_query, rows
+from tape.kernels import attention as many_queries
 from tape.ops import checks, reductions
 from tape.ops.arithmetic import add, mul
 from tape.ops.normalization import softmax
@@ -114,7 +114,9 @@ def _fused(
     def empty(steps: int, width: int) -> Array:
         return tracing.empty(_around(shape(steps, width), axis), xs[0])
 
-    softmaxes, y = tracing.empty((len(heads), 2, T), xs[0]), empty(T, E)
+    kernels = one_query if T == 1 else many_queries
+    softmaxes = tracing.empty((len(heads), 1, S) if T == 1 else (len(heads), 2, T), xs[0])
+    y = empty(T, E)
     shared = *xs, *settings, softmaxes, y
     work = len(heads) * max(T, 16) * S * (D + E)
 

@@ -9,6 +9,7 @@ from numpy import ndarray
 from tape import trees
 from tape.core import Tensor, validation
 from tape.core.fields import Pass
+from tape.core.views import View
 from tape.ops.indexing import padding_row
 from tape.recorder.guard import purity
 
@@ -54,7 +55,7 @@ def specs_of(leaves: Sequence[Any], structure: trees.Structure, user: Pass) -> t
                 specs.append((kind, array.shape, array.dtype, x.requires_grad, padding_row(x)))
             else:
                 wanted = x.requires_grad and not validation.is_foreign(x, user)
-                specs.append((kind, array.shape, array.dtype, wanted))
+                specs.append((Tensor if kind is View else kind, array.shape, array.dtype, wanted))
         elif x is None or kind is str:
             specs.append(x)
         elif issubclass(kind, (np.number, np.bool_)):

@@ -4,6 +4,7 @@ fields       all that a tensor holds
 gradients    how gradients are stored and added to; some shares are `deferred`, as `long_sums` are
 operators    a tensor as a Python value
 lending      why a write to `.data` is safe, with `writes`, which notices one
+views        results that share memory with their inputs, which nobody can tell
 validation   what a tape refuses, because the gradient would be wrong
 arrays       turning what users pass into float arrays
 watching     the `@op` mark, and how tools see ops

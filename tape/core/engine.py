@@ -50,14 +50,14 @@ class Tensor(Operators):
             return
         if at is not None:
             return gradients.add_at(self, at, dx)
-        grad, like = self._grad, self.array
-        if type(dx) is not ndarray or dx.shape != like.shape or dx.dtype is not like.dtype:
-            dx = arrays.gradient_like(like, dx, broadcast)  # or raises, if it does not fit
+        grad, shape, dtype = self._grad, self._like.shape, self._like.dtype
+        if type(dx) is not ndarray or dx.shape != shape or dx.dtype is not dtype:
+            dx = arrays.gradient_like(self._like, dx, broadcast)  # or raises, if it does not fit
         if grad is None:
             self._grad = dx if fresh else dx.copy()
-        elif grad.dtype is like.dtype and grad.shape == like.shape:
+        elif grad.dtype is dtype and grad.shape == shape and self._reached is not None:
             grad += dx
-        else:  # `.data` has been replaced, and `.grad` follows it
+        else:  # it is shared with a view; or `.data` has been replaced, and `.grad` follows it
             self.grad[...] += dx
         self._reached = True
 

@@ -28,9 +28,9 @@ class Fields:
     requires_grad: bool
     name: str | None
     _grad: Array | None
-    _reached: bool
+    _reached: bool | None  # None if it has been, and `_grad` is shared with another tensor
     _origin: Pass | None
-    _lent: bool  # whether someone may be holding its `.data`
+    _lent: bool | None  # whether someone may be holding its `.data`; None if its memory is shared
 
     # Of a leaf alone
     _data: Any  # whatever `.data` was given
@@ -44,6 +44,7 @@ class Shaped(Fields):
     __slots__ = ()
 
     _like: Array = vars(Fields)["array"]  # a lazy graph's result has an example here, for its form
+    strided: Array = vars(Fields)["array"]  # `array`, but a view is not first put in C order
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -37,7 +37,9 @@ class Gradient(Shaped):
     @property
     def has_grad(self) -> bool:
         """Whether a gradient has flowed in, or was written into `.grad` by hand."""
-        return self._reached or (self._grad is not None and bool(np.count_nonzero(self._grad)))
+        if self._reached is not False:
+            return True
+        return self._grad is not None and bool(np.count_nonzero(self._grad))
 
     @property
     def grad(self) -> Array:
@@ -57,7 +59,9 @@ class Gradient(Shaped):
 
     def _whole_gradient(self) -> Array:
         """Users may replace `.data`, and the gradient follows it to a new dtype or shape."""
-        grad, data = self._grad, self.array
+        if self._reached is None:
+            unshare(self)
+        grad, data = self._grad, self._like
         if grad is None and self._origin is not None:  # no other thread adds to a result
             grad = self._grad = zeros(data.shape, data.dtype)
         if grad is not None and _fits(grad, data) and self not in waiting:
@@ -73,13 +77,13 @@ class Gradient(Shaped):
 
     def grad_buffer(self, known: Array | None = None) -> Array:
         """The gradient, for a kernel to add a share to. What it was last time needs no checks."""
-        grad, data = self._grad, self.array
+        grad, data = self._grad, self._like
         if grad is None:
             is_new_result = self._origin is not None and not self._reached
             grad = self._grad = zeros(data.shape, data.dtype) if is_new_result else self.grad
-        elif grad is not known and not (  # `_fits`, without the call
+        elif self._reached is None or (grad is not known and not (  # `_fits`, without the call
             grad.dtype is data.dtype and grad.shape == data.shape and grad.flags.carray
-        ):
+        )):  # fmt: skip
             grad = self.grad
         self._reached = True
         return grad
@@ -96,7 +100,7 @@ class Gradient(Shaped):
         else:
             (count, m), (other_count, n) = left.shape, right.shape
             shape, is_small = (m, n if count == other_count else -1), count <= ONE_STEP
-        if shape != self.array.shape:
+        if shape != self._like.shape:
             raise ValueError(
                 f"accumulate_product: factors of shapes {left.shape} and {right.shape} do not fit "
                 f"a matrix of shape {self.shape}; they must be (rows, m) and (rows, n) for (m, n)"
@@ -110,7 +114,7 @@ class Gradient(Shaped):
     def zero_grad(self) -> None:
         """Clear the gradient. Whoever holds its array sees zeros."""
         waiting.pop(self, None)
-        if self._grad is not None and self._grad.flags.writeable:
+        if self._grad is not None and self._grad.flags.writeable and self._reached is not None:
             self._grad.fill(0)
         else:
             self._grad = None
@@ -127,10 +131,17 @@ def _fits(grad: Array, data: Array) -> bool:
     return grad.dtype is data.dtype and grad.shape == data.shape and grad.flags.carray
 
 
+def unshare(x: Gradient) -> None:
+    """Move a gradient that a view has passed on to memory of its own, where it may change."""
+    with lock:
+        if x._reached is None and x._grad is not None:
+            x._grad, x._reached = x._grad.copy(), True
+
+
 def arrived(outputs: Sequence[Gradient]) -> Sequence[Array]:
     """The gradients of an op's results, or none if nothing has reached any of them."""
-    if len(outputs) == 1 and (y := outputs[0])._reached and (dy := y._grad) is not None:
-        return (dy,)
+    if len(outputs) == 1 and (y := outputs[0])._reached is not False and y._grad is not None:
+        return (y._grad,)
     return [y.grad for y in outputs] if any([y.has_grad for y in outputs]) else ()
 
 

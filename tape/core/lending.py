@@ -4,6 +4,8 @@ Ops read `x.array`, and never write to it. All others ask for `x.data`, which *l
 out: first each graph that still needs them is told, and takes a checksum or a copy. While a tensor
 is lent, an alias may change it at any time, so graphs look at all of it at each use. The loan of a
 leaf ends when nobody holds its `.data`, or any view of it, any longer.
+
+A tensor that is not lent may share its memory with `views`. It then moves to a copy before a loan.
 """
 
 import weakref
@@ -14,8 +16,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tape.core.fields import Fields
-from tape.kernels import Array
+from tape import tracing
+from tape.core import locks
+from tape.core.fields import Fields, Shaped
+from tape.kernels import Array, workspace
 from tape.kernels.checksum import checksum
 
 Fingerprint = tuple[object, ...]
@@ -32,6 +36,8 @@ _readers: set[weakref.ref[Reader]] = set()
 _deaf: dict[int, set[object]] = {}  # by the id of a tensor that is set aside: who need not hear
 _OWNERS = {np.ndarray: "base", memoryview: "obj"}
 _SMALL = 4096  # bytes, up to which a copy is quicker than a checksum
+WORTH_SHARING = 1 << 16  # bytes, below which a copy costs no more than a view
+_lock = locks.new_lock()  # so that no tensor is lent in one thread while it is shared in another
 
 
 def add_reader(reader: Reader) -> None:
@@ -51,7 +57,7 @@ def _announce(tensors: Collection[Fields]) -> None:
                     reader.before_write(x)
 
 
-def set_aside(x: Fields) -> None:
+def set_aside(x: Shaped) -> None:
     """Say that `x` will have other arrays for a while, and then its own again, untouched."""
     lend(x)
     _deaf[id(x)] = set(_readers)
@@ -62,18 +68,49 @@ def take_back(key: int) -> None:
     _deaf.pop(key, None)
 
 
-def lend(x: Fields) -> Any:
+def lend(x: Shaped) -> Any:
     """`x.data`."""
     if (g := recorder.get()) is not None:
         return g.lend(x)
     if not x._lent:
         if _readers:
             _announce((x,))
-        x._lent = True
+        with _lock:
+            if x._lent is None:
+                unshare(x)
+            x._lent = True
     return x._data if x._origin is None else x.array
 
 
-def replace(x: Fields, data: Any) -> None:
+def share(x: Shaped) -> bool:
+    """Promise that the memory which `x` has now will never change, if that can be promised."""
+    with _lock:
+        if x._lent is not None and not is_lent(x) and x.strided.flags.carray:
+            x._lent = None
+        return x._lent is None
+
+
+def unshare(x: Shaped) -> None:
+    """If its memory is shared, move `x` to a copy in C order."""
+    with _lock:
+        if x._lent is None:
+            if x._origin is None:
+                hold(x, workspace.copied(x.strided))
+            else:
+                x.strided = tracing.copied(x.strided)
+            x._lent = False
+
+
+def to_update(x: Shaped) -> Array:
+    """The array of a leaf, for an optimizer to write to after `mark_changed`."""
+    if x._lent is None:
+        unshare(x)
+    elif x._lent:
+        is_lent(x)  # which sees whether it was made read-only
+    return x.array
+
+
+def replace(x: Shaped, data: Any) -> None:
     """`x.data = data`. The caller may keep the array, so it counts as lent."""
     if (g := recorder.get()) is not None:
         g.refuse("assigns to a tensor's .data", "Do that outside the function")
@@ -104,8 +141,9 @@ def is_lent(x: Fields) -> bool:
             )
         if x.array.flags.writeable != x._data.flags.writeable:
             hold(x, x._data)
-        x._lent = _is_held(x)
-    return x._lent
+        with _lock:
+            x._lent = x._lent and _is_held(x)
+    return x._lent is True
 
 
 def _is_held(x: Fields) -> bool:

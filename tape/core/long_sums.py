@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from tape.core.arrays import FLOAT32
-from tape.core.gradients import Gradient
+from tape.core.gradients import Gradient, unshare
 
 E = TypeVar("E", bound=tuple[str, Sequence[Gradient], Sequence[Gradient], object])  # an entry
 
@@ -35,6 +35,7 @@ def _with_moves(entries: Sequence[E]) -> Iterator[E]:
                 heavy[x] += 1
                 if heavy[x] > max(BETWEEN, x.size // 256) and x._grad is not None:
                     heavy[x] = 0
+                    unshare(x)
                     x._deferred().widen(x._grad)
     for x in heavy:
         _move_back(x)
@@ -42,4 +43,5 @@ def _with_moves(entries: Sequence[E]) -> Iterator[E]:
 
 def _move_back(x: Gradient) -> None:
     if x._grad is not None:
+        unshare(x)
         x._deferred().add_wide(x._grad)

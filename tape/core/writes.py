@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from numpy import ndarray
+
 from tape.callers import is_built_in
 from tape.core import lending
-from tape.core.fields import Fields, Pass
+from tape.core.fields import Fields, Pass, Shaped
 from tape.core.lending import Fingerprint
 from tape.kernels import Array
 
-T = TypeVar("T", bound=Fields)
+T = TypeVar("T", bound=Shaped)
 
 Backward = Callable[..., None] | None  # a closure; an op without inputs has none
 Leaves = dict[T, tuple[Array, int, bool]]  # each one's array, `_changed` and `requires_grad` at use
@@ -50,7 +52,14 @@ class Writes(Generic[T]):
 
     def twin(self, x: T, constant: T) -> T:
         """A constant that was made of `x`, or the like one that is being watched already."""
-        if constant.array is not x.array or not self._pass.recording:
+        if constant.array is not x.array:
+            return constant
+        is_large = type(x.array) is ndarray and x.array.nbytes >= lending.WORTH_SHARING
+        if is_large and lending.share(x):  # as there may be views of either
+            constant._lent = None
+            return constant
+        if not self._pass.recording:
+            constant._lent = is_large
             return constant
         constant._lent = lending.is_lent(x)
         return constant if constant._lent else self._twins.setdefault(x, constant)

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from numpy import ndarray
 
-from tape.kernels import Array, Shape, products, threads, workspace
+from tape.kernels import Array, Shape, products, stacks, threads, workspace
 from tape.kernels.jit import addresses, blas, kernel
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64, DType
 from tape.kernels.vector import fits_one_register
@@ -29,7 +29,7 @@ _empty, _contiguous = np.empty, np.ascontiguousarray  # `np.` is slow
 # A program's table has kernels for the first three. For any other it has to return to Python.
 Method = Literal[
     "by rows", "by column", "packed", "packed on threads", "small", "blas", "blas on threads",
-    "in parts",
+    "in parts", "stack", "stack on threads",
 ]  # fmt: skip
 Caller = Literal["python", "program", "loop"]
 
@@ -46,8 +46,12 @@ def method(
     """
     if a[-1] > _LONG and dtype == FLOAT32:
         return "in parts"
-    if len(a) != 2 or len(b) != 2 or dtype not in (FLOAT32, FLOAT64):
+    if len(a) < 2 or len(b) < 2 or dtype not in (FLOAT32, FLOAT64):
         return "blas"
+    if len(a) > 2 or len(b) > 2:
+        if 0 in a + b or ((work := stacks.work(a, b)) < 2 * _UNTHREADED and caller == "python"):
+            return "small"
+        return "stack" if caller == "loop" or work < _WORTH_LEAVING else "stack on threads"
     (m, k), n = a, b[1]
     work, in_python = m * k * n, caller == "python"
     if not work:
@@ -99,6 +103,8 @@ def product(a: Array, b: Array, out: Array | None = None, bias: Array | None = N
         y = blas.matmul(a, b, out)
     elif how == "blas":
         y = _by_blas(a, b, out)
+    elif how in ("stack", "stack on threads"):
+        y = stacks.product(a, b, out) if a.dtype == b.dtype else _by_blas(a, b, out)
     elif how == "in parts":
         y = _in_parts(a, b, out)
     else:

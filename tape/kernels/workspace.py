@@ -58,8 +58,11 @@ def aligned(array: Array) -> Array:
     if array.nbytes < _WORTH_ALIGNING:
         return array
     _keep_the_heap()
-    if not array.ctypes.data % _ALIGNMENT:
-        return array
+    return copied(array) if array.ctypes.data % _ALIGNMENT else array
+
+
+def copied(array: Array) -> Array:
+    """A copy to keep, in memory from `zeros`."""
     copy = zeros(array.shape, array.dtype)
     copy[...] = array
     return copy

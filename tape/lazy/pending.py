@@ -76,6 +76,7 @@ class Pending(Tensor):
     slot: int
 
     array, _grad, _reached, _lent = map(_field, ("array", "_grad", "_reached", "_lent"))
+    strided = array
     requires_grad = _field("requires_grad", lambda y, _: y.form.wanted)
     name = _field("name", lambda y, log: log.names.get(y.slot))
     _origin = _field("_origin", lambda _, log: log.origin)

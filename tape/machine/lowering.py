@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tape.kernels import Array, arrays, matmul, products, rows
+from tape.kernels import Array, arrays, matmul, products, rows, stacks
 from tape.kernels.jit import Kernel
 from tape.kernels.jit.codegen import DType
 from tape.machine.emitting import DTYPES, FLOATS, Call, Emitter, pieces
@@ -185,7 +185,7 @@ class Lowering(Emitter):
 
     def _matmul(self, node: Node) -> View | None:
         if (method := method_of(node, "loop" if self._fixed else "program")) not in IN_KERNELS:
-            return None
+            return self._stack(node, method) if method.startswith("stack") else None
         a, b = node.inputs
         (m, k), n, right, y = a.shape, b.shape[1], self.views[b], self._target(node)
         if method == "by column":
@@ -212,6 +212,22 @@ class Lowering(Emitter):
         else:
             parts = View.new((products.PIECES, n), y.dtype)
             self._emit(products.vecmat_again, *views, turns, parts)
+        return y
+
+    def _stack(self, node: Node, method: matmul.Method) -> View:
+        """A large one is left to our threads."""
+        sides = [
+            self.views[x] if min(self.views[x].strides) >= 0 else self.dense(x) for x in node.inputs
+        ]
+        (a, b), y = sides, self._target(node)
+        if method != "stack":
+            self.calls.append(Call("matmul", stacks.product, (a, b, y), ""))
+            return y
+        while not (how := stacks.route(a.shape, a.strides, b.shape, b.strides, y.dtype)):
+            a, b = (self._copied(x.broadcast(y.shape[:-2] + x.shape[-2:])) for x in (a, b))
+        flat = [x.dense(stacks.span(x.shape, x.strides)) for x in ((b, a) if how.swaps else (a, b))]
+        scratch = View.new((how.scratch,), y.dtype)
+        self._emit(how.kernel, *flat, y.dense(*how.c), scratch, *how.numbers, 0, how.c[0])
         return y
 
     def _plus_product(self, node: Node) -> View | None:

@@ -127,8 +127,7 @@ class Optimizer:
                 if not tensor.requires_grad:
                     after.append(tensor.zero_grad)
                 elif tensor.has_grad:
-                    lending.is_lent(tensor)  # which sees whether it was made read-only
-                    data = tensor.array
+                    data = lending.to_update(tensor)
                     same = data is slot.data and stored(tensor) is slot.grad
                     if not (same and data.flags.writeable):
                         after += slot.prepare(self._name, self._groups[slot.group])

@@ -18,7 +18,7 @@ from tape.tracing import Traced
 
 # What a tensor has besides its shape and its `.data`. A plan reads none of it anew.
 _UNSEEN = {"array", "grad", "has_grad", "zero_grad", "grad_buffer"}
-_UNSEEN |= {"accumulate", "accumulate_product"}
+_UNSEEN |= {"accumulate", "accumulate_product", "strided"}
 _NO_ATTRIBUTES: dict[str, object] = {}
 _Home = tuple[type, str] | None  # of a special method: its class, and its name there
 
