@@ -68,7 +68,10 @@ def markdown(results: Results) -> str:
             for case in sorted(ratios, key=ratios.__getitem__)
         ]
         header = ["Op", "tape", "PyTorch", "tape's speed"]
-        parts += ["### Ops, forward and backward, on one thread", _table(header, rows)]
+        parts += [
+            "### Ops, forward and backward, on one thread unless it says otherwise",
+            _table(header, rows),
+        ]
     if results.errors:
         parts.append(f"**Failed: {', '.join(results.errors)}.**")
     return "\n\n".join(parts)

@@ -96,8 +96,16 @@ STUDIES = {study.__name__: study for study in (memory, start, late, sharing, rec
 
 
 def single_ops(settings: Settings, cases: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
-    """The median seconds of each case, for tape and PyTorch on one thread."""
-    with Process("tape", 1) as ours, Process("PyTorch", 1) as theirs:
+    """The median seconds of each case, for tape and PyTorch, at each thread count."""
+    for threads in settings.threads:
+        for case, times in _single_ops(settings, cases, threads):
+            yield case + f" ({threads} threads)" * (threads > 1), times
+
+
+def _single_ops(
+    settings: Settings, cases: list[str], threads: int
+) -> Iterator[tuple[str, dict[str, float]]]:
+    with Process("tape", threads) as ours, Process("PyTorch", threads) as theirs:
         pair = [("tape", ours), ("torch", theirs)]
         for name, process in pair:
             process.ask("load", name)

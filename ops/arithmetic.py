@@ -1,19 +1,20 @@
 """Arithmetic, entry by entry, with NumPy's broadcasting.
 
 `@unary_op` and `@broadcasting_op` are the mark `@op`, made quicker for one operand and for two.
-`times` is `*`, with a kernel for large arrays.
+`times` is `*`, with a kernel for large arrays, and `on_threads` shares a large ufunc.
 """
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tape.core import Operand, Tape, Tensor, unary_op, views
+from tape.core.views import Add, accumulate
 from tape.kernels import Array
 from tape.ops.checks import broadcasting_op
-from tape.tracing import times
+from tape.tracing import LARGE, formula, on_threads, plus, times
 
 
 @broadcasting_op
@@ -24,12 +25,27 @@ def add(g: Tape, a: Operand, b: Operand) -> Tensor:
     [[11.0, 22.0], [13.0, 24.0]]
     """
     a, b = g.operands(a, b)
+    if a.array.size >= LARGE and type(a.array) is type(b.array) is ndarray:
+        return _large_sum(g, a, b)
 
     def backward(dy: Array) -> None:
         a.accumulate(dy, broadcast=True)
         b.accumulate(dy, broadcast=True)
 
     return g.record("add", a.array + b.array, (a, b), backward)
+
+
+def _large_sum(g: Tape, a: Tensor, b: Tensor) -> Tensor:
+    """The same by a kernel, and with no copy of dy."""
+
+    def backward(dy: Array, add: Add = accumulate) -> None:
+        for x in a, b:
+            if x.shape == dy.shape:
+                add(x, dy)
+            else:
+                x.accumulate(dy, broadcast=True)
+
+    return views.record(g, "add", plus(a.array, b.array), (a, b), backward, passes=True)
 
 
 @broadcasting_op
@@ -44,9 +60,9 @@ def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         a.accumulate(dy, broadcast=True)
         if b.requires_grad:
-            b.accumulate(-dy, fresh=True, broadcast=True)
+            b.accumulate(on_threads(np.negative, dy), fresh=True, broadcast=True)
 
-    return g.record("sub", a.array - b.array, (a, b), backward)
+    return g.record("sub", on_threads(np.subtract, a.array, b.array), (a, b), backward)
 
 
 @broadcasting_op
@@ -75,12 +91,12 @@ def div(g: Tape, a: Operand, b: Operand) -> Tensor:
     [0.5, 1.5]
     """
     a, b = g.operands(a, b)
-    y = a.array / b.array
+    y = on_threads(np.divide, a.array, b.array)
 
     def backward(dy: Array) -> None:
-        share = dy / b.array
+        share = on_threads(np.divide, dy, b.array)
         if b.requires_grad:
-            b.accumulate(-y * share, fresh=True, broadcast=True)
+            b.accumulate(times(on_threads(np.negative, y), share), fresh=True, broadcast=True)
         a.accumulate(share, fresh=True, broadcast=True)
 
     return g.record("div", y, (a, b), backward)
@@ -96,9 +112,9 @@ def neg(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(-dy, fresh=True)
+        x.accumulate(on_threads(np.negative, dy), fresh=True)
 
-    return g.record("neg", -x.array, (x,), backward)
+    return g.record("neg", on_threads(np.negative, x.array), (x,), backward)
 
 
 @broadcasting_op
@@ -110,11 +126,11 @@ def power(g: Tape, a: Operand, b: Operand) -> Tensor:
     """
     number: Any = b if type(b) in (int, float) and b != 1 else None  # x¹ would be x itself
     a, b = g.operands(a, b)
-    y = _raised(a.array, number) if number else np.power(a.array, b.array)
+    y = _raised(a.array, number) if number else on_threads(np.power, a.array, b.array)
 
     def backward(dy: Array) -> None:
         if number:
-            a.accumulate(b.array * _raised(a.array, number - 1) * dy, fresh=True)
+            a.accumulate(times(times(b.array, _raised(a.array, number - 1)), dy), fresh=True)
         elif a.requires_grad:
             flat = (b.array == 0) & ~(np.abs(a.array) >= np.finfo(a.dtype).tiny)  # not 0·inf
             da = b.array * np.where(flat, 1, a.array) ** (b.array - 1) * dy
@@ -132,7 +148,10 @@ def _raised(x: Array, n: float) -> Array:
         x, n = np.sqrt(x), 2 * n
     if n == 0 or n not in range(-8, 9):
         return np.power(x, np.asarray(n, x.dtype))  # type: ignore[no-any-return]
-    return functools.reduce(operator.mul, [x if n > 0 else 1 / x] * int(max(n, -n)))
+    return functools.reduce(times, [x if n > 0 else 1 / x] * int(max(n, -n)))
+
+
+_abs_slope = formula(lambda x, dy: np.sign(x) * dy)
 
 
 @unary_op
@@ -145,9 +164,9 @@ def abs(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.sign(x.array) * dy, fresh=True)
+        x.accumulate(_abs_slope(x.array, dy), fresh=True)
 
-    return g.record("abs", np.abs(x.array), (x,), backward)
+    return g.record("abs", on_threads(np.abs, x.array), (x,), backward)
 
 
 @unary_op

@@ -42,7 +42,8 @@ def conv1d(
     dilation = checks.whole_number("conv1d", "dilation", dilation, least=1)
     (outputs, channels, width), T = weight.shape, len(x)
     before, after = _zeros(checked_padding("conv1d", padding), T, (width - 1) * dilation, stride)
-    padded = np.pad(x.array, [(before, after)] + [(0, 0)] * (x.ndim - 1))
+    widths = [(before, after)] + [(0, 0)] * (x.ndim - 1)
+    padded = np.pad(x.array, widths) if before or after else x.array
     steps = (len(padded) - (width - 1) * dilation - 1) // stride + 1
     taps = [
         slice(k * dilation, k * dilation + (steps - 1) * stride + 1, stride) for k in range(width)
@@ -66,7 +67,12 @@ def conv1d(
                 dpadded[tap] += dwindows.swapaxes(-1, axis)[..., k]
             x.accumulate(dpadded[before : before + T])
         if weight.requires_grad:
-            dkernel = tracing.product(drows.swapaxes(-1, -2), rows).reshape(matching.shape)
+            if groups == 1:  # which has a kernel for a transpose on the left
+                dkernel = np.zeros_like(dy, shape=kernel.shape)
+                tracing.add_product(drows.T, rows, dkernel)
+            else:
+                dkernel = tracing.product(drows.swapaxes(-1, -2), rows)
+            dkernel = dkernel.reshape(matching.shape)
             weight.accumulate(tracing.copied(dkernel.swapaxes(-1, axis)), fresh=True)
         if biases:
             biases[0].accumulate(dy, broadcast=True)

@@ -14,6 +14,7 @@ from tape.core.arrays import Index
 from tape.core.lending import WORTH_SHARING
 from tape.core.writes import Backward
 from tape.kernels import Array
+from tape.kernels.rows import all_below
 from tape.ops import checks
 from tape.ops.selection import where
 
@@ -65,13 +66,14 @@ def take_along_axis(g: Tape, x: Operand, ids: ArrayLike, axis: int = -1) -> Tens
     others = [(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
     checks.common_shape(name, *others)
     size, strides = x.shape[axis], [math.prod(x.shape[i + 1 :]) for i in range(x.ndim)]
-    picks += size * ((picks < 0) & (picks >= -size))
+    if tracing.is_traced(picks) or not all_below(picks.ravel(), size):
+        picks += size * ((picks < 0) & (picks >= -size))
+        picks = checks.ids_below(name, "id", picks, size)
     rest = np.tensordot(strides, np.indices(others[0]), 1)  # where each row of picks starts
-    flat = checks.ids_below(name, "id", picks, size) * strides[axis] + rest
+    flat = (picks if strides[axis] == 1 else picks * strides[axis]) + rest
 
     def backward(dy: Array) -> None:
-        dx = np.zeros_like(dy, shape=x.size)
-        tracing.add_at(dx, flat, dy)
+        dx = tracing.scattered(dy, flat, x.size, repeats=flat.size // max(rest.size, 1))
         x.accumulate(dx.reshape(x.shape), fresh=True)
 
     return g.record(name, tracing.take_rows(x.array.ravel(), flat), (x,), backward)
@@ -92,7 +94,7 @@ def put(g: Tape, x: Operand, key: Index, values: Operand) -> Tensor:
     [1.0, 0.0, 0.0]
     """
     x, values = g.operands(x, values)
-    y, key = x.array.copy(), _kept(key)
+    y, key = tracing.copied(x.array), _kept(key)
     try:
         picked = y[key].shape
         padded = (1,) * (values.ndim - len(picked)) + picked  # as NumPy allows
@@ -102,7 +104,7 @@ def put(g: Tape, x: Operand, key: Index, values: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if x.requires_grad:
-            dx = dy.copy()
+            dx = tracing.copied(dy)
             dx[key] = 0
             x.accumulate(dx, fresh=True)
         if values.requires_grad:

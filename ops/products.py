@@ -115,8 +115,8 @@ def vdot(g: Tape, a: Operand, b: Operand) -> Tensor:
 
     def backward(dy: Array) -> None:
         if a.requires_grad:
-            a.accumulate(b.array * dy, fresh=True)
+            a.accumulate(tracing.times(b.array, dy), fresh=True)
         if b.requires_grad:
-            b.accumulate(a.array * dy, fresh=True)
+            b.accumulate(tracing.times(a.array, dy), fresh=True)
 
     return g.record("vdot", tracing.dot(a.array, b.array), (a, b), backward)

@@ -28,7 +28,7 @@ def sum(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tenso
     y = tracing.divided_total(x.array, axes)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.full_like(x.array, dy.reshape(y.shape)), fresh=True)
+        x.accumulate(tracing.filled(x.array, dy.reshape(y.shape)), fresh=True)
 
     return g.record("sum", _shaped(y, axes, keepdims), (x,), backward)
 
@@ -46,7 +46,7 @@ def mean(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tens
     y = tracing.divided_total(x.array, axes, count)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.full_like(x.array, dy.reshape(y.shape) / count), fresh=True)
+        x.accumulate(tracing.filled(x.array, dy.reshape(y.shape) / count), fresh=True)
 
     return g.record("mean", _shaped(y, axes, keepdims), (x,), backward)
 
@@ -102,7 +102,7 @@ def logsumexp(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) ->
     y = np.where(top == np.inf, np.inf, top + np.log(mass)).astype(x.dtype)
 
     def backward(dy: Array) -> None:
-        x.accumulate(softmax * dy.reshape(y.shape), fresh=True)
+        x.accumulate(tracing.times(softmax, dy.reshape(y.shape)), fresh=True)
 
     return g.record("logsumexp", _shaped(y, axes, keepdims), (x,), backward)
 

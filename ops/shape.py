@@ -110,9 +110,9 @@ def flip(g: Tape, x: Operand, axis: checks.Axes = None) -> Tensor:
     axes = checks.some_axes("flip", axis, x, may_be_empty=True)
 
     def backward(dy: Array) -> None:
-        x.accumulate(np.flip(dy, axes))
+        x.accumulate(tracing.copied(np.flip(dy, axes)), fresh=True)
 
-    return g.record("flip", np.flip(x.array, axes).copy(), (x,), backward)
+    return g.record("flip", tracing.copied(np.flip(x.array, axes)), (x,), backward)
 
 
 @op
@@ -133,11 +133,10 @@ def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0) -> Tensor:
     pairs = [checks.whole_numbers("pad", "each width", pair, least=0) for pair in sizes]
     inside: Any = (*[slice(low, low + n) for (low, _), n in zip(pairs, x.shape, strict=True)], ...)
     shape = [sum(pair) + n for pair, n in zip(pairs, x.shape, strict=True)]
-    y = np.full_like(value.array, value.array, shape=shape)
-    y[inside] = x.array
+    y = tracing.padded(x.array, tuple(shape), inside, value.array)
 
     def backward(dy: Array) -> None:
-        x.accumulate(dy[inside])
+        x.accumulate(tracing.copied(dy[inside]), fresh=True)
         if value.requires_grad:
             border = dy.copy()
             border[inside] = 0
@@ -185,7 +184,7 @@ def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
         raise ValueError("concat: a scalar has no axis to join along; use stack")
     axis = checks.one_axis("concat", axis, inputs[0].ndim)
     try:
-        y = np.concatenate([x.array for x in inputs], axis)
+        y = tracing.joined([x.array for x in inputs], axis)
     except ValueError:
         shapes = " and ".join(dict.fromkeys(str(x.shape) for x in inputs))
         raise ValueError(f"concat: the shapes {shapes} must agree on all but axis {axis}") from None
@@ -213,7 +212,10 @@ def stack(g: Tape, xs: Iterable[Operand], axis: int = 0) -> Tensor:
         for x, dx in zip(inputs, np.moveaxis(dy, axis, 0) if axis else dy, strict=True):
             add(x, dx)
 
-    y = np.stack(values, axis) if axis else tracing.as_array(values)  # which is quicker
+    if axis or values[0].size >= tracing.LARGE // 8:
+        y = tracing.joined([x[(slice(None),) * axis + (None,)] for x in values], axis)
+    else:
+        y = tracing.as_array(values)  # which is quicker
     return views.record(g, "stack", y, inputs, backward, passes=True)
 
 
@@ -231,7 +233,7 @@ def split(
     pieces = _pieces(x.strided, _split_sizes(x.shape[axis], parts, sizes), axis)
 
     def backward(*dys: Array) -> None:
-        x.accumulate(np.concatenate(dys, axis), fresh=True)
+        x.accumulate(tracing.joined(dys, axis), fresh=True)
 
     return views.record_pieces(g, "split", pieces, x, backward)
 

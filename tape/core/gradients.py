@@ -14,6 +14,7 @@ import numpy as np
 from numpy import ndarray, zeros
 from numpy.typing import ArrayLike
 
+from tape import tracing
 from tape.core import arrays, locks
 from tape.core.arrays import Index
 from tape.core.deferred import Deferred, add_products
@@ -135,7 +136,7 @@ def unshare(x: Gradient) -> None:
     """Move a gradient that a view has passed on to memory of its own, where it may change."""
     with lock:
         if x._reached is None and x._grad is not None:
-            x._grad, x._reached = x._grad.copy(), True
+            x._grad, x._reached = tracing.copied(x._grad), True
 
 
 def arrived(outputs: Sequence[Gradient]) -> Sequence[Array]:

@@ -57,6 +57,8 @@ class View(Tensor):
         if takes_it and x.requires_grad and is_like and is_large:
             self._reached = x._reached = None
             x._grad = dx
+        elif x.requires_grad and x._grad is None:
+            x.accumulate(tracing.copied(dx), fresh=True)
         else:
             x.accumulate(dx)
 
@@ -96,7 +98,8 @@ def record_pieces(g: Tape, name: str, pieces: list[Array], x: Tensor, backward: 
 
 def _is_plain(g: Tape) -> bool:
     """Whether nobody would see a result while it is recorded."""
-    return g.watcher is None and g.result_type is Tensor and type(g).record is Tape.record
+    is_ours = getattr(g.record, "__func__", None) is Tape.record
+    return is_ours and g.watcher is None and g.result_type is Tensor
 
 
 def _view(origin: Pass, value: Array, of: Tensor | None) -> View:

@@ -91,10 +91,11 @@ def strip_total(x: Array, sums: Vector) -> Vector:
 
 @inlined
 def strip_max(x: Array, k: int) -> Vector:
-    tops = splat(x, -np.inf)
-    for j in strip(x, k):
+    tops = nans = splat(x, -np.inf)
+    for j in strip(x, k):  # two chains, each of one quick step
         value = load_or(x, j, -np.inf)
-        tops = select((value > tops) | (value != value), value, tops)
+        tops, nans = select(value > tops, value, tops), select(value != value, value, nans)
+    tops = select(nans != nans, nans, tops)
     return splat(x, largest(tops)) if x.shape[1] == 1 else tops
 
 

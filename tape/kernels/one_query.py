@@ -26,6 +26,7 @@ from tape.kernels.vector import (
 
 _BLOCK = 16  # steps that are summed in registers
 _AHEAD = 8  # steps, by which memory is asked for early
+_ATTEMPTS = 15
 _Head = tuple[int, int]  # where its first step starts, and how far apart the steps are
 
 
@@ -141,12 +142,13 @@ def forward(
     for head in range(first, last):
         of, scores, stretch = heads[head], softmaxes[head, 0], 1.0
         _look(mask[of[4]], offset, seen)
-        while True:  # scores that overflow are made again, divided by a power of 2
+        # Scores that overflow are made again, divided by a power of 2. If none helps, 1 will do.
+        for attempt in range(_ATTEMPTS + 1):
+            stretch = by_dtype(q, 2.0**9, 2.0**73) ** (attempt % _ATTEMPTS)
             _scale(queries[of[0]], 1 / stretch, scale[0], query)
             _dots(query, k, of[1], seen, scores)
-            if _is_finite(scores) or stretch >= by_dtype(q, 2.0**126, 2.0**1008):
+            if _is_finite(scores):
                 break
-            stretch *= by_dtype(q, 2.0**18, 2.0**72)
         terms, shrink = bias[of[3]], 1 / stretch
         for s in range(S if terms.size else 0):
             scores[s] += terms[min(s, len(terms) - 1), 0] * shrink

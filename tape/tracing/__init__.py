@@ -20,6 +20,7 @@ from tape.tracing.along import (
     dot,
     first_largest,
     largest,
+    plus,
     running_total,
     scan,
     summed_to,
@@ -27,12 +28,13 @@ from tape.tracing.along import (
     total,
 )
 from tape.tracing.array import Traced
-from tape.tracing.foreign import call, check, empty, launch, split, zeros
+from tape.tracing.foreign import LARGE, call, check, empty, launch, split, zeros
 from tape.tracing.formulas import (
     erf,
     exp,
     formula,
     normal_cdf,
+    on_threads,
     sigmoid,
     softplus,
     tanh,
@@ -44,9 +46,13 @@ from tape.tracing.moving import (
     checked_ids,
     copied,
     dense,
+    filled,
+    joined,
     last_picks,
     one_hot,
+    padded,
     picked,
+    scattered,
     take_rows,
 )
 from tape.tracing.products import add_product, product

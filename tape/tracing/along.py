@@ -13,7 +13,7 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array, arrays, scans, threads
-from tape.tracing.foreign import SMALL, empty, launch, split
+from tape.tracing.foreign import LARGE, SMALL, by_rows, empty, launch, split
 from tape.tracing.formulas import formula
 from tape.tracing.moving import copied, dense
 from tape.tracing.trace import Shape, runs_kernels
@@ -21,6 +21,11 @@ from tape.tracing.trace import Shape, runs_kernels
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 _MANY = 64 * SMALL  # entries, from which NumPy slows down on short rows and at some alignments
 _empty = np.empty
+_JOINS: dict[object, Callable[..., None]] = {
+    arrays.sum: arrays.sum,
+    arrays.weighted_sum: arrays.sum,
+    arrays.max: arrays.max,
+}
 
 
 class Blocks(NamedTuple):
@@ -59,9 +64,20 @@ class Blocks(NamedTuple):
 
 def _reduced(kernel: Callable[..., None], axes: Shape, dtype: DTypeLike, *xs: Array) -> Array:
     blocks = Blocks.of(xs[0].shape, axes)
-    y = _empty(blocks.sizes[::2], dtype)
-    kernel(*map(blocks.view, xs), y)
-    return y.reshape(blocks.kept)
+    y, views = _empty(blocks.sizes[::2], dtype), [*map(blocks.view, xs)]
+    if len(y) > 1 or xs[0].size < LARGE or kernel not in _JOINS:
+        by_rows(kernel, *views, y)
+        return y.reshape(blocks.kept)
+    parts = {}
+
+    def reduce(first: int, last: int) -> None:
+        parts[first] = np.empty_like(y)
+        kernel(*[x[0, first:last][None] for x in views], parts[first])
+
+    threads.split(reduce, blocks.sizes[1], xs[0].size * threads.PER_ENTRY)
+    if len(parts) > 1:  # whose results are reduced in turn
+        _JOINS[kernel](np.stack([parts[first] for first in sorted(parts)], 1), parts[0])
+    return parts[0].reshape(blocks.kept)
 
 
 def has_kernels(x: Array) -> bool:
@@ -105,6 +121,9 @@ def times(a: Array, b: Array, like: Array | None = None) -> Array:
     return _times(a, b)
 
 
+plus = formula(lambda a, b: a + b)
+
+
 def dot(a: Array, b: Array) -> Array:
     """Σ a ⊙ b over all axes. As in the kernel, the products too are in float64."""
     wide = a if has_kernels(a) else a.astype(np.float64)
@@ -137,7 +156,11 @@ def running_total(x: Array, axis: int, reverse: bool = False) -> Array:
         ends = (axis,) if reverse else ()
         return np.flip(np.flip(x, ends).cumsum(axis, np.float64), ends).astype(x.dtype)
     blocks, y = Blocks.of(x.shape, (axis,)), _empty(x.shape, x.dtype)
-    arrays.cumsum(blocks.view(x), reverse, _empty(blocks.sizes[2]), y.reshape(blocks.sizes))
+
+    def run(xs: Array, ys: Array) -> None:
+        arrays.cumsum(xs, reverse, _empty(blocks.sizes[2]), ys)
+
+    by_rows(run, blocks.view(x), y.reshape(blocks.sizes))
     return y
 
 

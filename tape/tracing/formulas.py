@@ -112,6 +112,16 @@ erf = _entrywise("erf", elementary.erf)
 normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
 
 
+def on_threads(ufunc: Any, a: Array, b: Array | None = None) -> Array:
+    """NumPy's `ufunc` of float arrays of one dtype. Threads share a large one."""
+    if a.size < LARGE and (b is None or b.size < LARGE):
+        return ufunc(a) if b is None else ufunc(a, b)  # type: ignore[no-any-return]
+    xs = (a,) if b is None else (a, b)
+    if not all(type(x) is ndarray and x.dtype == a.dtype and x.dtype.kind == "f" for x in xs):
+        return ufunc(*xs)  # type: ignore[no-any-return]
+    return _broadcasting(lambda y, *parts: ufunc(*parts, y), xs, a.dtype)
+
+
 def where(condition: Any, a: Any, b: Any) -> Array:
     """`np.where` for arrays of one dtype, or one and a float. NumPy's branches on each entry."""
     like = b if type(a) is float else a

@@ -1,27 +1,78 @@
 """Copying and picking entries, on plain and traced arrays alike."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy import ndarray
 
-from tape.kernels import Array, rows
+from tape.kernels import Array, rows, threads
 from tape.kernels.arrays import transpose
 from tape.tracing import primitives
-from tape.tracing.foreign import SMALL
+from tape.tracing.foreign import LARGE, SMALL, by_rows
 from tape.tracing.formulas import where
-from tape.tracing.trace import DType, Primitive, Symbol, deepest
+from tape.tracing.trace import DType, Primitive, Shape, Symbol, deepest
+
+
+def _assigned(y: Array, x: Array) -> Array:
+    """y, after y[...] = x for a plain array of as many axes."""
+    by_rows(np.copyto, y, x)
+    return y
+
+
+def filled(like: Array, values: Array) -> Array:
+    """`np.full_like`, for values of as many axes."""
+    if like.size < LARGE or not type(like) is type(values) is ndarray:
+        return np.full_like(like, values)
+    return _assigned(np.empty(like.shape, like.dtype), values)
+
+
+def joined(xs: Sequence[Array], axis: int) -> Array:
+    """`np.concatenate`, for arrays of one dtype."""
+    if xs[0].size < LARGE // 8 or deepest(xs) is not None:
+        return np.concatenate(xs, axis)
+    before, after = xs[0].shape[:axis], xs[0].shape[axis + 1 :]
+    if any(x.ndim != xs[0].ndim or x.shape[:axis] != before for x in xs):
+        raise ValueError("the shapes of arrays that are joined must agree on all other axes")
+    ends = [0, *itertools.accumulate(x.shape[axis] for x in xs)]
+    y = np.empty((*before, ends[-1], *after), xs[0].dtype)
+
+    def join(i: int, j: int) -> None:
+        if axis:
+            np.concatenate([x[i:j] for x in xs], axis, y[i:j])
+        else:
+            np.concatenate(xs[i:j], 0, y[ends[i] : ends[j]])
+
+    threads.split(join, len(y) if axis else len(xs), y.size * threads.PER_ENTRY)
+    return y
+
+
+def padded(x: Array, shape: Shape, inside: tuple[Any, ...], value: Array) -> Array:
+    """An array that has x at these slices, one for each axis, and `value` around it."""
+    if x.size <= 16 * SMALL or not type(x) is type(value) is ndarray:
+        y = np.full_like(value, value, shape=shape)
+        y[inside] = x
+        return y
+    y = np.empty(shape, x.dtype)
+    for axis in range(x.ndim):
+        lines = y.swapaxes(0, axis)
+        lines[: inside[axis].start] = lines[inside[axis].stop :] = value
+    _assigned(y[inside], x)
+    return y
 
 
 def copied(x: Array) -> Array:
     """`x.copy()`, which for a large transposed array would miss the cache at every entry."""
-    if x.size <= 16 * SMALL or type(x) is not ndarray or not 2 <= (view := x.squeeze()).ndim <= 4:
+    if x.size <= 16 * SMALL or type(x) is not ndarray:
         return x.copy()
+    y, view = np.empty(x.shape, x.dtype), x.squeeze()
+    if not 2 <= view.ndim <= 4 or view.strides[-1] == x.itemsize:
+        return _assigned(y, x)
     order = np.argsort(view.strides)[::-1]
     if order[-1] == view.ndim - 1 or not (dense := view.transpose(order)).flags.c_contiguous:
-        return x.copy()
-    y, padding = np.empty(x.shape, x.dtype), (None,) * (4 - view.ndim)
+        return _assigned(y, x)
+    padding = (None,) * (4 - view.ndim)
     views = [np.moveaxis(one, order[-1], -2)[padding] for one in (view, y.squeeze())]
     x_steps, y_steps = (tuple(stride // x.itemsize for stride in one.strides) for one in views)
     transpose(dense.ravel(), views[0].shape, x_steps, y_steps, y.ravel())
@@ -54,6 +105,16 @@ def take_rows(table: Array, ids: Array) -> Array:
 def add_at(out: Array, ids: Array, values: Array) -> None:
     """out[ids] += values, where a row that is picked several times gets every share."""
     (rows.add_at if type(out) is ndarray else np.add.at)(out, ids, values)
+
+
+def scattered(values: Array, ids: Array, size: int, repeats: int) -> Array:
+    """Zeros, with each value added at its id. The ids are in range; none comes more often."""
+    y = np.zeros_like(values, shape=size)
+    if type(y) is type(ids) is ndarray and values.size > SMALL and repeats <= rows.LONG:
+        rows.add_rows(y.reshape(size, 1), ids.ravel(), dense(values, y.dtype).reshape(-1, 1))
+    else:
+        add_at(y, ids, values)
+    return y
 
 
 def one_hot(ids: Array, classes: int, dtype: DType) -> Array:

@@ -46,9 +46,9 @@ def normal(rng, *shapes):
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def problem(rng):
+def problem(rng, queries=STEPS):
     """Inputs and options, with any layout and any broadcasting."""
-    (T, S), (D, E) = rng.choice(STEPS, 2), rng.choice(WIDTHS, 2)
+    T, S, (D, E) = rng.choice(queries), rng.choice(STEPS), rng.choice(WIDTHS, 2)
     batch = rng.integers(1, 4, rng.integers(3))
     axis = rng.integers(len(batch) + 1)
 
@@ -72,9 +72,10 @@ def problem(rng):
 
 
 @both_dtypes
-def test_the_kernel_matches_its_twin(dtype):
+@pytest.mark.parametrize("queries", [STEPS, [1]])
+def test_the_kernel_matches_its_twin(queries, dtype):
     for seed in range(300):
-        arrays, options = problem(np.random.default_rng(seed))
+        arrays, options = problem(np.random.default_rng(seed), queries)
         found, expected = results(arrays, dtype, **options), twins(arrays, **options)
         assert_close(found[:4], expected[:4], dtype)
         # The gradient of a broadcast bias may be a long sum that cancels to 0.
@@ -90,8 +91,8 @@ def test_every_shape_of_a_last_block(dtype):
 
 
 def test_compiled_it_gives_the_same_bits():
-    for seed in range(12):
-        arrays, options = problem(np.random.default_rng(seed))
+    for seed in range(16):
+        arrays, options = problem(np.random.default_rng(seed), STEPS if seed < 12 else [1])
         masks = [options.pop("mask")] if "mask" in options else []
 
         def loss(g, xs, mask=None, options=options):
@@ -119,6 +120,30 @@ def test_hidden_steps_change_no_bit(junk, dtype):
         for one, other in zip(results(arrays, dtype, **options), expected, strict=True):
             assert np.isfinite(one).all()
             assert_array_equal(one, other)
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf, 3e38])
+def test_steps_that_are_hidden_from_one_query_change_no_bit(junk):
+    rng = np.random.default_rng(0)
+    mask = (rng.random((3, 1, 90)) < 0.7) & [[[True]], [[True]], [[False]]]
+    options = {"mask": mask, "causal": True, "offset": 80, "time_axis": 1}
+    q, k, v, bias = arrays = normal(rng, (3, 1, 5), (3, 90, 5), (3, 90, 3), (3, 1, 90))
+    expected, hidden = results(arrays, np.float32, **options), ~mask | (np.arange(90) > 80)
+    q[2] = k[hidden[:, 0]] = v[hidden[:, 0]] = bias[hidden] = junk
+    for one, other in zip(results(arrays, np.float32, **options), expected, strict=True):
+        assert np.isfinite(one).all()
+        assert_array_equal(one, other)
+
+
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize("junk", [np.nan, -np.inf, -1e38])
+def test_one_query_gives_what_it_does_among_others(junk, position):
+    arrays = normal(np.random.default_rng(0), (2, 2, 4), (30, 2, 4), (30, 2, 4))
+    arrays[0] = abs(arrays[0]) * [1e-4, 30, 1e-4, 1e-4]
+    arrays[1] *= [1e4, 0.01, 1e4, 1e4]
+    arrays[position][0, 0, 1] = junk
+    alone = results([arrays[0][:1], *arrays[1:]], np.float32)[0]
+    assert_allclose(alone, results(arrays, np.float32)[0][:1], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("position", range(3))
@@ -162,9 +187,9 @@ def test_the_lowest_finite_bias_is_not_a_mask():
 
 
 @pytest.mark.parametrize("length", [65_000, 1_000_000])
-@pytest.mark.parametrize("long", ["queries", "keys"])
+@pytest.mark.parametrize("long", ["queries", "keys", "keys of one query"])
 def test_long_sums_do_not_drift(long, length):
-    T, S = (length, 3) if long == "queries" else (3, length)
+    T, S = (length, 3) if long == "queries" else (3 if long == "keys" else 1, length)
     arrays = [np.resize(np.float32([0.1, 0.7, 0.3]), (n, 1)) for n in (T, S, S)]
 
     def mean(g, *xs):
