@@ -69,7 +69,7 @@ def markdown(results: Results) -> str:
         ]
         header = ["Op", "tape", "PyTorch", "tape's speed"]
         parts += [
-            "### Ops, forward and backward, on one thread unless it says otherwise",
+            "### Ops, forward and backward",
             _table(header, rows),
         ]
     if results.errors:

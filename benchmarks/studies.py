@@ -99,7 +99,7 @@ def single_ops(settings: Settings, cases: list[str]) -> Iterator[tuple[str, dict
     """The median seconds of each case, for tape and PyTorch, at each thread count."""
     for threads in settings.threads:
         for case, times in _single_ops(settings, cases, threads):
-            yield case + f" ({threads} threads)" * (threads > 1), times
+            yield f"{case} ({threads} thread{'s' * (threads > 1)})", times
 
 
 def _single_ops(

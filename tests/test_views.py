@@ -101,16 +101,12 @@ def test_a_copy_of_a_view_is_a_plain_tensor(clone):
     assert_array_equal(y.data, large().T)
 
 
-def _cell(g, a, b):
-    return g.swapaxes(a, 0, 2) * b + a
-
-
 def _random_program(seed):
     """All that a user could see of it. Every tensor is (4, 4, 4), and holds small numbers."""
     rng, seen, shape = np.random.default_rng(seed), [], (4, 4, 4)
     leaves = [Tensor(rng.uniform(-1, 1, shape)) for _ in range(3)]
     optimizer, aliases, old = tape.optim.SGD(leaves, lr=0.01, momentum=0.5), [], []
-    cell = tape.compile(_cell)
+    cell = tape.compile(lambda g, a, b: g.tanh(g.swapaxes(a, 0, 2) * b + leaves[1]), strict=True)
     step = tape.compile(lambda g, x: g.mean(g.tanh(g.transpose(leaves[0]) * x)))
     ops = [
         lambda g, a, b: g.reshape(g.reshape(a, -1), shape),
@@ -174,7 +170,7 @@ def _random_program(seed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_random_program_cannot_tell_views_from_copies(seed, monkeypatch):
     expected = _random_program(seed)
     for module, name in (

@@ -20,6 +20,7 @@ from tape.core.arrays import Index
 from tape.core.deferred import Deferred, add_products
 from tape.core.fields import Shaped
 from tape.kernels import Array, rows, workspace
+from tape.tracing.foreign import by_rows
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -168,7 +169,10 @@ def add_at(x: Gradient, key: Index, dx: ArrayLike) -> None:
     if type(part) is not ndarray:  # one entry
         grad[key] += dx
     elif part.base is (grad if grad.base is None else grad.base):
-        part += dx  # a view, so nothing is picked twice
+        if is_large:  # a view, so nothing is picked twice
+            by_rows(np.add, part, dx, part)
+        else:
+            part += dx
     else:
         rows.add_at(grad, key, dx)
 

@@ -97,7 +97,7 @@ def unshare(x: Shaped) -> None:
             if x._origin is None:
                 hold(x, workspace.copied(x.strided))
             else:
-                x.strided = tracing.copied(x.strided)
+                x.array = tracing.copied(x.strided)
             x._lent = False
 
 

@@ -38,7 +38,7 @@ class View(Tensor):
 
     @array.setter
     def array(self, values: Array) -> None:
-        self.strided = values
+        self.strided = values  # type: ignore[misc]  # another name of the same slot
 
     def _whole_gradient(self) -> Array:
         self._is_watched = True
@@ -113,7 +113,7 @@ def _view(origin: Pass, value: Array, of: Tensor | None) -> View:
         value = tracing.copied(value)
     elif of is not None:
         y._lent = None
-    y.strided = value
+    y.array = value
     return y
 
 

@@ -164,7 +164,7 @@ def route(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, dtype: DType) -> R
     lefts, rights = (outer[1], inner[1], *a_steps[-2:]), (outer[2], inner[2], *b_steps[-2:])
     if swaps := n == 1 < m:
         m, n, lefts, rights = n, m, *[(x[0], x[1], x[3], x[2]) for x in (rights, lefts)]
-    function = _by_tiles
+    function: Kernel = _by_tiles
     if m == 1 and k > 1 and lefts[3] == rights[2] == 1:
         function = _by_dots
     elif m == 1 and rights[3] == 1:

@@ -56,6 +56,9 @@ def _broadcasting(loop: Callable[..., None], xs: Sequence[Any], dtype: Any) -> A
     """Run a loop on arrays and Python floats, without stretching any in memory."""
     shape, whole, parts = _merged(*[None if type(x) is float else x.shape for x in xs])
     y = _empty(shape, dtype)
+    if len(whole) == 3 and whole[0] == 1 and y.size >= LARGE:  # one row, which threads can share
+        xs = [x if type(x) is float or x.size > 1 or x.dtype != dtype else x.item() for x in xs]
+        whole = (y.size,) if all(type(x) is float or x.size > 1 for x in xs) else whole
     if len(whole) == 1:
         by_rows(loop, y.ravel(), *[x if type(x) is float else x.ravel() for x in xs])
         return y

@@ -97,9 +97,19 @@ def picked(x: Array, key: Any) -> Array:
 
 def take_rows(table: Array, ids: Array) -> Array:
     """A copy of table[ids]. NumPy would not tell us of traced ids into a plain table."""
-    if type(table) is type(ids) is ndarray:
+    if not type(table) is type(ids) is ndarray:
+        return primitives.index(table, ids, key=(primitives.ARRAY,))
+    size = ids.size * max(table.size // (len(table) or 1), 4) if ids.ndim else 0
+    if (
+        size < LARGE
+        or not table.flags.c_contiguous
+        or not rows.all_below(flat := ids.astype(np.intp).ravel(), len(table))
+    ):
         return table.take(ids, 0)
-    return primitives.index(table, ids, key=(primitives.ARRAY,))
+    y = np.empty((len(flat), *table.shape[1:]), table.dtype)
+    work = size * threads.PER_ENTRY
+    threads.split(lambda i, j: table.take(flat[i:j], 0, y[i:j], "clip"), len(y), work)
+    return y.reshape(ids.shape + y.shape[1:])
 
 
 def add_at(out: Array, ids: Array, values: Array) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tape.kernels import Array, normalization
+from tape.kernels import Array, normalization, threads
 from tape.tracing.along import Blocks, divided_total, has_kernels, largest
-from tape.tracing.foreign import by_rows
+from tape.tracing.foreign import LARGE, by_rows
 from tape.tracing.formulas import exp, formula
 from tape.tracing.trace import Shape
 
@@ -24,7 +24,9 @@ def lowered(x: Array, top: Array) -> Array:
 def softmax(x: Array, axes: Shape, log: bool = False) -> list[Array]:
     """softmax(x) or its logarithm; the largest entry; and the mass, Σ exp(x − that entry)."""
     if has_kernels(x):
-        return _by_kernel(normalization.softmax, x, axes, log, 2)
+        is_by_rows = Blocks.of(x.shape, axes, _SHORT).sizes[2] == 1
+        kernel = normalization.softmax_of_rows if is_by_rows else normalization.softmax
+        return _by_kernel(kernel, x, axes, log, 2)
     top = largest(x, axes)
     banned = top == -np.inf  # such a row has a shift of 0 and a mass of 1
     shifted = lowered(x, np.where(banned, 0, top).astype(x.dtype, copy=False))
@@ -55,8 +57,21 @@ def _by_kernel(
     blocks = Blocks.of(x.shape, axes, _SHORT)
     y = np.empty(blocks.sizes, x.dtype)
     others = [np.empty(blocks.sizes[::2], x.dtype) for _ in range(count)]
-    by_rows(kernel, blocks.view(x), setting, y, *others)
+    _shared(kernel, blocks.view(x), setting, y, *others)
     return [blocks.restored(y), *[other.reshape(blocks.kept) for other in others]]
+
+
+def _shared(kernel: Callable[..., None], x: Array, *others: Any) -> None:
+    """Threads share the blocks of a large array, or the columns if there is just one."""
+    count, _, width = x.shape
+    if count > 1 or x.size < LARGE:
+        by_rows(kernel, x, *others, 0, width)
+        return
+
+    def run(first: int, last: int) -> None:
+        kernel(x, *others, 16 * first, min(16 * last, width))
+
+    threads.split(run, -(-width // 16), x.size * threads.PER_ENTRY)
 
 
 def slope(
@@ -73,5 +88,5 @@ def slope(
         return rule(y, dy, plain, weighted, saved)
     blocks = Blocks.of(y.shape, axes, _SHORT)
     dx, saved = np.empty(blocks.sizes, y.dtype), saved.reshape(blocks.sizes[::2])
-    by_rows(normalization.slope(rule), blocks.view(y), blocks.view(dy), count, saved, dx)
+    _shared(normalization.slope(rule), blocks.view(y), blocks.view(dy), count, saved, dx)
     return blocks.restored(dx)

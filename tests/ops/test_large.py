@@ -228,3 +228,42 @@ def test_a_product_broadcasts_along_any_axes(dtype):
         x = normal((*shape[:-1], 4 * shape[-1]), dtype)
         require_same_function(Graph.mul, np.multiply, x, x.max(axes, keepdims=True))
         require_same_function(Graph.mul, np.multiply, x.max(axes, keepdims=True), x)
+
+
+SHARED = {
+    "add": lambda g, x, y: g.add(x, y),
+    "add, broadcast": lambda g, x, y: g.add(x, g.index(y, 0)),
+    "sub": lambda g, x, y: g.sub(g.index(x, (0, 0, 0)), y),
+    "div": lambda g, x, y: g.div(x, g.exp(y)),
+    "elementary": lambda g, x, y: g.sin(g.log1p(g.abs(x))) * g.cos(g.sqrt(g.power(y, 2) + 1)),
+    "sum": lambda g, x, y: g.sum(x, 0) + g.mean(y) + g.sum(y, -1, True),
+    "max": lambda g, x, y: g.max(x, 0) + g.min(y) + g.max(y, -1, True),
+    "vdot": lambda g, x, y: g.vdot(x, y),
+    "cumsum": lambda g, x, y: g.cumsum(x, 1) + g.cumsum(y, 0),
+    "softmax": lambda g, x, y: g.softmax(x, 0) + g.log_softmax(y),
+    "instance_norm": lambda g, x, y: g.instance_norm(x, 0) + g.instance_norm(y),
+    "concat": lambda g, x, y: g.concat([g.concat([x, y, x], 0), g.concat([y, y, x], 0)], -1),
+    "stack": lambda g, x, y: g.stack([g.stack([x, y]), g.stack([y, y])], 2),
+    "pad": lambda g, x, y: g.pad(g.flip(x, 0), [(2, 0), (0, 0), (1, 3)], g.mean(y)),
+    "slices": lambda g, x, y: x[1:] + y[:-1, ::-1],
+    "lookup": lambda g, x, y: g.lookup(g.index(x, 0), np.arange(5000).reshape(2, -1) % 7),
+    "take_along_axis": lambda g, x, y: g.take_along_axis(x, np.arange(x.size).reshape(x.shape) % 9),
+    "stacks": lambda g, x, y: g.matmul(x, g.swapaxes(y, 1, 2)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("function", SHARED.values(), ids=SHARED)
+def test_an_op_that_threads_share_agrees_with_its_compiled_form(function, set_threads):
+    def results(run):
+        rng = np.random.default_rng(0)
+        xs = [Tensor(rng.standard_normal((31, 107, 101))) for _ in range(2)]
+        with Graph() as g:
+            y = run(g, *xs)
+        g.backward(y, rng.standard_normal(y.shape))
+        return y.data, *[x.grad for x in xs]
+
+    set_threads(1)
+    expected = results(tape.compile(function, strict=True))
+    set_threads(3)
+    for found, wanted in zip(results(function), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9)
