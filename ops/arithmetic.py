@@ -60,9 +60,11 @@ def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         a.accumulate(dy, broadcast=True)
         if b.requires_grad:
-            b.accumulate(on_threads(np.negative, dy), fresh=True, broadcast=True)
+            db = -dy if dy.size < LARGE else on_threads(np.negative, dy)
+            b.accumulate(db, fresh=True, broadcast=True)
 
-    return g.record("sub", on_threads(np.subtract, a.array, b.array), (a, b), backward)
+    y = a.array - b.array if a.array.size < LARGE else on_threads(np.subtract, a.array, b.array)
+    return g.record("sub", y, (a, b), backward)
 
 
 @broadcasting_op
@@ -91,12 +93,13 @@ def div(g: Tape, a: Operand, b: Operand) -> Tensor:
     [0.5, 1.5]
     """
     a, b = g.operands(a, b)
-    y = on_threads(np.divide, a.array, b.array)
+    y = a.array / b.array if a.array.size < LARGE else on_threads(np.divide, a.array, b.array)
 
     def backward(dy: Array) -> None:
-        share = on_threads(np.divide, dy, b.array)
+        share = dy / b.array if dy.size < LARGE else on_threads(np.divide, dy, b.array)
         if b.requires_grad:
-            b.accumulate(times(on_threads(np.negative, y), share), fresh=True, broadcast=True)
+            db = -y * share if dy.size < LARGE else times(on_threads(np.negative, y), share)
+            b.accumulate(db, fresh=True, broadcast=True)
         a.accumulate(share, fresh=True, broadcast=True)
 
     return g.record("div", y, (a, b), backward)

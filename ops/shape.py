@@ -32,7 +32,7 @@ def reshape(g: Tape, x: Operand, shape: Shape) -> Tensor:
 
 def _reshaped(g: Tape, name: str, x: Tensor, y: Array) -> Tensor:
     def backward(dy: Array, add: Add = accumulate) -> None:
-        add(x, dy.reshape(x.shape))
+        add(x, dy.reshape(x.strided.shape))
 
     return views.record(g, name, y, (x,), backward, x, passes=True)
 
@@ -180,9 +180,9 @@ def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
     [1.0, 2.0, 3.0]
     """
     inputs = checks.several("concat", g, xs)
-    if inputs[0].ndim == 0:
+    if (ndim := inputs[0].ndim) == 0:
         raise ValueError("concat: a scalar has no axis to join along; use stack")
-    axis = checks.one_axis("concat", axis, inputs[0].ndim)
+    axis = checks.one_axis("concat", axis, ndim)
     try:
         y = tracing.joined([x.array for x in inputs], axis)
     except ValueError:
@@ -190,7 +190,8 @@ def concat(g: Tape, xs: Iterable[Operand], axis: int = -1) -> Tensor:
         raise ValueError(f"concat: the shapes {shapes} must agree on all but axis {axis}") from None
 
     def backward(dy: Array, add: Add = accumulate) -> None:
-        for x, dx in zip(inputs, _pieces(dy, [x.shape[axis] for x in inputs], axis), strict=True):
+        sizes = [x.strided.shape[axis] for x in inputs]
+        for x, dx in zip(inputs, _pieces(dy, sizes, axis), strict=True):
             add(x, dx)
 
     return views.record(g, "concat", y, inputs, backward, passes=True)
@@ -205,8 +206,8 @@ def stack(g: Tape, xs: Iterable[Operand], axis: int = 0) -> Tensor:
     """
     inputs = checks.several("stack", g, xs)
     checks.equal_shapes("stack", inputs)
-    axis = checks.one_axis("stack", axis, inputs[0].ndim + 1)
     values = [x.array for x in inputs]
+    axis = checks.one_axis("stack", axis, values[0].ndim + 1)
 
     def backward(dy: Array, add: Add = accumulate) -> None:
         for x, dx in zip(inputs, np.moveaxis(dy, axis, 0) if axis else dy, strict=True):
@@ -229,8 +230,8 @@ def split(
     [[1.0], [2.0, 3.0]]
     """
     (x,) = g.operands(x)
-    axis = checks.one_axis("split", axis, x.ndim)
-    pieces = _pieces(x.strided, _split_sizes(x.shape[axis], parts, sizes), axis)
+    axis = checks.one_axis("split", axis, x.strided.ndim)
+    pieces = _pieces(x.strided, _split_sizes(x.strided.shape[axis], parts, sizes), axis)
 
     def backward(*dys: Array) -> None:
         x.accumulate(tracing.joined(dys, axis), fresh=True)

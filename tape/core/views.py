@@ -76,7 +76,9 @@ def record(
 
     If the closure `passes` parts of dy on as they are, it does so by its second argument, an `Add`.
     """
-    if type(value) is not ndarray or value.nbytes < WORTH_SHARING or not _is_plain(g):
+    if type(value) is not ndarray or value.nbytes < WORTH_SHARING:
+        return g.record(name, value if of is None else value.copy(), inputs, backward)
+    if not _is_plain(g):
         return g.record(name, value if of is None else tracing.copied(value), inputs, backward)
     y = _view(validation.pass_of(g), value, of)
 

@@ -68,16 +68,21 @@ def _reduced(kernel: Callable[..., None], axes: Shape, dtype: DTypeLike, *xs: Ar
     if len(y) > 1 or xs[0].size < LARGE or kernel not in _JOINS:
         by_rows(kernel, *views, y)
         return y.reshape(blocks.kept)
+    return _in_parts(kernel, views, y).reshape(blocks.kept)
+
+
+def _in_parts(kernel: Callable[..., None], views: list[Array], y: Array) -> Array:
+    """Threads each reduce a part of the one block, into an array like y."""
     parts = {}
 
     def reduce(first: int, last: int) -> None:
         parts[first] = np.empty_like(y)
         kernel(*[x[0, first:last][None] for x in views], parts[first])
 
-    threads.split(reduce, blocks.sizes[1], xs[0].size * threads.PER_ENTRY)
+    threads.split(reduce, views[0].shape[1], views[0].size * threads.PER_ENTRY)
     if len(parts) > 1:  # whose results are reduced in turn
         _JOINS[kernel](np.stack([parts[first] for first in sorted(parts)], 1), parts[0])
-    return parts[0].reshape(blocks.kept)
+    return parts[0]
 
 
 def has_kernels(x: Array) -> bool:

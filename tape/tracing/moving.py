@@ -32,6 +32,10 @@ def joined(xs: Sequence[Array], axis: int) -> Array:
     """`np.concatenate`, for arrays of one dtype."""
     if xs[0].size < LARGE // 8 or deepest(xs) is not None:
         return np.concatenate(xs, axis)
+    return _joined_on_threads(xs, axis)
+
+
+def _joined_on_threads(xs: Sequence[Array], axis: int) -> Array:
     before, after = xs[0].shape[:axis], xs[0].shape[axis + 1 :]
     if any(x.ndim != xs[0].ndim or x.shape[:axis] != before for x in xs):
         raise ValueError("the shapes of arrays that are joined must agree on all other axes")

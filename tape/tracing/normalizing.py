@@ -1,5 +1,6 @@
 """Softmax and standardisation along some axes: a kernel on plain arrays, and its twin in NumPy."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,9 +25,9 @@ def lowered(x: Array, top: Array) -> Array:
 def softmax(x: Array, axes: Shape, log: bool = False) -> list[Array]:
     """softmax(x) or its logarithm; the largest entry; and the mass, Σ exp(x − that entry)."""
     if has_kernels(x):
-        is_by_rows = Blocks.of(x.shape, axes, _SHORT).sizes[2] == 1
-        kernel = normalization.softmax_of_rows if is_by_rows else normalization.softmax
-        return _by_kernel(kernel, x, axes, log, 2)
+        blocks = Blocks.of(x.shape, axes, _SHORT)
+        kernel = normalization.softmax_of_rows if blocks.sizes[2] == 1 else normalization.softmax
+        return _by_kernel(kernel, x, blocks, log, 2)
     top = largest(x, axes)
     banned = top == -np.inf  # such a row has a shift of 0 and a mass of 1
     shifted = lowered(x, np.where(banned, 0, top).astype(x.dtype, copy=False))
@@ -38,7 +39,7 @@ def softmax(x: Array, axes: Shape, log: bool = False) -> list[Array]:
 def standardized(x: Array, axes: Shape, eps: float) -> list[Array]:
     """(x − mean) / spread, and the spread."""
     if has_kernels(x):
-        return _by_kernel(normalization.standardize, x, axes, eps, 1)
+        return _by_kernel(normalization.standardize, x, Blocks.of(x.shape, axes, _SHORT), eps, 1)
     centred = x - x.mean(axes, np.float64, keepdims=True)
     scale: Any = 1.0
     if x.dtype == np.float64:  # no wider dtype holds its squares; a power of 2 scales exactly
@@ -51,10 +52,9 @@ def standardized(x: Array, axes: Shape, eps: float) -> list[Array]:
 
 
 def _by_kernel(
-    kernel: Callable[..., None], x: Array, axes: Shape, setting: float, count: int
+    kernel: Callable[..., None], x: Array, blocks: Blocks, setting: float, count: int
 ) -> list[Array]:
     """y, and `count` reduced results."""
-    blocks = Blocks.of(x.shape, axes, _SHORT)
     y = np.empty(blocks.sizes, x.dtype)
     others = [np.empty(blocks.sizes[::2], x.dtype) for _ in range(count)]
     _shared(kernel, blocks.view(x), setting, y, *others)
@@ -64,14 +64,17 @@ def _by_kernel(
 def _shared(kernel: Callable[..., None], x: Array, *others: Any) -> None:
     """Threads share the blocks of a large array, or the columns if there is just one."""
     count, _, width = x.shape
-    if count > 1 or x.size < LARGE:
+    if x.size < LARGE:
+        kernel(x, *others, 0, width)
+    elif count > 1:
         by_rows(kernel, x, *others, 0, width)
-        return
+    else:
+        job = functools.partial(_on_columns, kernel, (x, *others))
+        threads.split(job, -(-width // 16), x.size * threads.PER_ENTRY)
 
-    def run(first: int, last: int) -> None:
-        kernel(x, *others, 16 * first, min(16 * last, width))
 
-    threads.split(run, -(-width // 16), x.size * threads.PER_ENTRY)
+def _on_columns(kernel: Callable[..., None], args: tuple[Any, ...], first: int, last: int) -> None:
+    kernel(*args, 16 * first, min(16 * last, args[0].shape[2]))
 
 
 def slope(
