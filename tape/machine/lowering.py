@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tape.kernels import Array, arrays, matmul, products, rows, threads
+from tape.kernels import Array, arrays, matmul, products, rows, stacks, threads
 from tape.kernels.jit import Kernel
 from tape.kernels.jit.codegen import DType
 from tape.machine.emitting import (
@@ -199,7 +199,7 @@ class Lowering(Emitter):
 
     def _matmul(self, node: Node) -> View | None:
         if (method := method_of(node, "loop" if self._fixed else "program")) not in IN_KERNELS:
-            return None
+            return self._stack(node) if method == "stack" else None
         a, b = node.inputs
         (m, k), n, right, y = a.shape, b.shape[1], self.views[b], self._target(node)
         if method == "by column":
@@ -263,6 +263,21 @@ class Lowering(Emitter):
                 self.once += self.calls[start:]
                 del self.calls[start:]
         return self._packed[node]
+
+    def _stack(self, node: Node) -> View:
+        sides = [
+            self.views[x] if min(self.views[x].strides) >= 0 else self.dense(x) for x in node.inputs
+        ]
+        (a, b), y = sides, self._target(node)
+        while not (how := stacks.route(a.shape, a.strides, b.shape, b.strides, y.dtype)):
+            a, b = (self._copied(x.broadcast(y.shape[:-2] + x.shape[-2:])) for x in (a, b))
+        flat = [x.dense(stacks.span(x.shape, x.strides)) for x in ((b, a) if how.swaps else (a, b))]
+        c, scratch = y.dense(*how.c), (how.scratch,)
+        self._share(
+            how.kernel, stacks.work(a.shape, b.shape), how.c[0],
+            lambda *bounds: (*flat, c, View.new(scratch, y.dtype), *how.numbers, *bounds),
+        )  # fmt: skip
+        return y
 
     def _plus_product(self, node: Node) -> View | None:
         _, a, b = node.inputs

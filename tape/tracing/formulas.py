@@ -56,6 +56,9 @@ def _broadcasting(loop: Callable[..., None], xs: Sequence[Any], dtype: Any) -> A
     """Run a loop on arrays and Python floats, without stretching any in memory."""
     shape, whole, parts = _merged(*[None if type(x) is float else x.shape for x in xs])
     y = _empty(shape, dtype)
+    if len(whole) == 3 and whole[0] == 1 and y.size >= LARGE:  # one row, which threads can share
+        xs = [x if type(x) is float or x.size > 1 or x.dtype != dtype else x.item() for x in xs]
+        whole = (y.size,) if all(type(x) is float or x.size > 1 for x in xs) else whole
     if len(whole) == 1:
         by_rows(loop, y.ravel(), *[x if type(x) is float else x.ravel() for x in xs])
         return y
@@ -110,6 +113,16 @@ sigmoid, softplus = (
 )
 erf = _entrywise("erf", elementary.erf)
 normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
+
+
+def on_threads(ufunc: Any, a: Array, b: Array | None = None) -> Array:
+    """NumPy's `ufunc` of float arrays of one dtype. Threads share a large one."""
+    if a.size < LARGE and (b is None or b.size < LARGE):
+        return ufunc(a) if b is None else ufunc(a, b)  # type: ignore[no-any-return]
+    xs = (a,) if b is None else (a, b)
+    if not all(type(x) is ndarray and x.dtype == a.dtype and x.dtype.kind == "f" for x in xs):
+        return ufunc(*xs)  # type: ignore[no-any-return]
+    return _broadcasting(lambda y, *parts: ufunc(*parts, y), xs, a.dtype)
 
 
 def where(condition: Any, a: Any, b: Any) -> Array:
