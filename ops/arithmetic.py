@@ -1,20 +1,19 @@
 """Arithmetic, entry by entry, with NumPy's broadcasting.
 
 `@unary_op` and `@broadcasting_op` are the mark `@op`, made quicker for one operand and for two.
-`times` is `*`, with a kernel for large arrays, and `on_threads` shares a large ufunc.
+`plus`, `minus`, `times` and `over` are NumPy's `+`, `-`, `*` and `/`, on threads for large arrays.
 """
 
 import functools
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
+from tape import tracing
 from tape.core import Operand, Tape, Tensor, unary_op, views
-from tape.core.views import Add, accumulate
 from tape.kernels import Array
 from tape.ops.checks import broadcasting_op
-from tape.tracing import LARGE, formula, on_threads, plus, times
+from tape.tracing import formula, minus, negative, over, plus, times
 
 
 @broadcasting_op
@@ -25,27 +24,12 @@ def add(g: Tape, a: Operand, b: Operand) -> Tensor:
     [[11.0, 22.0], [13.0, 24.0]]
     """
     a, b = g.operands(a, b)
-    if a.array.size >= LARGE and type(a.array) is type(b.array) is ndarray:
-        return _large_sum(g, a, b)
 
     def backward(dy: Array) -> None:
         a.accumulate(dy, broadcast=True)
         b.accumulate(dy, broadcast=True)
 
-    return g.record("add", a.array + b.array, (a, b), backward)
-
-
-def _large_sum(g: Tape, a: Tensor, b: Tensor) -> Tensor:
-    """The same by a kernel, and with no copy of dy."""
-
-    def backward(dy: Array, add: Add = accumulate) -> None:
-        for x in a, b:
-            if x.shape == dy.shape:
-                add(x, dy)
-            else:
-                x.accumulate(dy, broadcast=True)
-
-    return views.record(g, "add", plus(a.array, b.array), (a, b), backward, passes=True)
+    return g.record("add", plus(a.array, b.array), (a, b), backward)
 
 
 @broadcasting_op
@@ -60,11 +44,9 @@ def sub(g: Tape, a: Operand, b: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         a.accumulate(dy, broadcast=True)
         if b.requires_grad:
-            db = -dy if dy.size < LARGE else on_threads(np.negative, dy)
-            b.accumulate(db, fresh=True, broadcast=True)
+            b.accumulate(negative(dy), fresh=True, broadcast=True)
 
-    y = a.array - b.array if a.array.size < LARGE else on_threads(np.subtract, a.array, b.array)
-    return g.record("sub", y, (a, b), backward)
+    return g.record("sub", minus(a.array, b.array), (a, b), backward)
 
 
 @broadcasting_op
@@ -93,13 +75,12 @@ def div(g: Tape, a: Operand, b: Operand) -> Tensor:
     [0.5, 1.5]
     """
     a, b = g.operands(a, b)
-    y = a.array / b.array if a.array.size < LARGE else on_threads(np.divide, a.array, b.array)
+    y = over(a.array, b.array)
 
     def backward(dy: Array) -> None:
-        share = dy / b.array if dy.size < LARGE else on_threads(np.divide, dy, b.array)
+        share = over(dy, b.array)
         if b.requires_grad:
-            db = -y * share if dy.size < LARGE else times(on_threads(np.negative, y), share)
-            b.accumulate(db, fresh=True, broadcast=True)
+            b.accumulate(times(negative(y), share), fresh=True, broadcast=True)
         a.accumulate(share, fresh=True, broadcast=True)
 
     return g.record("div", y, (a, b), backward)
@@ -115,9 +96,9 @@ def neg(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(on_threads(np.negative, dy), fresh=True)
+        x.accumulate(negative(dy), fresh=True)
 
-    return g.record("neg", on_threads(np.negative, x.array), (x,), backward)
+    return g.record("neg", negative(x.array), (x,), backward)
 
 
 @broadcasting_op
@@ -129,7 +110,7 @@ def power(g: Tape, a: Operand, b: Operand) -> Tensor:
     """
     number: Any = b if type(b) in (int, float) and b != 1 else None  # x¹ would be x itself
     a, b = g.operands(a, b)
-    y = _raised(a.array, number) if number else on_threads(np.power, a.array, b.array)
+    y = _raised(a.array, number) if number else tracing.power(a.array, b.array)
 
     def backward(dy: Array) -> None:
         if number:
@@ -169,7 +150,7 @@ def abs(g: Tape, x: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         x.accumulate(_abs_slope(x.array, dy), fresh=True)
 
-    return g.record("abs", on_threads(np.abs, x.array), (x,), backward)
+    return g.record("abs", tracing.absolute(x.array), (x,), backward)
 
 
 @unary_op

@@ -8,7 +8,7 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, unary_op
 from tape.kernels import Array
 from tape.ops.checks import broadcasting_op
-from tape.tracing import formula, on_threads, times
+from tape.tracing import formula, over, plus, times
 
 
 @unary_op
@@ -39,7 +39,7 @@ def expm1(g: Tape, x: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         x.accumulate(times(tracing.exp(x.array), dy), fresh=True)
 
-    return g.record("expm1", on_threads(np.expm1, x.array), (x,), backward)
+    return g.record("expm1", tracing.expm1(x.array), (x,), backward)
 
 
 @unary_op
@@ -52,9 +52,9 @@ def log(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(on_threads(np.divide, dy, x.array), fresh=True)
+        x.accumulate(over(dy, x.array), fresh=True)
 
-    return g.record("log", on_threads(np.log, x.array), (x,), backward)
+    return g.record("log", tracing.log(x.array), (x,), backward)
 
 
 _log1p_slope = formula(lambda x, dy: dy / (1 + x))
@@ -72,7 +72,7 @@ def log1p(g: Tape, x: Operand) -> Tensor:
     def backward(dy: Array) -> None:
         x.accumulate(_log1p_slope(x.array, dy), fresh=True)
 
-    return g.record("log1p", on_threads(np.log1p, x.array), (x,), backward)
+    return g.record("log1p", tracing.log1p(x.array), (x,), backward)
 
 
 @broadcasting_op
@@ -137,10 +137,10 @@ def sqrt(g: Tape, x: Operand) -> Tensor:
     [2.0, 3.0]
     """
     (x,) = g.operands(x)
-    y = on_threads(np.sqrt, x.array)
+    y = tracing.sqrt(x.array)
 
     def backward(dy: Array) -> None:
-        x.accumulate(on_threads(np.divide, dy, on_threads(np.add, y, y)), fresh=True)
+        x.accumulate(over(dy, plus(y, y)), fresh=True)
 
     return g.record("sqrt", y, (x,), backward)
 
@@ -155,9 +155,9 @@ def sin(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(times(on_threads(np.cos, x.array), dy), fresh=True)
+        x.accumulate(times(tracing.cos(x.array), dy), fresh=True)
 
-    return g.record("sin", on_threads(np.sin, x.array), (x,), backward)
+    return g.record("sin", tracing.sin(x.array), (x,), backward)
 
 
 @unary_op
@@ -170,9 +170,9 @@ def cos(g: Tape, x: Operand) -> Tensor:
     (x,) = g.operands(x)
 
     def backward(dy: Array) -> None:
-        x.accumulate(times(on_threads(np.sin, x.array), -dy), fresh=True)
+        x.accumulate(times(tracing.sin(x.array), -dy), fresh=True)
 
-    return g.record("cos", on_threads(np.cos, x.array), (x,), backward)
+    return g.record("cos", tracing.cos(x.array), (x,), backward)
 
 
 _erf_slope = tracing.formula(lambda x, dy: 2 / math.sqrt(math.pi) * np.exp(-x * x) * dy)

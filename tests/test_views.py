@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tape
 from tape import Graph, Tensor
 from tape.core import gradients, lending, views
-from tape.ops import arithmetic, indexing
+from tape.ops import indexing
 
 SHAPE = 8, 64, 64
 VIEWS = {
@@ -173,10 +173,7 @@ def _random_program(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_program_cannot_tell_views_from_copies(seed, monkeypatch):
     expected = _random_program(seed)
-    for module, name in (
-        (lending, "WORTH_SHARING"), (views, "WORTH_SHARING"), (indexing, "_MANY"),
-        (arithmetic, "LARGE"),
-    ):  # fmt: skip
+    for module, name in (lending, "WORTH_SHARING"), (views, "WORTH_SHARING"), (indexing, "_MANY"):
         monkeypatch.setattr(module, name, 1)
     for found, wanted in zip(_random_program(seed), expected, strict=True):
         assert_allclose(found, wanted, rtol=1e-9, atol=1e-12)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tape.core import arrays, gradients, validation
 from tape.core.arrays import Arrays, Index, Value
+from tape.core.fields import SHARED
 from tape.core.long_sums import last_to_first
 from tape.core.operators import Operators
 from tape.core.writes import Backward
@@ -50,12 +51,12 @@ class Tensor(Operators):
             return
         if at is not None:
             return gradients.add_at(self, at, dx)
-        grad, shape, dtype = self._grad, self._like.shape, self._like.dtype
-        if type(dx) is not ndarray or dx.shape != shape or dx.dtype is not dtype:
-            dx = arrays.gradient_like(self._like, dx, broadcast)  # or raises, if it does not fit
+        grad, like = self._grad, self._like  # which has the shape and dtype of `.array`
+        if type(dx) is not ndarray or dx.shape != like.shape or dx.dtype is not like.dtype:
+            dx = arrays.gradient_like(like, dx, broadcast)  # or raises, if it does not fit
         if grad is None:
             self._grad = dx if fresh else dx.copy()
-        elif grad.dtype is dtype and grad.shape == shape and self._reached is not None:
+        elif grad.dtype is like.dtype and grad.shape == like.shape and self._reached is not SHARED:
             grad += dx
         else:  # it is shared with a view; or `.data` has been replaced, and `.grad` follows it
             self.grad[...] += dx

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 from tape.kernels import Array
+
+SHARED: Final = None  # in `_reached` or `_lent`: that memory is another tensor's too; see `views`
 
 
 class Pass:
@@ -28,9 +30,9 @@ class Fields:
     requires_grad: bool
     name: str | None
     _grad: Array | None
-    _reached: bool | None  # None if it has been, and `_grad` is shared with another tensor
+    _reached: bool | None  # `SHARED` counts as true
     _origin: Pass | None
-    _lent: bool | None  # whether someone may be holding its `.data`; None if its memory is shared
+    _lent: bool | None  # whether someone may be holding its `.data`; `SHARED` counts as false
 
     # Of a leaf alone
     _data: Any  # whatever `.data` was given

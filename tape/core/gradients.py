@@ -18,7 +18,7 @@ from tape import tracing
 from tape.core import arrays, locks
 from tape.core.arrays import Index
 from tape.core.deferred import Deferred, add_products
-from tape.core.fields import Shaped
+from tape.core.fields import SHARED, Shaped
 from tape.kernels import Array, rows, workspace
 from tape.tracing.foreign import by_rows
 
@@ -61,7 +61,7 @@ class Gradient(Shaped):
 
     def _whole_gradient(self) -> Array:
         """Users may replace `.data`, and the gradient follows it to a new dtype or shape."""
-        if self._reached is None:
+        if self._reached is SHARED:
             unshare(self)
         grad, data = self._grad, self._like
         if grad is None and self._origin is not None:  # no other thread adds to a result
@@ -83,7 +83,7 @@ class Gradient(Shaped):
         if grad is None:
             is_new_result = self._origin is not None and not self._reached
             grad = self._grad = zeros(data.shape, data.dtype) if is_new_result else self.grad
-        elif self._reached is None or (grad is not known and not (  # `_fits`, without the call
+        elif self._reached is SHARED or (grad is not known and not (  # `_fits`, without the call
             grad.dtype is data.dtype and grad.shape == data.shape and grad.flags.carray
         )):  # fmt: skip
             grad = self.grad
@@ -116,7 +116,7 @@ class Gradient(Shaped):
     def zero_grad(self) -> None:
         """Clear the gradient. Whoever holds its array sees zeros."""
         waiting.pop(self, None)
-        if self._grad is not None and self._grad.flags.writeable and self._reached is not None:
+        if self._grad is not None and self._grad.flags.writeable and self._reached is not SHARED:
             self._grad.fill(0)
         else:
             self._grad = None
@@ -136,7 +136,7 @@ def _fits(grad: Array, data: Array) -> bool:
 def unshare(x: Gradient) -> None:
     """Move a gradient that a view has passed on to memory of its own, where it may change."""
     with lock:
-        if x._reached is None and x._grad is not None:
+        if x._reached is SHARED and x._grad is not None:
             x._grad, x._reached = tracing.copied(x._grad), True
 
 

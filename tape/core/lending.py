@@ -18,7 +18,7 @@ import numpy as np
 
 from tape import tracing
 from tape.core import locks
-from tape.core.fields import Fields, Shaped
+from tape.core.fields import SHARED, Fields, Shaped
 from tape.kernels import Array, workspace
 from tape.kernels.checksum import checksum
 
@@ -76,7 +76,7 @@ def lend(x: Shaped) -> Any:
         if _readers:
             _announce((x,))
         with _lock:
-            if x._lent is None:
+            if x._lent is SHARED:
                 unshare(x)
             x._lent = True
     return x._data if x._origin is None else x.array
@@ -85,15 +85,15 @@ def lend(x: Shaped) -> Any:
 def share(x: Shaped) -> bool:
     """Promise that the memory which `x` has now will never change, if that can be promised."""
     with _lock:
-        if x._lent is not None and not is_lent(x) and x.strided.flags.carray:
-            x._lent = None
-        return x._lent is None
+        if x._lent is not SHARED and not is_lent(x) and x.strided.flags.carray:
+            x._lent = SHARED
+        return x._lent is SHARED
 
 
 def unshare(x: Shaped) -> None:
     """If its memory is shared, move `x` to a copy in C order."""
     with _lock:
-        if x._lent is None:
+        if x._lent is SHARED:
             if x._origin is None:
                 hold(x, workspace.copied(x.strided))
             else:
@@ -103,7 +103,7 @@ def unshare(x: Shaped) -> None:
 
 def to_update(x: Shaped) -> Array:
     """The array of a leaf, for an optimizer to write to after `mark_changed`."""
-    if x._lent is None:
+    if x._lent is SHARED:
         unshare(x)
     elif x._lent:
         is_lent(x)  # which sees whether it was made read-only

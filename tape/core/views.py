@@ -16,7 +16,7 @@ from numpy import broadcast_to, ndarray
 from tape import tracing
 from tape.core import lending, validation
 from tape.core.engine import Tape, Tensor, Tensors
-from tape.core.fields import Pass
+from tape.core.fields import SHARED, Pass
 from tape.core.lending import WORTH_SHARING
 from tape.kernels import Array
 
@@ -32,7 +32,7 @@ class View(Tensor):
 
     @property
     def array(self) -> Array:
-        if self._lent is None and not self.strided.flags.carray:
+        if self._lent is SHARED and not self.strided.flags.carray:
             lending.unshare(self)
         return self.strided
 
@@ -55,7 +55,7 @@ class View(Tensor):
         is_like = dx.shape == x.shape and dx.dtype is x.dtype and dx.flags.carray
         is_large = dx.nbytes >= max(WORTH_SHARING, self.strided.nbytes // _MOST_KEPT)
         if takes_it and x.requires_grad and is_like and is_large:
-            self._reached = x._reached = None
+            self._reached = x._reached = SHARED
             x._grad = dx
         elif x.requires_grad and x._grad is None:
             x.accumulate(tracing.copied(dx), fresh=True)
@@ -110,11 +110,11 @@ def _view(origin: Pass, value: Array, of: Tensor | None) -> View:
     y._reached = y._lent = y._is_watched = False
     owner = value.base if type(value.base) is ndarray else value
     if of is not None and of.strided.nbytes < WORTH_SHARING:  # which has been broadcast
-        value, y._lent = broadcast_to(of.array.copy(), value.shape), None
+        value, y._lent = broadcast_to(of.array.copy(), value.shape), SHARED
     elif of is not None and not (owner.nbytes <= _MOST_KEPT * value.nbytes and lending.share(of)):
         value = tracing.copied(value)
     elif of is not None:
-        y._lent = None
+        y._lent = SHARED
     y.array = value
     return y
 

@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from tape.callers import is_built_in
 from tape.core import lending
-from tape.core.fields import Fields, Pass, Shaped
+from tape.core.fields import SHARED, Fields, Pass, Shaped
 from tape.core.lending import Fingerprint
 from tape.kernels import Array
 
@@ -56,7 +56,7 @@ class Writes(Generic[T]):
             return constant
         is_large = type(x.array) is ndarray and x.array.nbytes >= lending.WORTH_SHARING
         if is_large and lending.share(x):  # as there may be views of either
-            constant._lent = None
+            constant._lent = SHARED
             return constant
         if not self._pass.recording:
             constant._lent = is_large

@@ -26,7 +26,7 @@ _WORTH_LEAVING = 4 * threads.WORTH_SPLITTING  # multiply-adds for which a progra
 _LONG = 1 << 14  # terms of a float32 sum beyond which its rounding errors could add up
 _empty, _contiguous = np.empty, np.ascontiguousarray  # `np.` is slow
 
-# A program's table has kernels for the first three and the last. For any other it has to return to Python.
+# A program's table has kernels for the first three and the last. Any other returns to Python.
 Method = Literal[
     "by rows", "by column", "packed", "packed on threads", "small", "blas", "blas on threads",
     "in parts", "stack",

@@ -20,7 +20,6 @@ from tape.tracing.along import (
     dot,
     first_largest,
     largest,
-    plus,
     running_total,
     scan,
     summed_to,
@@ -30,13 +29,24 @@ from tape.tracing.along import (
 from tape.tracing.array import Traced
 from tape.tracing.foreign import LARGE, Launch, call, check, empty, launch, launch_parts, zeros
 from tape.tracing.formulas import (
+    absolute,
+    cos,
     erf,
     exp,
+    expm1,
     formula,
+    log,
+    log1p,
+    minus,
+    negative,
     normal_cdf,
-    on_threads,
+    over,
+    plus,
+    power,
     sigmoid,
+    sin,
     softplus,
+    sqrt,
     tanh,
     where,
 )

@@ -126,9 +126,6 @@ def times(a: Array, b: Array, like: Array | None = None) -> Array:
     return _times(a, b)
 
 
-plus = formula(lambda a, b: a + b)
-
-
 def dot(a: Array, b: Array) -> Array:
     """Σ a ⊙ b over all axes. As in the kernel, the products too are in float64."""
     wide = a if has_kernels(a) else a.astype(np.float64)

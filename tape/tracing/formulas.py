@@ -115,14 +115,25 @@ erf = _entrywise("erf", elementary.erf)
 normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
 
 
-def on_threads(ufunc: Any, a: Array, b: Array | None = None) -> Array:
-    """NumPy's `ufunc` of float arrays of one dtype. Threads share a large one."""
-    if a.size < LARGE and (b is None or b.size < LARGE):
-        return ufunc(a) if b is None else ufunc(a, b)  # type: ignore[no-any-return]
-    xs = (a,) if b is None else (a, b)
-    if not all(type(x) is ndarray and x.dtype == a.dtype and x.dtype.kind == "f" for x in xs):
+def _unary(ufunc: Any) -> Callable[[Array], Array]:
+    """NumPy's `ufunc`, but threads share a large array."""
+    return lambda x: ufunc(x) if x.size < LARGE else _on_threads(ufunc, x)
+
+
+def _binary(ufunc: Any) -> Callable[[Array, Array], Array]:
+    return lambda a, b: ufunc(a, b) if a.size < LARGE else _on_threads(ufunc, a, b)
+
+
+def _on_threads(ufunc: Any, *xs: Array) -> Array:
+    dtype = xs[0].dtype
+    if dtype.kind != "f" or not all(type(x) is ndarray and x.dtype == dtype for x in xs):
         return ufunc(*xs)  # type: ignore[no-any-return]
-    return _broadcasting(lambda y, *parts: ufunc(*parts, y), xs, a.dtype)
+    return _broadcasting(lambda y, *parts: ufunc(*parts, y), xs, dtype)
+
+
+plus, minus, over, power = map(_binary, (np.add, np.subtract, np.divide, np.power))
+negative, absolute, sqrt, sin, cos = map(_unary, (np.negative, np.abs, np.sqrt, np.sin, np.cos))
+log, log1p, expm1 = map(_unary, (np.log, np.log1p, np.expm1))
 
 
 def where(condition: Any, a: Any, b: Any) -> Array:
