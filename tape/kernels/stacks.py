@@ -30,7 +30,7 @@ from tape.kernels.vector import (
     total,
 )
 
-_DEPTH, _PANELS = 128, 4  # of the block of the right side that is packed, and stays in the cache
+_DEPTH, _PANELS = 256, 4  # of the block of the right side that is packed, and stays in the cache
 _multiply_tile = tiles(((4, 4), (6, 4), (8, 3), (8, 2), (4, 1), (8, 1)), without=((4, 1), (6, 1)))
 
 

@@ -73,3 +73,19 @@ def test_a_plan_multiplies_stacks(a, b):
     ):
         axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
         assert_array_equal(x.grad, dx.sum(axes, keepdims=True))
+
+
+def test_a_cell_that_multiplies_stacks_runs_in_a_loop_on_threads(set_threads):
+    rng = np.random.default_rng(0)
+    weight, xs = rng.standard_normal((48, 48)) / 9, rng.standard_normal((6, 64, 48, 48)) / 7
+
+    def cell(g, x, h):
+        y = g.tanh(g.matmul(g.swapaxes(x, 1, 2), h) + g.matmul(x, w))
+        return y, y
+
+    set_threads(3)
+    w, h = tape.Tensor(weight), np.zeros(xs.shape[1:])
+    ys, _ = tape.nn.Recurrent(tape.compile(cell))(tape.Graph(), xs, h)
+    for x, y in zip(xs, ys.data, strict=True):
+        h = np.tanh(x.swapaxes(1, 2) @ h + x @ weight)
+        np.testing.assert_allclose(y, h, atol=1e-12)
