@@ -4,7 +4,6 @@ A `@formula` is NumPy code that runs as one loop, where NumPy would go over memo
 operator. Those whose names end in `_slope` also multiply by dy, and pass a NaN in x on.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +13,7 @@ from tape.core import Operand, Tape, Tensor, op, unary_op
 from tape.kernels import Array
 from tape.ops import checks
 from tape.ops.arithmetic import mul
-from tape.tracing import formula, normal_cdf
+from tape.tracing import formula, normal_cdf, normal_pdf
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -212,7 +211,7 @@ def _gelu(x: Array) -> Array:
 @formula
 def _gelu_slope(x: Array, dy: Array) -> Array:
     z = np.minimum(np.maximum(x, -40), 40)
-    return (normal_cdf(z) + z * np.exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))) * dy  # type: ignore[no-any-return]
+    return (normal_cdf(z) + z * normal_pdf(z)) * dy  # type: ignore[no-any-return]
 
 
 @unary_op

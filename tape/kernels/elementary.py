@@ -132,6 +132,13 @@ def normal_cdf(x: Vector) -> Vector:
 
 
 @intrinsic
+def normal_pdf(x: Vector) -> Vector:
+    """φ(x). It takes the same exponential as `normal_cdf`, which the compiler then shares."""
+    a = select(abs(x) > 40, 40, abs(x))
+    return exp_negative(-0.5 * a * a) * (1 / math.sqrt(2 * math.pi))
+
+
+@intrinsic
 def erf(x: Vector) -> Vector:
     far = copysign(1 - 2 * normal_cdf(-math.sqrt(2) * abs(x)), x)
     return select(abs(x) < 1, x * _polynomial(x * x, by_dtype(x, _ERF_32, _ERF_64)), far)

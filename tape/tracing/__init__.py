@@ -34,6 +34,7 @@ from tape.tracing.formulas import (
     exp,
     formula,
     normal_cdf,
+    normal_pdf,
     on_threads,
     sigmoid,
     softplus,

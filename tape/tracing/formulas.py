@@ -113,6 +113,9 @@ sigmoid, softplus = (
 )
 erf = _entrywise("erf", elementary.erf)
 normal_cdf = _entrywise("normal_cdf", elementary.normal_cdf)
+normal_pdf = _entrywise(
+    "normal_pdf", elementary.normal_pdf, lambda x: np.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+)
 
 
 def on_threads(ufunc: Any, a: Array, b: Array | None = None) -> Array:
