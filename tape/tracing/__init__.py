@@ -40,6 +40,7 @@ from tape.tracing.formulas import (
     minus,
     negative,
     normal_cdf,
+    normal_pdf,
     over,
     plus,
     power,
