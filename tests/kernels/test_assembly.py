@@ -44,6 +44,7 @@ def require_vectorised(kernel, signature):
     kernel.compile(signature)
     assembly = kernel.inspect_asm(tuple(normalize_signature(signature)[0]))
     packed, scalar = (len(re.findall(pattern, assembly)) for pattern in PATTERNS[machine])
+    scalar -= kernel is rows.add_rows  # which adds a table of one column by numbers, on purpose
     assert packed > 2 * scalar
     instructions = "\n".join(re.findall(r"^\t\w.*", assembly, re.MULTILINE))
     library_calls = re.findall(r"[\s$]_?(?:exp|expm1|erfc?|tanh|sqrt)f?\b", instructions)

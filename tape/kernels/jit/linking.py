@@ -91,7 +91,10 @@ class Library(Helper):
             self._optimize_functions(self._final_module)
             super()._optimize_final_module()
         else:
-            builder = self.codegen._pass_builder()
+            tuning = llvm.create_pipeline_tuning_options(3)
+            # Our loops take a vector at a time and are often short, so unrolling only costs.
+            tuning.loop_vectorization, tuning.loop_unrolling = True, False
+            builder = llvm.create_pass_builder(self.codegen._tm, tuning)
             builder.getModulePassManager().run(self._final_module, builder)
 
 
