@@ -114,6 +114,11 @@ class Network(nn.Module):
                 x = g.mul(x, g.index(masks, depth))
         return self.read_out(g, x), g.concat(lasts, axis=0) if cell.fused else g.stack(lasts)
 
+    def expect(self, counts: NDArray[np.intp]) -> None:
+        """Set the read-out's bias to predict each symbol by its count, plus one."""
+        logs = np.log1p(counts)
+        self.load_state_dict(self.state_dict() | {"read_out.bias": np.float32(logs - logs.mean())})
+
     def inherit(self, parent: "Network", rows: list[int]) -> None:
         """Take another network's weights. Its symbols, and then its labels, are `rows` here."""
         weights = self.state_dict()

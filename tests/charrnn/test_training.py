@@ -26,6 +26,16 @@ def log_of(path):
     return [{k: v for k, v in entry.items() if "second" not in k} for entry in entries]
 
 
+@pytest.mark.parametrize("lines", [False, True])
+def test_a_new_network_starts_from_how_common_each_symbol_is(lines, monkeypatch):
+    monkeypatch.setattr("tape.charrnn.data.batches.PIECE", 7)
+    still = {"steps": 1, "lr": 1e-9, "val_fraction": 0, "quiet": True}
+    model = charrnn.train("aaab to\n" * 9, lines=lines, words=2, **still)
+    assert model.symbols == [*"\n abot", "aaab", "to"]
+    odds = np.exp(model.network.read_out.bias.data)
+    np.testing.assert_allclose(odds / odds[2], [10, 10, 1, 1, 1, 1, 10, 10], rtol=1e-5)
+
+
 @pytest.fixture
 def before_step(monkeypatch):
     """Arrange for `action(trainer)` to happen once, when `step` steps are done."""

@@ -11,6 +11,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from tape.charrnn.data.items import END, Items
+from tape.charrnn.data.reading import PIECE
 from tape.charrnn.data.symbols import Symbols
 from tape.charrnn.data.text import Ids, Text
 
@@ -42,7 +43,7 @@ class Passages:
     mean_item = None
 
     def __init__(self, ids: Ids, symbols: Symbols) -> None:
-        self._ids, self.symbols = ids, symbols
+        self.ids, self.symbols = ids, symbols
         self.length = len(ids)
 
     def training(
@@ -67,7 +68,7 @@ class Passages:
 
     def _window(self, places: Ids, counted: NDArray[np.bool_], lanes: Ids) -> Minibatch:
         """Predict the symbols at these places from those before, and the first from the start."""
-        inputs, targets = self._ids[places - 1].astype(int), self._ids[places].astype(int)
+        inputs, targets = self.ids[places - 1].astype(int), self.ids[places].astype(int)
         inputs[places == 0] = self.symbols.first_id(None)
         return Minibatch(inputs, targets, counted, lanes)
 
@@ -76,8 +77,8 @@ class Listed:
     """Items, each of which starts from its label and ends with END."""
 
     def __init__(self, items: Items, symbols: Symbols) -> None:
-        self._ids, self.symbols, self._characters = symbols.encode(items), symbols, len(items)
-        ends = np.flatnonzero(self._ids == symbols.id_of[END]) + 1
+        self.ids, self.symbols, self._characters = symbols.encode(items), symbols, len(items)
+        ends = np.flatnonzero(self.ids == symbols.id_of[END]) + 1
         self._lengths = np.diff(ends, prepend=0)
         self._starts = ends - self._lengths
         firsts = {label: symbols.first_id(label) for label in dict.fromkeys(items.labels)}
@@ -117,7 +118,7 @@ class Listed:
             lanes = lanes[(2 * lengths[lanes] > T) | (T <= _SHORT)]
             waiting, steps = waiting[len(lanes) :], np.arange(T)[:, None]
             places = self._starts[items[lanes]] + np.minimum(steps, lengths[lanes] - 1)
-            targets = self._ids[places].astype(int)
+            targets = self.ids[places].astype(int)
             inputs = np.vstack([firsts[lanes], targets[:-1]])
             yield Minibatch(inputs, targets, steps < lengths[lanes], lanes, lengths[lanes])
 
@@ -129,6 +130,14 @@ def dataset(text: Text, symbols: Symbols) -> Dataset:
     if isinstance(text, Items):
         return Listed(text, symbols)
     return Passages(symbols.encode(text), symbols)
+
+
+def symbol_counts(data: Dataset) -> NDArray[np.intp]:
+    """How often each symbol comes. It goes by pieces, as `bincount` copies its ids to 64 bits."""
+    counts = np.zeros(len(data.symbols), np.intp)
+    for start in range(0, len(data.ids), PIECE):
+        counts += np.bincount(data.ids[start : start + PIECE], minlength=len(counts))
+    return counts
 
 
 def split(text: Text, val_fraction: float, seed: int) -> tuple[Text, Text]:

@@ -61,7 +61,7 @@ class Symbols:
         id_of, dtype = self.id_of, id_type(len(self))
         if self.words:
             spellings = ([run] if run in id_of else run for run in _runs(text))
-            return np.fromiter((id_of[one] for spelling in spellings for one in spelling), dtype)
+            return np.fromiter(map(id_of.__getitem__, itertools.chain.from_iterable(spellings)), dtype)
         if self.characters == text.vocabulary:  # as in most runs, which then need no second copy
             return text.ids
         return np.array([id_of[character] for character in text.vocabulary], dtype)[text.ids]
@@ -69,15 +69,23 @@ class Symbols:
 
 def commonest_words(text: Text, count: int) -> tuple[str, ...]:
     """Up to so many that have several characters, and come more than once."""
-    words = (run for run in _runs(text) if 1 < len(run) <= LONGEST_WORD and is_letter(run[0]))
+    letters = set(filter(is_letter, text.vocabulary))
+    words = (run for run in _runs(text) if 1 < len(run) <= LONGEST_WORD and run[0] in letters)
     return tuple(word for word, times in Counter(words).most_common(count) if times > 1)
 
 
 def _runs(text: Text) -> Iterator[str]:
     """The words of a text, and what lies between them."""
-    letters = set(filter(is_letter, text.vocabulary))
-    characters = itertools.chain.from_iterable(text.pieces())
-    return ("".join(run) for _, run in itertools.groupby(characters, letters.__contains__))
+    letters, start, last = np.array([*map(is_letter, text.vocabulary)]), 0, ""
+    for piece in text.pieces():
+        kinds = letters[text.ids[start : start + len(piece) + 1]]  # with the next piece's first
+        ends = np.flatnonzero(kinds[1:] != kinds[:-1]) + 1
+        runs = [piece[i:j] for i, j in itertools.pairwise([0, *ends.tolist(), len(piece)])]
+        runs[0] = last + runs[0]
+        start, last = start + len(piece), runs.pop()
+        yield from runs
+    if last:
+        yield last
 
 
 def last_word(text: str) -> str:

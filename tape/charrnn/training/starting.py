@@ -11,7 +11,7 @@ import numpy as np
 
 from tape.charrnn import checkpoint
 from tape.charrnn.checkpoint import Checkpoint, Corpus, Header, Progress
-from tape.charrnn.data.batches import dataset, split
+from tape.charrnn.data.batches import dataset, split, symbol_counts
 from tape.charrnn.data.items import Items, Layout, as_items, for_model
 from tape.charrnn.data.symbols import Symbols, commonest_words
 from tape.charrnn.data.text import Text, require_known
@@ -71,6 +71,8 @@ def new_run(
     if parent:
         rows = [symbols.id_of[one] for one in old.texts] + [*map(symbols.first_id, old.labels)]
         network.inherit(parent.network(), rows)
+    else:  # a bias learns slowly, so hidden units would be spent on saying which symbols are common
+        network.expect(symbol_counts(data))
     network.load_state_dict(ranks.share(network.state_dict()))  # unlike CPUs may round differently
     return Trainer(header, network, text, data, held_out, ranks)
 
