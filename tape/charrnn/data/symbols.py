@@ -61,7 +61,7 @@ class Symbols:
         id_of, dtype = self.id_of, id_type(len(self))
         if self.words:
             spellings = ([run] if run in id_of else run for run in _runs(text))
-            return np.fromiter(map(id_of.__getitem__, itertools.chain.from_iterable(spellings)), dtype)
+            return np.fromiter((id_of[one] for spelling in spellings for one in spelling), dtype)
         if self.characters == text.vocabulary:  # as in most runs, which then need no second copy
             return text.ids
         return np.array([id_of[character] for character in text.vocabulary], dtype)[text.ids]
