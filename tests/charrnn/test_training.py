@@ -27,13 +27,15 @@ def log_of(path):
 
 
 @pytest.mark.parametrize("lines", [False, True])
-def test_a_new_network_starts_from_how_common_each_symbol_is(lines, monkeypatch):
+def test_a_short_run_starts_from_how_common_each_symbol_is(lines, monkeypatch):
     monkeypatch.setattr("tape.charrnn.data.batches.PIECE", 7)
-    still = {"steps": 1, "lr": 1e-9, "val_fraction": 0, "quiet": True}
-    model = charrnn.train("aaab to\n" * 9, lines=lines, words=2, **still)
+    still = {"lr": 1e-9, "val_fraction": 0, "batch_size": 2, "quiet": True}
+    model = charrnn.train("aaab to\n" * 9, lines=lines, words=2, epochs=1, **still)
     assert model.symbols == [*"\n abot", "aaab", "to"]
     odds = np.exp(model.network.read_out.bias.data)
     np.testing.assert_allclose(odds / odds[2], [10, 10, 1, 1, 1, 1, 10, 10], rtol=1e-5)
+    longer = charrnn.train("aaab to\n" * 9, lines=lines, words=2, epochs=7, **still)
+    assert np.ptp(longer.network.read_out.bias.data) < 1
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from tape.charrnn.training.trainer import Ranks, Trainer
 _ARCHITECTURE = ("cell", "layers", "hidden", "embedding", "words")
 _FREE_ON_RESUME = ("steps", "val_every", "save_every", "threads")
 _FINE_TUNING = 0.3  # times the usual learning rate, which would wipe out what the weights know
+_FEW_EPOCHS = 6  # runs of many more validate worse if they start from the symbols' counts
 
 
 def new_run(
@@ -71,7 +72,7 @@ def new_run(
     if parent:
         rows = [symbols.id_of[one] for one in old.texts] + [*map(symbols.first_id, old.labels)]
         network.inherit(parent.network(), rows)
-    else:  # a bias learns slowly, so hidden units would be spent on saying which symbols are common
+    elif header.epochs(s.steps) <= _FEW_EPOCHS:  # too few for a bias to learn what is common
         network.expect(symbol_counts(data))
     network.load_state_dict(ranks.share(network.state_dict()))  # unlike CPUs may round differently
     return Trainer(header, network, text, data, held_out, ranks)
