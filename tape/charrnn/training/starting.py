@@ -11,7 +11,7 @@ import numpy as np
 
 from tape.charrnn import checkpoint
 from tape.charrnn.checkpoint import Checkpoint, Corpus, Header, Progress
-from tape.charrnn.data.batches import dataset, split
+from tape.charrnn.data.batches import dataset, split, symbol_counts
 from tape.charrnn.data.items import Items, Layout, as_items, for_model
 from tape.charrnn.data.symbols import Symbols, commonest_words
 from tape.charrnn.data.text import Text, require_known
@@ -24,6 +24,7 @@ from tape.charrnn.training.trainer import Ranks, Trainer
 _ARCHITECTURE = ("cell", "layers", "hidden", "embedding", "words")
 _FREE_ON_RESUME = ("steps", "val_every", "save_every", "threads")
 _FINE_TUNING = 0.3  # times the usual learning rate, which would wipe out what the weights know
+_FEW_EPOCHS = 6  # runs of many more validate worse if they start from the symbols' counts
 
 
 def new_run(
@@ -71,6 +72,8 @@ def new_run(
     if parent:
         rows = [symbols.id_of[one] for one in old.texts] + [*map(symbols.first_id, old.labels)]
         network.inherit(parent.network(), rows)
+    elif header.epochs(s.steps) <= _FEW_EPOCHS:  # too few for a bias to learn what is common
+        network.expect(symbol_counts(data))
     network.load_state_dict(ranks.share(network.state_dict()))  # unlike CPUs may round differently
     return Trainer(header, network, text, data, held_out, ranks)
 
