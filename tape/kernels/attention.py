@@ -22,7 +22,7 @@ import numpy as np
 from tape.kernels import Array, rows
 from tape.kernels.elementary import exp_negative, flushed
 from tape.kernels.jit import inlined, kernel
-from tape.kernels.products import ADD, ASSIGN, ZERO, pack
+from tape.kernels.products import ADD, ASSIGN, pack
 from tape.kernels.tile import tiles
 from tape.kernels.vector import (
     BYTES,
@@ -301,8 +301,8 @@ def forward(
     for head in range(first, last):
         of = heads[head]
         sight = mask[of[4]], offset, T, S
-        key_size = _fetch(k, of[1], ZERO, keys.steps, np.True_, sight)
-        is_tame = _fetch(v, of[2], ZERO, values.steps, np.True_, sight) < _HUGE
+        key_size = _fetch(k, of[1], 0, keys.steps, np.True_, sight)
+        is_tame = _fetch(v, of[2], 0, values.steps, np.True_, sight) < _HUGE
         unit = 1.0 if is_tame else 2.0**-20  # the sums are not yet means, and could overflow
         for t in range(0, T, width):
             strip = keys.strip[: T - t]
@@ -375,8 +375,8 @@ def backward(
     for head in range(first, last):
         of = heads[head]
         sight = mask[of[4]], offset, T, S
-        key_size = _fetch(k, of[1], ZERO, keys.steps, np.True_, sight)
-        _fetch(v, of[2], ZERO, values.steps, np.True_, sight)
+        key_size = _fetch(k, of[1], 0, keys.steps, np.True_, sight)
+        _fetch(v, of[2], 0, values.steps, np.True_, sight)
         rows.fill(keys.dsteps, 0.0)
         rows.fill(values.dsteps, 0.0)
         for t in range(0, T, width):
@@ -418,7 +418,7 @@ def backward(
             for j in range(count):
                 if end <= 0 or state[1, j] == 0:  # it sees nothing
                     rows.fill(dq[head // dq.shape[2], t + j, head % dq.shape[2]], 0.0)
-        _clean(keys.dsteps, ZERO, np.True_, sight)
-        _clean(values.dsteps, ZERO, np.True_, sight)
+        _clean(keys.dsteps, 0, np.True_, sight)
+        _clean(values.dsteps, 0, np.True_, sight)
         _scatter(keys.dsteps, scale[0], dk, head)
         _scatter(values.dsteps, 1.0, dv, head)

@@ -5,7 +5,6 @@ as much as the arithmetic. `pack` does that once, and `multiply` can then be cal
 """
 
 import functools
-from typing import cast
 
 import numpy as np
 
@@ -27,9 +26,7 @@ from tape.kernels.vector import (
     store,
 )
 
-# Numba would compile a kernel anew for each of Python's own True, False and 0.
 ASSIGN, ADD = np.False_, np.True_
-ZERO = cast(int, np.intp(0))
 
 # A tile has 6 rows. With AVX-512's 32 registers it is 4 vectors wide, which takes 24 for its sums.
 # Elsewhere a vector is several registers, and one is as wide as fits.
@@ -165,7 +162,7 @@ def pack(matrix: Array, transposed: bool | np.bool_, panels: Array) -> None:
     count, k, _ = panels.shape
     width = lanes(matrix)
     if not transposed:
-        _pack_columns(matrix, ZERO, panels)
+        _pack_columns(matrix, 0, panels)
         return
     for panel in range(count):
         target, first = panels[panel], panel * width
@@ -217,7 +214,7 @@ def _block(a: Array, left: Shape, panels: Array, right: Shape, c: Array, rows: S
 @kernel
 def multiply(a: Array, panels: Array, c: Array, adding: np.bool_) -> None:
     """c = a @ b, or c += a @ b, where `panels` is b packed. The inner size is at least 1."""
-    multiply_some(a, panels, c, adding, ZERO, len(panels))
+    multiply_some(a, panels, c, adding, 0, len(panels))
 
 
 @kernel
@@ -237,7 +234,7 @@ def multiply_some(
     k, depth = a.shape[1], _depth(a.shape[1])
     for i in range(0, len(c), _ROWS):
         for start in range(0, k, depth):
-            left = i * k + start, k, ZERO + 1, ZERO, ZERO + _ROWS
+            left = i * k + start, k, 1, 0, _ROWS
             rows = i, min(_ROWS, len(c) - i), int(adding or start > 0)
             _block(a, left, panels, (first, end, start, min(depth, k - start)), c, rows)
 
@@ -345,13 +342,13 @@ def add_outer_products(
     flat = addresses.array_at(lefts.ctypes.data, (1, lefts.size), c.dtype)  # so one `_block` serves
     for start in range(0, len(left), depth):
         batch = left[start : start + depth]
-        _pack_columns(right[start : start + depth], ZERO, rights)
+        _pack_columns(right[start : start + depth], 0, rights)
         for i in range(first, last, _ROWS):
-            count, part = min(_ROWS, last - i), (ZERO, len(rights), ZERO, len(batch))
+            count, part = min(_ROWS, last - i), (0, len(rights), 0, len(batch))
             if is_packed:
                 _pack_columns(batch, i, lefts[: (count + width - 1) // width])
-                layout = ZERO, ZERO + 1, width, lefts.shape[1] * width, width
-                _block(flat, layout, rights, part, c, (i, count, ZERO + 1))
+                layout = 0, 1, width, lefts.shape[1] * width, width
+                _block(flat, layout, rights, part, c, (i, count, 1))
             else:
-                layout = i, ZERO + 1, m, ZERO, ZERO + _ROWS
-                _block(batch, layout, rights, part, c, (i, count, ZERO + 1))
+                layout = i, 1, m, 0, _ROWS
+                _block(batch, layout, rights, part, c, (i, count, 1))

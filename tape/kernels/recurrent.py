@@ -146,7 +146,7 @@ def forward_of(kind: int, is_packed: bool) -> Callable[..., None]:
         first: int, last: int,
     ) -> None:  # fmt: skip
         """Run examples first..last. `panels` is W_hhᵀ packed, or else `weight` goes row by row."""
-        every, before = (products.ZERO, len(panels)), flush_denormals()
+        every, before = (0, len(panels)), flush_denormals()
         for step in range(lengths[first]):
             start, end = starts[step], _running(lengths, step, first, last)
             if is_packed:
@@ -185,7 +185,7 @@ def backward_of(kind: int, is_packed: bool) -> Callable[..., None]:
         are one array. `totals` is float64. Its last row gains the sum of a GRU's dz. The others
         gain that of dx: by row of `inputs`, or all in one if there is just one.
         """
-        every, before = (products.ZERO, len(panels)), flush_denormals()
+        every, before = (0, len(panels)), flush_denormals()
         for step in range(lengths[first] - 1, -1, -1):
             start, end = starts[step], _running(lengths, step, first, last)
             for b in range(first, end):

@@ -16,7 +16,6 @@ from tape.kernels import Array, Shape, threads
 from tape.kernels.jit import Kernel, inlined, kernel
 from tape.kernels.jit.codegen import DType
 from tape.kernels.jit.denormals import flush_denormals, restore
-from tape.kernels.products import ZERO
 from tape.kernels.tile import tiles, transpose_square
 from tape.kernels.vector import (
     BYTES,
@@ -77,7 +76,7 @@ def _by_tiles(
                     height = min(m - i, 4 if m - i == 8 > height else height)
                     x = left + i * a_down + start * a_across, a_down, a_across
                     where = i, j, height, start > 0
-                    _multiply_tile(width, a, x, panels, (ZERO, gap, depth, ZERO), c[number], where)
+                    _multiply_tile(width, a, x, panels, (0, gap, depth, 0), c[number], where)
                     i += height
         outer, place = (outer, place + 1) if place + 1 < inner else (outer + 1, 0)
     restore(before)

@@ -9,7 +9,6 @@ from tape.kernels.jit import inlined, kernel, team
 from tape.kernels.jit.addresses import Parameter, address_of, array_at, move, zero
 from tape.kernels.jit.codegen import FLOAT32, FLOAT64, INT8, INT64, DType
 from tape.kernels.matmul import WORTH_PACKING
-from tape.kernels.products import ZERO
 from tape.kernels.vector import BYTES
 from tape.machine.records import flag_of, input_of, output_of, pass_of, routine
 from tape.machine.scheduler import Record
@@ -216,7 +215,7 @@ def _multiply(
                 end, rows = end + one.m * one.k * one.itemsize, rows + one.m
             else:
                 _describe(job, one, (left, matrix, result, 0, 0, one.m))
-                team.share(board, ZERO + 1, one.multiply, *_parts(job, 1))
+                team.share(board, 1, one.multiply, *_parts(job, 1))
     if not rows:
         return
     _describe(job, last, (start, matrix, end, start + group.panels, group.is_packed, rows))
@@ -239,7 +238,7 @@ def _describe(job: Array, one: Record, words: tuple[int | np.int64, ...]) -> Non
 @inlined
 def _parts(job: Array, count: int) -> Shape:
     """What makes `team.share` call a `multiplier` with each part's number."""
-    return ZERO, ZERO + 1, ZERO + count, np.int64(job.ctypes.data)  # type: ignore[return-value]
+    return 0, 1, count, np.int64(job.ctypes.data)  # type: ignore[return-value]
 
 
 @functools.cache

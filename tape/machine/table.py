@@ -21,7 +21,6 @@ from tape.kernels import Array, Shape, threads
 from tape.kernels.jit import Kernel, addresses, inlined, kernel, team
 from tape.kernels.jit.addresses import Parameter
 from tape.kernels.jit.codegen import INT64, DType, Memory, Pointer, Scalar, intrinsic
-from tape.kernels.products import ZERO
 from tape.machine.emitting import Call
 from tape.machine.memory import View, dense_strides
 
@@ -173,7 +172,7 @@ def _fork(row: int, bases: int, arena: int) -> bool:
     start = addresses.array_at(row, (1,), INT64)[0]
     _, _, seats, part, count = addresses.array_at(start, (5,), INT64)
     board = addresses.array_at(seats, (team.SEATS + 1, 16), INT64)
-    return team.share(board, count, part, start + 40, ZERO + 16, bases, arena)
+    return team.share(board, count, part, start + 40, 16, bases, arena)
 
 
 @kernel
