@@ -65,6 +65,7 @@ class Tensor(Operators):
 
 Operand = Tensor | ArrayLike  # anything but a tensor is a constant
 Tensors = tuple[Tensor, ...]
+_blank = object.__new__  # makes an object without running its `__init__`
 
 
 class Entry(NamedTuple):
@@ -89,7 +90,7 @@ class Tape(validation.CheckedTape[Tensor]):
 
     def wrap(self, array: Value, requires_grad: bool = False) -> Tensor:
         """A result of this tape around an array, without the copy and checks of `Tensor(...)`."""
-        y = object.__new__(self.result_type)
+        y = _blank(self.result_type)
         y.array = array if type(array) is ndarray else arrays.result(array)
         y.requires_grad, y._origin = requires_grad, self._pass
         y.name = y._grad = None

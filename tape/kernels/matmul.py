@@ -155,6 +155,7 @@ def _in_parts(a: Array, b: Array, out: Array | None) -> Array:
 # also take traced arrays, and leave those to the operator.
 
 _matvec = addresses.ByDtype(lambda: products.matvec, 2, 1, 1)
+_add_vecmat = addresses.ByDtype(lambda: products.add_vecmat, 1, 2, 1)
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -177,10 +178,10 @@ def add_vecmat(x: Array, matrix: Array, out: Array) -> None:
     """out += x @ matrix. `out` is C-contiguous."""
     if type(out) is not ndarray or matrix.shape != (x.size, out.size):
         out += x @ matrix
-    elif x.size > _LONG:
+    elif x.size > _LONG or not x.dtype is matrix.dtype is (dtype := out.dtype):
         out += product(x[None], matrix)[0]
     else:
-        products.add_vecmat(_contiguous(x), _contiguous(matrix), out)
+        _add_vecmat[dtype](_contiguous(x), _contiguous(matrix), out)
 
 
 def add_product(a: Array, b: Array, out: Array) -> None:

@@ -71,7 +71,7 @@ def empty(shape: Shape, like: Array, scratch: bool = False) -> Array:
     """An array for a kernel to fill, of the dtype and trace of `like`. No user sees `scratch`."""
     if type(like) is not ndarray and isinstance(like, Symbol):
         return like.trace.apply(unset, (), {"shape": shape, "dtype": like.dtype})
-    return (workspace.empty if scratch else np.empty)(shape, like.dtype)
+    return (workspace.empty if scratch else ndarray)(shape, like.dtype)
 
 
 def zeros(shape: Shape, like: Array) -> Array:
