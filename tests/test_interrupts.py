@@ -76,7 +76,9 @@ def by_timer(make_action, most=60):
         times.append(time.perf_counter() - start)
 
     def interrupt(_, frame):
-        if frame.f_code.co_name != "by_timer" and not is_unguarded(frame):
+        # Python drops an interrupt that comes while it disposes of an unfinished generator.
+        names = [one.f_code.co_name for one, _ in traceback.walk_stack(frame)]
+        if names[0] != "by_timer" and "<genexpr>" not in names and not is_unguarded(frame):
             raise KeyboardInterrupt
 
     for delay in np.linspace(1e-6, min(times), most):

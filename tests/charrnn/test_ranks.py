@@ -47,7 +47,8 @@ def test_two_ranks_match_one_process_and_only_the_first_writes(run, launch, opti
     one, two = tape.load("one"), tape.load("two")
     assert one.keys() == two.keys()
     for name in one:
-        np.testing.assert_allclose(two[name], one[name], atol=1e-4, err_msg=name)
+        atol = 1e-3 if ".axes." in name else 1e-4  # eigenvectors of close values magnify rounding
+        np.testing.assert_allclose(two[name], one[name], atol=atol, err_msg=name)
 
 
 def test_two_ranks_match_one_process_on_a_table_with_labels_and_words(run, two_ranks, words):

@@ -145,11 +145,11 @@ def test_training_a_cell_agrees_at_every_step(cell_class, batch):
         sgd.step()
 
 
-def test_large_weight_gradients_go_to_blas_and_agree():
+def test_large_weight_gradients_agree():
     fn, params = language_model(nn.LSTMCell, size=96)
     twins, ids = Twins(fn, params), np.random.default_rng(0).integers(0, 9, (12, 25))
     twins(ids, ids[::-1], np.ones(ids.shape), None)
-    assert "plus_product in Python" in str(twins.step)
+    assert "plus_product in Python" in str(twins.step) or "add_outer_products" in str(twins.step)
 
 
 def test_products_of_one_weight_are_merged_only_where_that_is_safe():

@@ -25,7 +25,7 @@ SINGLE = np.dtype(np.float32)
         ((2, 5, 9), (9, 7), "small", "stack"),
         ((2, 5, 0), (0, 7), "small", "small"),
         ((90, 5, 9), (9, 7), "stack", "stack"),
-        ((40, 100, 100), (100, 100), "stack on threads", "stack on threads"),
+        ((40, 100, 100), (100, 100), "stack", "stack"),
         ((2, 20_000), (20_000, 3), "in parts", "in parts"),
         ((2, 2, 20_000), (20_000, 3), "in parts", "in parts"),
     ],

@@ -164,10 +164,10 @@ def test_blas_keeps_its_thread_count(set_threads):
         before = counts()
         list(pool.map(step, range(6)))
         assert counts() == before
-        huge = np.full((2, 300, 300), 1e30, np.float32)  # stacks always go to BLAS
+        huge = np.full((600, 600), 1e30, np.float32)[::2, ::2]  # strided, so it goes to BLAS
         with np.errstate(all="raise"), pytest.raises(FloatingPointError):
             set_threads(1)
-            Graph().matmul(huge, huge)
+            tape.kernels.matmul.product(huge, huge)
         assert counts() == before
 
 
