@@ -181,3 +181,16 @@ def test_a_long_wait_is_announced_once_and_a_warm_cache_is_silent(fresh_python, 
     first, second = (fresh_python(script, NUMBA_CACHE_DIR=tmp_path / "cache") for _ in range(2))
     assert first == "1\ntape: compiling kernels for this CPU; later runs reuse them\n2\n3\n4"
     assert second == "1\n2\n3\n4"
+
+
+def test_every_kernel_and_formula_has_the_same_key_in_each_process(fresh_python):
+    script = """
+        import sys, tape
+        from tape.kernels.jit import cache
+        for name in sorted(name for name in sys.modules if name.startswith("tape.")):
+            for thing in vars(sys.modules[name]).values():
+                if callable(thing) and hasattr(thing, "py_func"):
+                    print(name, cache._frozen(thing, (), {}))
+    """
+    keys = fresh_python(script).splitlines()
+    assert len(keys) > 100 and keys == fresh_python(script).splitlines()

@@ -8,6 +8,8 @@ then crash. The cache lives in the user's cache folder, so that uninstalling lea
 """
 
 import contextlib
+import dis
+import functools
 import hashlib
 import inspect
 import os
@@ -75,7 +77,8 @@ def _folder() -> Path:
 
 def _frozen(thing: object, names: tuple[str, ...], digests: dict[FunctionType, str]) -> str:
     """All about `thing` that Numba builds into compiled code. Of a module, the `names` in use."""
-    thing = getattr(thing, "py_func", thing)  # Numba's name for the Python behind a kernel
+    while hasattr(thing, "py_func"):  # Numba's name for the Python behind a kernel
+        thing = thing.py_func
     if isinstance(thing, ModuleType) or inspect.isroutine(thing):
         home = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
         if str(home).partition(".")[0] in _LIBRARIES or home in _KNOWN:
@@ -94,10 +97,19 @@ def _frozen(thing: object, names: tuple[str, ...], digests: dict[FunctionType, s
             digests[thing] = thing.__name__  # in case it calls itself
             names = _names_in(thing.__code__)
             cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != CellType()]
-            used = thing.__code__, thing.__defaults__, *map(thing.__globals__.get, names), *cells
+            found = map(thing.__globals__.get, _globals_in(thing.__code__))
+            used = thing.__code__, thing.__defaults__, *found, *cells
             whole = _frozen((_BASE, used), names, digests)
             digests[thing] = hashlib.sha256(whole.encode()).hexdigest()
     return digests[thing] if isinstance(thing, FunctionType) else repr(thing)
+
+
+@functools.cache
+def _globals_in(code: CodeType) -> tuple[str, ...]:
+    """Not attributes: the `exp` of `np.exp` must not lead to an op of that name in the module."""
+    own = [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
+    inner = [one for one in code.co_consts if isinstance(one, CodeType)]
+    return *dict.fromkeys(own), *[name for one in inner for name in _globals_in(one)]
 
 
 def _names_in(code: CodeType) -> tuple[str, ...]:
