@@ -107,9 +107,12 @@ def _logaddexp(a: Array, b: Array) -> Array:
     return np.maximum(a, b) + tracing.softplus(-np.abs(_gap(a, b)))
 
 
+_logaddexp_share = formula(lambda a, b: tracing.sigmoid(_gap(a, b)))
+
+
 @formula
 def _logaddexp_slope(a: Array, b: Array, dy: Array) -> Array:
-    return np.where(a == -np.inf, 0, tracing.sigmoid(_gap(a, b))) * dy
+    return np.where(a == -np.inf, 0, _logaddexp_share(a, b)) * dy
 
 
 @broadcasting_op
