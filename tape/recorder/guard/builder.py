@@ -311,7 +311,8 @@ def _line_of(frame: FrameType) -> Line:
 
 def _is_bystander(frame: FrameType) -> bool:
     """Whether it runs for reasons that are not the function's."""
-    handlers, code = map(signal.getsignal, signal.valid_signals()), frame.f_code
+    # Another thread may have turned the collector on again.
+    handlers, code = [*map(signal.getsignal, signal.valid_signals()), *gc.callbacks], frame.f_code
     is_handler = any(getattr(one, "__code__", None) is code for one in handlers)
     return _module_of(frame).startswith(_PLUMBING) or code.co_name == "__del__" or is_handler
 
