@@ -194,3 +194,14 @@ def test_every_kernel_and_formula_has_the_same_key_in_each_process(fresh_python)
     """
     keys = fresh_python(script).splitlines()
     assert len(keys) > 100 and keys == fresh_python(script).splitlines()
+
+
+def test_a_kernel_that_a_helper_was_first_to_call_works_in_the_next_process(fresh_python, tmp_path):
+    script = """
+        from tape.kernels.jit import inlined, kernel
+        inner = kernel(lambda x: x + 1)
+        helper = inlined(lambda x: inner(x))
+        print(kernel(lambda x: helper(x) * {})(1), inner(1))
+    """
+    for n in 2, 3:
+        assert fresh_python(script.format(n), NUMBA_CACHE_DIR=tmp_path) == f"{2 * n} 2"

@@ -205,6 +205,7 @@ class Kernel(Inlined):
         library.load(codes)
         return library, *rest
 
-    def _save(self, key: str, library: Library, *rest: object) -> None:
-        if all(code.is_portable for code in library.codes.values()):
+    def _save(self, key: str, library: Helper, *rest: object) -> None:
+        """A kernel that a helper was first to call is a helper too, and has no code to keep."""
+        if isinstance(library, Library) and all(x.is_portable for x in library.codes.values()):
             cache.save(key, (library.codes, *rest))
