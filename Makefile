@@ -12,7 +12,7 @@ PIP := $(BIN)/pip
 endif
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint docs clean
 
 # Train a character LSTM on Python's own language reference, and print what it writes.
 demo: $(VENV)/.installed
@@ -26,6 +26,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a web site. Any warning, such as of a broken link, is an error.
+docs: $(VENV)/.installed-docs
+	rm -rf build/manual
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/manual/.cache/doctrees . build/manual $(ARGS)
+	@echo "Open build/manual/index.html"
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info demo.safetensors
@@ -46,3 +52,7 @@ $(VENV)/.installed-test: pyproject.toml | $(PIP)
 $(VENV)/.installed-dev: pyproject.toml | $(PIP)
 	$(INSTALL) --editable '.[test,dev]'
 	@touch $@ $(VENV)/.installed-test $(VENV)/.installed
+
+$(VENV)/.installed-docs: pyproject.toml | $(PIP)
+	$(INSTALL) --editable '.[docs]'
+	@touch $@ $(VENV)/.installed

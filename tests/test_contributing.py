@@ -20,7 +20,7 @@ TESTS = {
         "test_hessian_vector_products_match_finite_differences[softsign"
     ],
     "tests/compiler/test_same_results.py": ["test_every_op_agrees_with_the_plain_tape[softsign"],
-    "tests/test_docs.py": ["test_the_reference_lists_every_op"],
+    "tests/test_docs.py": ["test_the_guide_names_each[op]"],
     "tape/ops/activations.py": ["tape.ops.activations.softsign"],
 }
 
@@ -34,7 +34,7 @@ def edited(text, language, block):
     return text.replace(context[1:], context[1:] + added[0][1:])
 
 
-def test_a_new_op_takes_one_function_one_line_and_two_rows(tmp_path):
+def test_a_new_op_takes_one_function_one_row_and_two_lines(tmp_path):
     for name in ("tape", "ops", "losses", "tests"):
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=ignored)
@@ -50,7 +50,7 @@ def test_a_new_op_takes_one_function_one_line_and_two_rows(tmp_path):
         file = tmp_path / name
         file.write_text(edited(file.read_text(encoding="utf-8"), language, block), encoding="utf-8")
 
-    chosen = "softsign or is_in_the_table or lists_every_op"
+    chosen = "softsign or is_in_the_table or names_each[op]"
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-rp", "-k", chosen, *TESTS],
         env={**os.environ, "PYTHONPATH": str(tmp_path), "PYTEST_ADDOPTS": ""},

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from tape import ops
+from tape import losses, nn, ops
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("*/README.md")])
@@ -80,6 +80,11 @@ def test_the_checks_above_see_blocks_and_broken_links(tmp_path):
     assert script(read(page)) == "\n" * 7 + "x = 1\n\n"
 
 
-def test_the_reference_lists_every_op():
-    text = read(ROOT / "docs" / "ops.md")
-    assert [name for name in ops.__all__ if f"`{name}(" not in text] == []
+@pytest.mark.parametrize(
+    "page, prefix, module",
+    [("ops", "g", ops), ("losses", "losses", losses), ("layers", "nn", nn)],
+    ids=["op", "loss", "layer"],
+)
+def test_the_guide_names_each(page, prefix, module):
+    named = re.findall(rf"`{prefix}\.(\w+)", read(ROOT / "docs" / f"{page}.md"))
+    assert set(module.__all__) - set(named) == set()
