@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add, usual = parser.add_argument, " (default: %(default)s)"
     add("workloads", nargs="*", metavar="WORKLOAD", default=DEFAULT,
-        help=f"by default {', '.join(DEFAULT)}; cells names all cells-*; "
+        help=f"by default {', '.join(DEFAULT)}; cells and derivatives name several; "
              f"on request, {', '.join(ON_REQUEST)}")  # fmt: skip
     add("--peers", type=_names, default=[name for name in PEERS if find_spec(name)],
         help=f"none, or some of {','.join(PEERS)} (default: those installed)")  # fmt: skip

@@ -26,6 +26,12 @@ def make(w: Workload) -> Problem:
     rng = np.random.default_rng(0)
     if w.kind == "ctc":
         return Problem({}, [_transcripts(w, rng) for _ in range(8)], w.T * w.B)
+    if w.derivative or w.kind == "long":
+        weights = _weights(w, w.V, _sequence_shapes(w), rng)
+        weights["hh0"] *= 2 if w.derivative else 1  # so that the first state still matters
+        shapes = (w.B, w.T, w.E), (w.H,), (w.H, w.H)  # inputs, a first state and a direction
+        drawn = [[rng.standard_normal(one, np.float32) for one in shapes] for _ in range(3)]
+        return Problem(weights, [(xs[0] if w.B == 1 else xs, *rest) for xs, *rest in drawn], w.T)
     if w.kind == "tree":
         forest, V = trees.load(w)
         shapes = {"leaf": (3 * w.H, w.E), "join": (5 * w.H, 2 * w.H), "out": (SENTIMENTS, w.H)}
@@ -67,6 +73,12 @@ def draw(probabilities: Array, uniform: float) -> tuple[int, float]:
     """A character and its probability. Every contender draws with this."""
     drawn = int(probabilities.cumsum()[:-1].searchsorted(uniform))
     return drawn, float(probabilities[drawn])
+
+
+def summary(result: Array) -> float:
+    """A number that depends on all parts of a derivative, and is quick to find."""
+    some = result.reshape(-1)[:: 1 + 2 * (result.size // 500)]
+    return float(some @ some)
 
 
 def _transcripts(w: Workload, rng: np.random.Generator) -> tuple[Array, ...]:

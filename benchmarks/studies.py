@@ -20,6 +20,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 SMALL, MEDIUM, LARGE = WORKLOADS["online"], WORKLOADS["char-rnn"], WORKLOADS["wide"]
 CELL = WORKLOADS["cells-slstm-1"]
+LONG = Workload("long", "long", B=1, T=20_000, H=50, E=50, cell="gru")
 
 
 class Finding(NamedTuple):
@@ -110,7 +111,16 @@ def recording(settings: Settings) -> Iterator[Finding]:
         yield Finding(what, {n: 1e3 * median(one[n] for one in rounds) for n in contenders}, 0)
 
 
-STUDIES = {study.__name__: study for study in (memory, start, late, sharing, recording)}
+def checkpoint(settings: Settings) -> Iterator[Finding]:
+    plain, saving = race([Lane(LONG, "tape", way, 1) for way in ways("tape", LONG)], settings)
+    added = [_added_memory("tape", LONG, 1, lane.way) for lane in (plain, saving)]
+    what = f"A GRU cell over {LONG.T:,} steps"
+    yield Finding(f"{what}: added to the peak (MB)", {"tape": added[0]}, 1)
+    yield Finding("The same, checkpointed in stretches (MB)", {"tape": added[1]}, 1)
+    yield Finding("Its time, checkpointed over plain (×)", {"tape": saving.median / plain.median})
+
+
+STUDIES = {one.__name__: one for one in (memory, start, late, sharing, recording, checkpoint)}
 
 
 def single_ops(settings: Settings, cases: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
@@ -159,12 +169,12 @@ def _ready(
         yield process
 
 
-def _added_memory(name: str, w: Workload, threads: int) -> float:
+def _added_memory(name: str, w: Workload, threads: int, way: str = "") -> float:
     """The peak over two steps, less what the process held with just the model built."""
     # A tiny model runs first, so that the library's own code is not charged to the step.
-    with _ready(name, replace(w, B=8, T=10, H=16), threads) as process:
+    with _ready(name, replace(w, B=min(w.B, 8), T=10, H=16), threads) as process:
         process.ask("run", 2)
-        process.build(w, ways(name, w)[0])
+        process.build(w, way or ways(name, w)[0])
         before = process.ask("memory")
         process.ask("run", 2)
         return float(process.ask("peak_memory") - before)

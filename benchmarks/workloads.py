@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-GATES = {"lstm": 4, "gru": 3, "mlstm": 4, "nested": 4, "norm": 4, "slstm": 4}
+GATES = {"tanh": 1, "lstm": 4, "gru": 3, "mlstm": 4, "nested": 4, "norm": 4, "slstm": 4}
 SENTIMENTS = 5  # the classes of a tree's node
 HEADS, SCAN_STATE = 4, 16  # of a transformer's attention; of each channel of a selective scan
 ADAM_LR, ADAGRAD_LR = 0.002, 0.01
@@ -24,6 +24,7 @@ class Workload:
     peers: tuple[str, ...] = ("torch", "jax", "dynet")
     saturated: bool = False  # as late in training: most gates are stuck at 0 or 1
     trees: str | None = None  # a folder of SST files; without one, the trees are random
+    derivative: str = ""  # which one, for the kinds that take derivatives
 
     @property
     def depth(self) -> int:
@@ -64,9 +65,18 @@ WORKLOADS = {
         Workload("scan", "scan", B=8, T=128, H=64, peers=("torch",)),
         Workload("ctc", "ctc", B=16, T=150, H=0, V=30, peers=("torch",)),
         Workload("sample", "sample", B=1, T=1, H=256),
+        *[
+            Workload(
+                f"{derivative}{suffix}", f"derivative{suffix}", B=32 if "each" in derivative else 1,
+                T=20, H=50, E=50, cell="tanh", derivative=derivative, peers=(peer,),
+            )
+            for suffix, peer in [("", "torch"), ("-compiled", "jax")]
+            for derivative in ("jvp", "jacobian", "hvp", "grad-of-each")
+        ],
     ]
-}
+}  # fmt: skip
 GROUPS = {"cells": [name for name, w in WORKLOADS.items() if w.kind == "cells"]}
+GROUPS["derivatives"] = [*[name for name, w in WORKLOADS.items() if w.derivative], "checkpoint"]
 
 
 def flops(w: Workload, words: float, projects_table: bool) -> float:
@@ -75,7 +85,7 @@ def flops(w: Workload, words: float, projects_table: bool) -> float:
     A multiply-add is two, and backward is two products for each one of forward. Whoever projects
     the embedding table, and not each token, is credited with the table's rows alone.
     """
-    if w.kind == "ctc":
+    if w.kind == "ctc" or w.derivative:
         return 0
     if w.kind == "tree":
         leaves, joins = 3 * w.H * w.E * words, 5 * w.H * 2 * w.H * (words - w.B)

@@ -13,7 +13,9 @@ _MODULES = "charrnn", "checking", "gortex", "losses", "nn", "onnx", "optim", "pa
 _HOMES = {
     "checking": ("GradientError", "gradcheck"),
     "compiler.function": ("CompileError", "compile"),
-    "derivatives.functions": ("grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad"),
+    "derivatives.checkpoints": ("checkpoint",),
+    "derivatives.functions": ("grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad", "vjp"),
+    "derivatives.mapping": ("vmap",),
     "files": ("load", "load_metadata", "save"),
     "memory": ("memory_report",),
     "profiling": ("profile",),
@@ -23,7 +25,9 @@ if TYPE_CHECKING:
     from tape import charrnn, checking, gortex, losses, nn, onnx, optim, parallel, viewing
     from tape.checking import GradientError, gradcheck
     from tape.compiler.function import CompileError, compile
-    from tape.derivatives.functions import grad, hessian, hvp, jacobian, jvp, value_and_grad
+    from tape.derivatives.checkpoints import checkpoint
+    from tape.derivatives.functions import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+    from tape.derivatives.mapping import vmap
     from tape.files import load, load_metadata, save
     from tape.memory import memory_report
     from tape.profiling import profile
@@ -52,6 +56,7 @@ __all__ = [
     "Tensor",
     "charrnn",
     "checking",
+    "checkpoint",
     "compile",
     "get_num_threads",
     "gortex",
@@ -76,4 +81,6 @@ __all__ = [
     "set_num_threads",
     "value_and_grad",
     "viewing",
+    "vjp",
+    "vmap",
 ]

@@ -26,6 +26,9 @@ _WAYS = {
         "scan": ["linear_scan", "linear_scan, compiled"],
         "ctc": ["fused"],
         "sample": ["compiled"],
+        "derivative": ["on arrays", "on arrays, as at the first call"],
+        "derivative-compiled": ["compiled"],
+        "long": ["op by op", "checkpointed"],
     },
     "torch": {
         "layers": ["fused"],
@@ -38,6 +41,7 @@ _WAYS = {
         "scan": ["loop", "loop, hoisted"],
         "ctc": ["fused"],
         "sample": ["fused cell"],
+        "derivative": ["torch.func"],
     },
     "jax": {
         "layers": ["scan", "scan, table"],
@@ -45,6 +49,7 @@ _WAYS = {
         "mlstm": ["scan", "scan, table"],
         "cells": ["scan", "scan, table", "scan, unrolled"],
         "sample": ["jit"],
+        "derivative-compiled": ["scan", "unrolled"],
     },
     "dynet": {
         "layers": ["vanilla builder", "composed"],
@@ -66,4 +71,7 @@ def ways(contender: str, w: Workload) -> list[str]:
         return ["composed"]
     if w.kind == "layers" and w.B == 1 and contender in _UNBATCHED:
         return _UNBATCHED[contender]
-    return _WAYS[contender][w.kind]
+    found = _WAYS[contender][w.kind]
+    if w.derivative in ("jacobian", "hvp") and contender != "tape":
+        return [f"{way}, {mode}" for way in found for mode in ("forward", "reverse")]
+    return found

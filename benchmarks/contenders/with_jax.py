@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.nn import log_sigmoid, log_softmax, sigmoid, softmax, standardize
 
-from benchmarks.problems import Step, Weights, draw
+from benchmarks.problems import Step, Weights, draw, summary
 from benchmarks.workloads import ADAM_LR, Workload
 
 VERSION = jax.__version__
@@ -21,6 +21,8 @@ jax.config.update("jax_cpu_enable_async_dispatch", False)  # each step's result 
 
 
 def build(w: Workload, weights: Weights, way: str) -> Step:
+    if w.derivative:
+        return derivative(w, weights, way)
     # Matrices are kept as (inputs, outputs), as JAX's own libraries keep them.
     p = {name: jnp.array(array if name == "table" else array.T) for name, array in weights.items()}
     return sample(w, p) if w.kind == "sample" else train(w, p, way)
@@ -145,3 +147,29 @@ def sample(w: Workload, p: Parameters) -> Step:
         return probability
 
     return step
+
+
+def derivative(w: Workload, weights: Weights, way: str) -> Step:
+    W, U, b = (jnp.array(weights[name]) for name in ("hh0", "ih0", "bias0"))
+
+    def rnn(W: Array, h: Array, xs: Array) -> Array:
+        def step(h: Array, x: Array) -> tuple[Array, None]:
+            return jnp.tanh(W @ h + x), None
+
+        return jax.lax.scan(step, h, xs @ U.T + b, unroll="unrolled" in way)[0]
+
+    def loss(W: Array, h: Array, xs: Array) -> Array:
+        return (rnn(W, h, xs) ** 2).sum()
+
+    @jax.jit
+    def take(W: Array, xs: Array, h: Array, V: Array) -> Any:
+        if w.derivative == "jvp":
+            return jax.jvp(rnn, (W, h, xs), (V, h, xs))[1]
+        if w.derivative == "jacobian":
+            return (jax.jacfwd if "forward" in way else jax.jacrev)(rnn, 1)(W, h, xs)
+        if w.derivative == "hvp":
+            slope = partial(jax.grad(loss), h=h, xs=xs)
+            return jax.jvp(slope, (W,), (V,))[1] if "forward" in way else jax.vjp(slope, W)[1](V)[0]
+        return jax.vmap(jax.grad(loss), (None, None, 0))(W, h, xs)
+
+    return lambda batch: summary(np.asarray(take(W, *batch)))

@@ -1,5 +1,7 @@
 """tape, through its public API and as its manual advises."""
 
+import math
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -8,10 +10,11 @@ import numpy as np
 
 import tape
 from benchmarks.ops import Case, Clock, gradients_for
-from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
+from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state, summary
 from benchmarks.trees import Tree
 from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, HEADS, Workload
 from tape import Graph, Tensor, losses, nn, optim
+from tape.compiler import repeating
 from tape.core import replay
 
 VERSION = tape.__version__
@@ -21,6 +24,10 @@ Loss = Callable[..., Tensor]  # of a graph and a batch
 def build(w: Workload, weights: Weights, way: str) -> Step:
     if w.kind == "sample":
         return sample(w, weights)
+    if w.derivative:
+        return derivative(w, weights, way)
+    if w.kind == "long":
+        return long_sequence(w, weights, way)
     if w.kind == "ctc":
         return ctc
     if w.kind == "tree":
@@ -286,6 +293,58 @@ def sample(w: Workload, weights: Weights) -> Step:
         probabilities, state = compiled(char, state)
         char, probability = draw(probabilities.data, uniform)
         return probability
+
+    return step
+
+
+def derivative(w: Workload, weights: Weights, way: str) -> Step:
+    W, U, b = (weights[name] for name in ("hh0", "ih0", "bias0"))
+    U, b = Tensor(U), Tensor(b)
+
+    def rnn(g: Graph, W: Any, h: Any, xs: Any) -> Tensor:
+        for x in xs:
+            h = g.tanh(g.matmul(W, h) + U @ x + b)
+        return h
+
+    def loss(g: Graph, W: Any, h: Any, xs: Any) -> Tensor:
+        return g.sum(rnn(g, W, h, xs) ** 2)
+
+    def take(g: Graph | None, W: Any, xs: Any, h: Any, V: Any) -> Any:
+        first = () if g is None else (g,)
+        if w.derivative == "jvp":
+            return tape.jvp(rnn, (W, h, xs), (V, h, xs), g=g)[1]
+        if w.derivative == "jacobian":
+            return tape.jacobian(rnn, argnums=1)(*first, W, h, xs)
+        if w.derivative == "hvp":
+            return tape.hvp(loss)(*first, W, V, h, xs)
+        return tape.vmap(tape.grad(loss), in_axes=(None, None, 0))(*first, W, h, xs)
+
+    if way == "compiled":
+        compiled = tape.compile(take, backward=False, strict=True)
+        return lambda batch: summary(compiled(W, *batch).data)
+    if "first call" in way:
+        repeating.PATIENCE = sys.maxsize
+    return lambda batch: summary(take(None, W, *batch))
+
+
+def long_sequence(w: Workload, weights: Weights, way: str) -> Step:
+    cell, length = nn.GRUCell(w.E, w.H), math.isqrt(w.T)
+    cell.load_state_dict({k.removesuffix("_l0"): v for k, v in layer_state(w, weights).items()})
+
+    def stretch(g: Graph, h: Any, xs: Array) -> Tensor:
+        for x in xs:
+            _, h = cell(g, x, h)
+        return h
+
+    run = tape.checkpoint(stretch) if way == "checkpointed" else stretch
+
+    def step(batch: tuple[Array, ...]) -> float:
+        g, (xs, h, _) = Graph(), batch
+        for t in range(0, len(xs), length):
+            h = run(g, h, xs[t : t + length])
+        cell.zero_grad()
+        g.backward(g.sum(h))
+        return summary(cell.weight_hh.grad)
 
     return step
 

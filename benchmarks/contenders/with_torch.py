@@ -5,12 +5,12 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor, nn, sigmoid, tanh
+from torch import Tensor, func, nn, sigmoid, tanh
 from torch.nn.functional import cross_entropy, embedding, linear
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from benchmarks.ops import Case, Clock, gradients_for
-from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state
+from benchmarks.problems import Array, Step, Weights, by_gate, draw, layer_state, summary
 from benchmarks.trees import Tree
 from benchmarks.workloads import ADAGRAD_LR, ADAM_LR, HEADS, Workload
 
@@ -31,6 +31,7 @@ def build(w: Workload, weights: Weights, way: str) -> Step:
         "scan": partial(selective_scan, hoisted="hoisted" in way),
         "ctc": lambda *_: ctc,
         "sample": sample,
+        "derivative": partial(derivative, forward="forward" in way),
     }
     return builders[w.kind](w, weights)
 
@@ -204,6 +205,30 @@ def op(case: Case, arrays: list[Array], clock: Clock) -> list[Array]:
         with clock:
             torch.autograd.backward(ys, dys)
     return results + [x.grad.numpy() for x in leaves if x.grad is not None]
+
+
+def derivative(w: Workload, weights: Weights, forward: bool) -> Step:
+    W, U, b = (torch.tensor(weights[name]) for name in ("hh0", "ih0", "bias0"))
+
+    def rnn(W: Tensor, h: Tensor, xs: Tensor) -> Tensor:
+        for x in xs:
+            h = tanh(W @ h + U @ x + b)
+        return h
+
+    def loss(W: Tensor, h: Tensor, xs: Tensor) -> Tensor:
+        return (rnn(W, h, xs) ** 2).sum()
+
+    def take(xs: Tensor, h: Tensor, V: Tensor) -> Any:
+        if w.derivative == "jvp":
+            return func.jvp(rnn, (W, h, xs), (V, h, xs))[1]
+        if w.derivative == "jacobian":
+            return (func.jacfwd if forward else func.jacrev)(rnn, 1)(W, h, xs)
+        if w.derivative == "hvp":
+            slope = partial(func.grad(loss), h=h, xs=xs)
+            return func.jvp(slope, (W,), (V,))[1] if forward else func.vjp(slope, W)[1](V)[0]
+        return func.vmap(func.grad(loss), (None, None, 0))(W, h, xs)
+
+    return lambda batch: summary(take(*map(torch.from_numpy, batch)).numpy())
 
 
 def _parameters(weights: Weights) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from tape import trees
 from tape.callers import SourceLine, name_of, positional_names
 from tape.checking.log import AdaptedBackward
 from tape.core import Tensor
-from tape.derivatives.nested import InnerGraph
+from tape.derivatives.inner import InnerGraph
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.tracing import Traced, Untraceable

@@ -14,7 +14,8 @@ from tape.checking.problem import Float64Graph, Problem, Promotion, as_tuple
 from tape.checking.report import GradientError, Report
 from tape.checking.whole import BackwardPass, Comparison
 from tape.core import Tensor
-from tape.derivatives.nested import InnerGraph, reporting
+from tape.derivatives.inner import InnerGraph
+from tape.derivatives.nested import reporting
 from tape.graph import Graph
 from tape.ops import checks, indexing
 from tape.optim.parameters import Params

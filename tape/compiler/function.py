@@ -97,9 +97,13 @@ class _Methods:
 class Compiled(Generic[R]):
     """A compiled function. Print it to see its plans. Calls from several threads take turns."""
 
-    def __init__(self, fn: Callable[..., R], like: Graph, backward: bool, strict: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., R], like: Graph, backward: bool, strict: bool,
+        recorder: Callable[[bool, bool], Recorder] = Recorder,
+    ) -> None:  # fmt: skip
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._backward, self._strict = fn, backward, strict
+        self._recorder = recorder  # makes the graph for a recording, from `record` and `training`
         self._like = like  # an empty graph that holds `training` and `rng`
         self._pass = Pass(backward)  # a whole step takes arguments as a new graph would
         self._name, self._warned = name_of(fn), False
@@ -165,7 +169,7 @@ class Compiled(Generic[R]):
 
     def _record(self, call: Signature, leaves: list[Any], pinned: Collection[int] = ()) -> _Plan:
         """The arguments that are `pinned` count as closed over, and all others get stand-ins."""
-        g = Recorder(*call.mode or (self._backward, self._like.training))
+        g = self._recorder(*call.mode or (self._backward, self._like.training))
         values, positions = leaves.copy(), []
         for i, (x, spec) in enumerate(zip(leaves, call.specs, strict=True)):
             if type(spec) is int:  # it came before
@@ -183,11 +187,14 @@ class Compiled(Generic[R]):
         guard.pin(leaves)
         if not guard.pinned.keys().isdisjoint(positions):
             return self._record(call, leaves, {*guard.pinned, *pinned})
+        self._require_worthwhile(g, guard)
+        executable = scanning.Scan(traced, *args[1:]) if call.step else Executable(traced)
+        return _Plan(executable, guard, positions)
+
+    def _require_worthwhile(self, g: Recorder, guard: Guard) -> None:
         if not self._strict and guard.early.cost() > _CHEAP + len(g.program.nodes) * _PER_NODE:
             cure = "Pass that as an argument, or hold it in a Tensor with requires_grad=False"
             raise Refusal("closes over more data than is worth comparing at each call", cure)
-        executable = scanning.Scan(traced, *args[1:]) if call.step else Executable(traced)
-        return _Plan(executable, guard, positions)
 
     def _run_python(
         self, caller: Graph | None, args: tuple[object, ...], named: dict[str, object],

@@ -5,6 +5,7 @@ gradients    how gradients are stored and added to; some shares are `deferred`, 
 operators    a tensor as a Python value
 lending      why a write to `.data` is safe, with `writes`, which notices one
 views        results that share memory with their inputs, which nobody can tell
+stretches    taking entries off a tape, for a checkpoint
 validation   what a tape refuses, because the gradient would be wrong
 arrays       turning what users pass into float arrays
 watching     the `@op` mark, and how tools see ops

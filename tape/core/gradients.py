@@ -197,6 +197,14 @@ def settle_all() -> None:
         next(iter(waiting))._whole_gradient()
 
 
+def add_waiting_products() -> None:
+    """Let go of their factors."""
+    for x, deferred in list(waiting.items()):
+        products, deferred.products = deferred.products, []
+        if products:
+            add_products(x.grad_buffer(), products)
+
+
 def stored(x: Gradient) -> Array | None:
     """The array that holds the gradient, if one has been made."""
     return x._grad

@@ -4,6 +4,7 @@ In float32, adding a share to a large total rounds it, and 100,000 such rounding
 in a thousand. So on a long tape such a gradient is now and then moved into a float64 total.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -45,3 +46,19 @@ def _move_back(x: Gradient) -> None:
     if x._grad is not None:
         unshare(x)
         x._deferred().add_wide(x._grad)
+
+
+@contextlib.contextmanager
+def apart(tensors: Sequence[Gradient]) -> Iterator[None]:
+    """Add up the shares that come inside this block on their own, and only then to the earlier."""
+    earlier = []
+    try:
+        for x in tensors:
+            if x._grad is not None:
+                unshare(x)
+                earlier.append((x, x._grad.copy()))
+                x._grad.fill(0)
+        yield
+    finally:
+        for x, total in earlier:
+            x._grad += total

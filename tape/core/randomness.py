@@ -30,3 +30,15 @@ class RandomTape(Tape):
     def draw(self, function: Callable[..., Any], *settings: Any) -> Array:
         """The array `function(self.rng, *settings)`. A compiled function draws it at each call."""
         return function(self.rng, *settings)  # type: ignore[no-any-return]
+
+
+class GeneratorOf:
+    """`g.rng` where one draw is not enough: each of its methods goes through `g.draw`."""
+
+    def __init__(self, g: RandomTape) -> None:
+        self._g = g
+
+    def __getattr__(self, name: str) -> Callable[..., Array]:
+        return lambda *args, **options: self._g.draw(
+            lambda rng, *given: getattr(rng, name)(*given, **options), *args
+        )

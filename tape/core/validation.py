@@ -264,12 +264,17 @@ def require_unchanged(tape: CheckedTape[T]) -> None:
                 f"backward: another array has become the .data of {described(x)} since {op} used "
                 f"it, in shape {array.shape} and {array.dtype}. Undo that, {cure}"
             )
-    for x, has_its_form in tape._writes.found().items():
+    require_unwritten(tape, tape._writes.found())
+
+
+def require_unwritten(tape: CheckedTape[T], found: dict[T, bool]) -> None:
+    """Raise if a closure needs any of the tensors that `Writes` has found."""
+    for x, has_its_form in found.items():
         if op := _user(tape, x, reading=has_its_form):
             what = "been written to" if has_its_form else "changed shape or dtype"
             raise RuntimeError(
                 f"backward: the .data of {described(x)} has {what} since {op} used it, so "
-                f"gradients would be wrong. Change it after backward, {cure}"
+                "gradients would be wrong. Change it after backward, or run the forward pass again"
             )
 
 

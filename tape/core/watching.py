@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar, cast
 
 from tape import habits
@@ -38,6 +39,10 @@ class Watcher:
 
     def before_backward(self, tape: Any, output: Any, dy: Array) -> None:
         """Raise if the backward pass should not start."""
+
+    def repeatably(self) -> AbstractContextManager[None]:
+        """Inside this block, the same calls give the same entries, and none is left for later."""
+        return nullcontext()
 
 
 class Watched(Protocol):

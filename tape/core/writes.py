@@ -1,7 +1,8 @@
 """Noticing that a tensor has changed since a tape used it. `lending` says how we hear of that."""
 
+import itertools
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from numpy import ndarray
 
@@ -73,10 +74,17 @@ class Writes(Generic[T]):
             if now != first:
                 self._written[x] = now[:2] == first[:2]
 
-    def found(self) -> dict[T, bool]:
-        """The tensors that have not had the same values at each use, and now."""
-        found = dict(self._written)
-        for x, (first, used) in self._seen.items():
+    def notes(self) -> list[dict[T, Any]]:
+        """The tables in which the tape holds on to tensors, of which the first is for `found`."""
+        return [self._seen, self._written, self._twins, self._leaves]
+
+    def found(self, after: int = 0) -> dict[T, bool]:
+        """The tensors that have not had the same values at each use, and now.
+
+        It does not look again at as many of the earliest as `after` says.
+        """
+        found, latest = dict(self._written), reversed(self._seen.items())
+        for x, (first, used) in [*itertools.islice(latest, len(self._seen) - after)][::-1]:
             for array in ({id(x.array): x.array} | used).values():
                 if x not in found and (now := lending.fingerprint(array)) != first:
                     found[x] = now[:2] == first[:2]

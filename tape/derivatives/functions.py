@@ -1,24 +1,33 @@
 """Derivatives as functions: of arrays, as SciPy's optimizers want, or of tensors on a graph.
 
-Given arrays, a first derivative comes from a plain tape, which any op runs on. Given a graph first,
-it comes from an inner graph, and can be differentiated again.
+Given a graph first, a derivative comes from an inner graph, and can be differentiated again. Given
+arrays, a first derivative can always come from a plain tape, which any op runs on.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 import numpy as np
 
-from tape import tracing, trees
+from tape import trees
 from tape.core import Operand, Tensor, arrays
-from tape.core.operators import entered
-from tape.derivatives.nested import InnerGraph, reporting
+from tape.derivatives import on_arrays, pullbacks
+from tape.derivatives.inner import InnerGraph
+from tape.derivatives.linear import Linearized
+from tape.derivatives.nested import reporting
+from tape.derivatives.on_arrays import Selective
+from tape.derivatives.pullbacks import in_order
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.ops import checks
+from tape.tracing.trace import DType
+
+_FEW_ROWS = 16  # of a Jacobian, up to which a plain backward pass for each is quicker than tracing
 
 Positions = int | tuple[int, ...]
 Generator = np.random.Generator
@@ -57,7 +66,7 @@ def value_and_grad(
     >>> tape.value_and_grad(lambda g, x: g.sum(x * x))([1, 2])
     (5.0, array([2., 4.]))
     """
-    return _Function("value_and_grad", fn, argnums, training, rng).value_and_grad
+    return _function("value_and_grad", fn, argnums, training, rng).value_and_grad
 
 
 def grad(
@@ -72,7 +81,7 @@ def grad(
     >>> tape.grad(tape.grad(lambda g, x, scale: scale * x**3))(2.0, 0.5)
     array(6.)
     """
-    return _Function("grad", fn, argnums, training, rng).grad
+    return _function("grad", fn, argnums, training, rng).grad
 
 
 def jacobian(
@@ -84,13 +93,13 @@ def jacobian(
 ) -> Any:
     """The Jacobian of `y = fn(g, *inputs)`, of shape `y.shape + x.shape`; see `value_and_grad`.
 
-    It takes a backward pass for each entry of y. Without `inputs`, the result is a function that
-    takes them.
+    It works out many rows at once, or many columns if x is smaller than y, in chunks of bounded
+    memory. Without `inputs`, the result is a function that takes them.
 
     >>> tape.jacobian(lambda g, x: x * x[0], [2, 3]).tolist()
     [[4.0, 0.0], [3.0, 2.0]]
     """
-    function = _Function("jacobian", fn, argnums, training, rng).jacobian
+    function = _function("jacobian", fn, argnums, training, rng).jacobian
     return function(*inputs) if inputs else function
 
 
@@ -107,8 +116,8 @@ def hessian(
     [[6.0, 2.0], [2.0, 0.0]]
     """
     position = checks.whole_number("hessian", "argnums", argnums, least=0)
-    first = _Function("hessian", fn, position).grad
-    return _Function("hessian", first, position, training, rng).jacobian
+    first = _function("hessian", fn, position).grad
+    return _function("hessian", first, position, training, rng).jacobian
 
 
 def hvp(
@@ -121,12 +130,43 @@ def hvp(
     >>> tape.hvp(lambda g, x: x[0] ** 2 * x[1])([1, 3], [1, 0]).tolist()
     [6.0, 2.0]
     """
-    first = _Function("hvp", fn, 0).grad
+    first = _function("hvp", fn, 0).grad
 
     def along(g: Graph, x: object, v: object, *args: object, **kwargs: object) -> Tensor:
-        return _inner_product(g, _paired("hvp", first(g, x, *args, **kwargs), v))
+        dxs = first(g, x, *args, **kwargs)
+        pairs = zip(trees.flatten(dxs)[0], in_order("hvp", "direction", v, dxs), strict=True)
+        return g.sum(g.stack([g.vdot(dx, part) for dx, part in pairs]))
 
-    return _Function("hvp", along, 0, training, rng).grad
+    return _function("hvp", along, 0, training, rng).hvp
+
+
+def vjp(
+    fn: Callable[..., object],
+    *primals: object,
+    training: bool | None = None,
+    rng: Generator | None = None,
+    g: Graph | None = None,
+) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
+    """y = fn(g, *primals), and a *pullback*, which turns a gradient of y into those of the primals.
+
+    `pullback(dy)` gives a tuple, with a gradient in the form of each primal. It may be called any
+    number of times, and `fn` runs only once. If `fn` returns several tensors, dy has their form.
+    The results are arrays, or tensors of a graph that is passed before the primals, or as `g=`.
+
+    >>> y, pullback = tape.vjp(lambda g, a, b: a * b, [1.0, 2.0], 3.0)
+    >>> y.tolist(), pullback([1, 0]), pullback([1, 1])[1]
+    ([3.0, 6.0], (array([3., 0.]), array(1.)), array(3.))
+    """
+    if primals and isinstance(primals[0], Graph):
+        g, primals = primals[0], primals[1:]
+    if not primals:
+        raise TypeError("vjp: it needs the arguments to differentiate by, as in `vjp(fn, x)`")
+    function = _function("vjp", fn, tuple(range(len(primals))), training, rng)
+    forms = tuple(structure for _, structure in function.chosen(primals))
+    if g is None:
+        base, y = function.on_plain_tape(primals, {}, rng)
+        return pullbacks.on_plain_tape(base, y, (tuple, None, forms))
+    return pullbacks.on_graph(g, *function.linearized(g, primals, {}), (tuple, None, forms))
 
 
 def jvp(
@@ -147,50 +187,12 @@ def jvp(
     """
     if not (type(primals) in (tuple, list) and type(tangents) in (tuple, list) and primals):
         raise TypeError("jvp: primals and tangents must be tuples: for one argument, write `(x,)`")
-    function = _Function("jvp", fn, tuple(range(len(primals))), training, rng)
-    if g is None:
-        base = _Selective(function.leaves(primals), training, rng)
-        results = jvp(fn, function.filled(primals, base.chosen), tangents, g=base)
-        return trees.mapped(lambda y: y.data, results)  # type: ignore[no-any-return]
-
-    # A backward pass is linear in dy, so its own derivative by dy is the forward derivative.
-    middle = InnerGraph(g, training, rng)
-    inner, xs, y = function.forward_inside(middle, primals, {})
-    outputs, structure = trees.flatten(y)
-    if not outputs or not all(isinstance(one, Tensor) for one in outputs):
-        raise TypeError(f"jvp: fn must return a Tensor or several, not {type(y).__name__}")
-    outputs = [inner.operands(one)[0] for one in outputs]
-    function.require_reached(any(map(inner.is_varying, outputs)))
-    dys = [middle.argument(g.operands(np.ones(one.shape, one.dtype))[0]) for one in outputs]
-    dxs = inner.gradients(list(zip(outputs, dys, strict=True)), xs)
-    total = _inner_product(middle, _paired("jvp", function.gathered(primals, dxs), tuple(tangents)))
-    slopes = middle.gradients([(total, np.ones((), total.dtype))], dys)
-    values = [middle.outer_tensor(inner.outer_tensor(one)) for one in outputs]
-    inner.close()
-    middle.close()
-    return trees.rebuild(structure, iter(values)), trees.rebuild(structure, iter(slopes))
-
-
-def _paired(caller: str, gradients: Any, directions: Any) -> list[tuple[Tensor, Operand]]:
-    """Each tensor, with the part of `directions` that is in its place."""
-    pairs, (tensors, structure) = [], trees.flatten(gradients)
-    for dx, path in zip(tensors, trees.paths(structure), strict=True):
-        v, x = directions, gradients
-        for _, key in path:
-            fits = hasattr(v, "__len__") and len(v) == len(x)
-            if not fits or (isinstance(x, dict) and x.keys() != set(v)):
-                raise ValueError(f"{caller}: the direction must have the form of the argument")
-            v, x = v[key], x[key]
-        if checks.shape_of(v) != dx.shape:
-            raise ValueError(
-                f"{caller}: an argument has shape {dx.shape}, its direction {checks.shape_of(v)}"
-            )
-        pairs.append((dx, v))
-    return pairs
-
-
-def _inner_product(g: Graph, pairs: list[tuple[Tensor, Operand]]) -> Tensor:
-    return g.sum(g.stack([g.vdot(dx, v) for dx, v in pairs]))
+    function = _function("jvp", fn, tuple(range(len(primals))), training, rng)
+    if g is not None:
+        return function.jvp(g, tuple(primals), tuple(tangents))
+    args, dtype = function.as_arrays(primals)
+    y, dy = on_arrays.run(function.jvp, (tuple(args), tuple(tangents)), {}, dtype)
+    return y, dy
 
 
 def _is_one_array(x: object) -> bool:
@@ -198,168 +200,159 @@ def _is_one_array(x: object) -> bool:
     return checks.is_one_array(x, lambda entry: not isinstance(entry, Tensor | dict))
 
 
-class _Selective(Graph):
-    """A graph to which every leaf but the `chosen` ones, made from these values, is a constant."""
-
-    def __init__(self, values: list[Operand], training: bool | None, rng: Generator | None) -> None:
-        super().__init__(training=bool(training), rng=rng)
-        given = [arrays.real(self.data_of(x)) for x in values]
-        self.dtype = np.float32 if all(x.dtype == np.float32 for x in given) else np.float64
-        self.chosen = dict.fromkeys(Tensor(x, dtype=self.dtype) for x in given)
-        self._enclosing = [g for g in entered.get() if isinstance(g, _Selective)]
-
-    def operands(self, *values: Operand) -> tuple[Tensor, ...]:
-        return super().operands(*map(self._as_operand, values))
-
-    def _as_operand(self, x: Operand) -> Operand:
-        if isinstance(x, Tensor) and x.is_leaf and x not in self.chosen:
-            if any(x in g.chosen for g in self._enclosing):
-                raise TypeError(
-                    "grad: an inner derivative uses the outer one's argument, and arrays as a "
-                    "result would cut its gradient. Pass the graph first, as in "
-                    "`tape.grad(f)(g, x)`, or use `x.data`"
-                )
-            return self.constant(x, self.dtype)
-        return x
+def _function(
+    caller: str, fn: Callable[..., object], argnums: Positions, training: bool | None = None,
+    rng: Generator | None = None,
+) -> _Function:  # fmt: skip
+    if not callable(fn):
+        raise TypeError(f"{caller}: fn must be a function of (g, *inputs), not {fn!r}")
+    given = argnums if isinstance(argnums, tuple | list) else [argnums]
+    positions = tuple(checks.whole_number(caller, "argnums", i, least=0) for i in given)
+    if not positions or len(set(positions)) < len(positions):
+        raise ValueError(f"{caller}: argnums must name some arguments, each once: {argnums}")
+    return _Function(caller, fn, positions, given is not argnums, training, rng)
 
 
-def _operand(g: Graph, x: Operand) -> Tensor:
-    """Python's numbers take the dtype in which an enclosing derivative works."""
-    base = g
-    while isinstance(base, InnerGraph):
-        base = base.outer
-    if isinstance(base, _Selective) and arrays.own_dtype(x) is None:
-        return g.operands(arrays.floats(x, base.dtype))[0]
-    return g.operands(x)[0]
-
-
-class _Function:
+class _Function(NamedTuple):
     """`fn`, and the choice of what to differentiate by. `caller` starts each error."""
 
-    def __init__(
-        self, caller: str, fn: Callable[..., object], argnums: Positions,
-        training: bool | None = None, rng: Generator | None = None,
-    ) -> None:  # fmt: skip
-        if not callable(fn):
-            raise TypeError(f"{caller}: fn must be a function of (g, *inputs), not {fn!r}")
-        self._caller, self._fn, self._training, self._rng = caller, fn, training, rng
-        self._is_one = not isinstance(argnums, tuple | list)
-        given = argnums if isinstance(argnums, tuple | list) else [argnums]
-        self._positions = [checks.whole_number(caller, "argnums", i, least=0) for i in given]
-        if not self._positions or len(set(self._positions)) < len(self._positions):
-            raise ValueError(f"{caller}: argnums must name some arguments, each once: {argnums}")
+    caller: str
+    fn: Callable[..., object]
+    positions: tuple[int, ...]
+    is_one: bool  # whether the result is a gradient, and not a tuple of them
+    training: bool | None
+    rng: Generator | None
 
     def grad(self, /, *args: object, **kwargs: object) -> Any:
         return self.value_and_grad(*args, **kwargs)[1]
 
     def value_and_grad(self, /, *args: object, **kwargs: object) -> tuple[Any, Any]:
+        if args and isinstance(g := args[0], Graph):
+            linear, result = self.linearized(g, args[1:], kwargs)
+            y = self._one(result, scalar=True)
+            dxs = linear.inner.gradients([(linear.ys[0], np.ones(y.shape, y.dtype))], linear.xs)
+            return y, self._gathered(args[1:], dxs)
+        base, result = self.on_plain_tape(args, kwargs, self.rng)
+        y = self._one(result, scalar=True)
+        base.backward(base.reshape(y, ()))
+        return y.item(), self._gathered(args, [x.grad for x in base.chosen])
+
+    def hvp(self, /, *args: object, **kwargs: object) -> Any:
+        """As `grad`, but `fn` takes a gradient itself, and so is worth compiling."""
         if args and isinstance(args[0], Graph):
-            inner, xs, y = self.forward_inside(args[0], args[1:], kwargs)
-            y = self._checked(inner, y, scalar=True)
-            dxs = inner.gradients([(y, np.ones(y.shape, y.dtype))], xs)
-            inner.close()
-            return inner.outer_tensor(y), self.gathered(args[1:], dxs)
-        g, y = self._forward(args, kwargs, self._rng, scalar=True)
-        g.backward(g.reshape(y, ()))
-        return y.item(), self.gathered(args, [x.grad for x in g.chosen])
+            return self.grad(*args, **kwargs)
+        given, dtype = self.as_arrays(args)
+        return on_arrays.run(self.grad, given, kwargs, dtype, lambda: self.grad(*given, **kwargs))
+
+    def jvp(self, g: Graph, primals: Sequence[object], tangents: object) -> tuple[Any, Any]:
+        linear, y = self.linearized(g, primals, {})
+        dxs = in_order("jvp", "direction", tangents, self._gathered(primals, linear.xs))
+        return y, trees.rebuild(trees.flatten(y)[1], iter(linear.pushed_forward(g, dxs)))
 
     def jacobian(self, /, *args: object, **kwargs: object) -> Any:
-        if args and isinstance(args[0], Graph):
-            return self._jacobian_on(args[0], args[1:], kwargs)
-        rng = self._rng or np.random.default_rng()
-        start = copy.deepcopy(rng)  # every row must see the same noise
-        g, first = self._forward(args, kwargs, rng)
-        blocks = [np.zeros(first.shape + x.shape, x.dtype) for x in g.chosen]
-        for index in np.ndindex(first.shape):
-            g, y = self._forward(args, kwargs, copy.deepcopy(start))
-            if not np.array_equal(y.data, first.data, equal_nan=True):
-                raise ValueError(
-                    f"{self._caller}: fn is not deterministic, so its rows would not belong "
-                    "together. Draw random numbers from `g.rng`, and keep no state between calls"
-                )
-            g.backward(g.index(y, index))
-            for block, x in zip(blocks, g.chosen, strict=True):
-                block[index] = x.grad
-        return self.gathered(args, blocks)
+        if args and isinstance(g := args[0], Graph):
+            linear, result = self.linearized(g, args[1:], kwargs)
+            self._one(result)
+            return self._gathered(args[1:], linear.jacobians(g))
+        given, dtype = self.as_arrays(args)
+        plainly = functools.partial(self._jacobian_of_arrays, given, kwargs, dtype)
+        return on_arrays.run(self.jacobian, given, kwargs, dtype, plainly)
 
-    def _jacobian_on(self, g: Graph, args: Sequence[object], kwargs: dict[str, object]) -> Any:
-        inner, xs, y = self.forward_inside(g, args, kwargs)
-        y = self._checked(inner, y)
-        units = (np.eye(1, y.size, i, y.dtype).reshape(y.shape) for i in range(y.size))
-        columns = zip(*[inner.gradients([(y, dy)], xs) for dy in units], strict=True)
-        inner.close()
-        blocks = [g.reshape(g.stack(rows), y.shape + rows[0].shape) for rows in columns]
-        return self.gathered(args, blocks)
+    def _jacobian_of_arrays(
+        self, args: list[object], kwargs: dict[str, object], dtype: DType
+    ) -> Any:
+        twin = self._replace(rng=copy.deepcopy(self.rng))  # so that `rng` moves on by one run
+        g, result = self.on_plain_tape(args, kwargs, self.rng)
+        y = self._one(result)
+        if y.size > _FEW_ROWS:
+            with contextlib.suppress(Exception):  # fn is right, so some op of it cannot be traced
+                return on_arrays.once(twin.jacobian, args, kwargs, dtype)
+        g.close()
+        blocks = [np.zeros(y.shape + x.shape, x.dtype) for x in g.chosen]
+        for i, index in enumerate(np.ndindex(y.shape)):
+            rows = g.pulled_back([(y, np.eye(1, y.size, i, y.dtype).reshape(y.shape))])
+            for block, row in zip(blocks, rows, strict=True):
+                block[index] = row
+        return self._gathered(args, blocks)
 
-    def forward_inside(
+    def linearized(
         self, g: Graph, args: Sequence[object], kwargs: dict[str, object]
-    ) -> tuple[InnerGraph, list[Tensor], object]:
-        """Run `fn` on a graph inside `g`: that graph, the arguments' stand-ins, and the result."""
-        inner = InnerGraph(g, self._training, self._rng)
-        xs = [inner.argument(_operand(g, x)) for x in self.leaves(args)]
-        with inner, reporting(self._caller):
-            return inner, xs, self._fn(inner, *self.filled(args, xs), **kwargs)
+    ) -> tuple[Linearized, Any]:
+        """Run `fn` on a graph inside `g`. The second result is what it returned, on `g`."""
+        inner = InnerGraph(g, self.training, self.rng)
+        xs = [inner.argument(on_arrays.operand(g, x)) for x in self._leaves(args)]
+        with inner, reporting(self.caller):
+            result = self._tensors(inner, self.fn(inner, *self._filled(args, xs), **kwargs))
+        inner.close()
+        linear = Linearized(inner, xs, trees.flatten(result)[0])
+        return linear, trees.mapped(inner.outer_tensor, result)
 
-    def _forward(
-        self,
-        args: Sequence[object],
-        kwargs: dict[str, object],
-        rng: Generator | None,
-        scalar: bool = False,
-    ) -> tuple[_Selective, Tensor]:
-        leaves = self.leaves(args)
-        wanted = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
-        is_inside = len(entered.get()) > 1
-        if any(map(tracing.is_traced, leaves)) or any(is_inside or not x.is_leaf for x in wanted):
-            raise TypeError(
-                f"{self._caller}: got a value from a graph, and arrays as a result would cut its "
-                f"gradient. Pass the graph first, as in `tape.{self._caller}(f)(g, x)`, or `x.data`"
+    def on_plain_tape(
+        self, args: Sequence[object], kwargs: dict[str, object], rng: Generator | None
+    ) -> tuple[Selective, Any]:
+        values, dtype = self._values(args)
+        with Selective(dtype, self.training, rng) as g:
+            return g, self._tensors(g, self.fn(g, *self._filled(args, g.choose(values)), **kwargs))
+
+    def _tensors(self, g: Graph, result: object) -> Any:
+        """What `fn` returned, as operands of its graph."""
+        ys, structure = trees.flatten(result)
+        if not ys or not all(isinstance(y, Tensor) for y in ys):
+            several = self.caller in ("jvp", "vjp")
+            wanted = "a Tensor or several" if several else "one Tensor"
+            raise TypeError(f"{self.caller}: fn must return {wanted}, not {type(result).__name__}")
+        ys = [g.operands(y)[0] for y in ys]
+        if not any(g.is_varying(y) if isinstance(g, InnerGraph) else y.requires_grad for y in ys):
+            raise ValueError(
+                f"{self.caller}: the tape does not lead from the argument to what fn returned. "
+                "Compute with the tensor that fn is given, and not with its `.data`"
             )
-        with _Selective(leaves, self._training, rng) as g:
-            y = self._fn(g, *self.filled(args, g.chosen), **kwargs)
-        return g, self._checked(g, y, scalar)
+        return trees.rebuild(structure, iter(ys))
 
-    def _checked(self, g: Graph, y: object, scalar: bool = False) -> Tensor:
+    def _one(self, y: object, scalar: bool = False) -> Tensor:
         if not isinstance(y, Tensor):
-            raise TypeError(f"{self._caller}: fn must return one Tensor, not {type(y).__name__}")
-        (y,) = g.operands(y)
-        self.require_reached(g.is_varying(y) if isinstance(g, InnerGraph) else y.requires_grad)
+            raise TypeError(f"{self.caller}: fn must return one Tensor, not {type(y).__name__}")
         if scalar and y.size != 1:
             raise ValueError(
-                f"{self._caller}: fn returned shape {y.shape}, and not a scalar; "
+                f"{self.caller}: fn returned shape {y.shape}, and not a scalar; "
                 "reduce it with g.sum or g.mean, or use tape.jacobian"
             )
         return y
 
-    def require_reached(self, is_reached: bool) -> None:
-        if not is_reached:
-            raise ValueError(
-                f"{self._caller}: the tape does not lead from the argument to what fn returned. "
-                "Compute with the tensor that fn is given, and not with its `.data`"
-            )
-
-    def _chosen(self, args: Sequence[object]) -> list[tuple[list[Operand], trees.Structure]]:
-        if max(self._positions) >= len(args):
+    def chosen(self, args: Sequence[object]) -> list[tuple[list[Operand], trees.Structure]]:
+        if max(self.positions) >= len(args):
             raise TypeError(
-                f"{self._caller}: cannot differentiate by argument {max(self._positions)}, "
+                f"{self.caller}: cannot differentiate by argument {max(self.positions)}, "
                 f"counting from 0 after g, as the call has only {len(args)} by position"
             )
-        return [trees.flatten(args[i], _is_one_array) for i in self._positions]
+        return [trees.flatten(args[i], _is_one_array) for i in self.positions]
 
-    def leaves(self, args: Sequence[object]) -> list[Operand]:
+    def _leaves(self, args: Sequence[object]) -> list[Operand]:
         """The arrays and tensors to differentiate by."""
-        return [x for leaves, _ in self._chosen(args) for x in leaves]
+        return [x for leaves, _ in self.chosen(args) for x in leaves]
+
+    def _values(self, args: Sequence[object]) -> tuple[list[Array], DType]:
+        """Those as arrays, and the dtype to work in."""
+        values = list(map(arrays.real, on_arrays.values_of(self.caller, self._leaves(args))))
+        is_single = all(x.dtype == np.float32 for x in values)
+        return values, arrays.FLOAT32 if is_single else arrays.FLOAT64
+
+    def as_arrays(self, args: Sequence[object]) -> tuple[list[object], DType]:
+        """The arguments, with constants in that dtype for those to differentiate by."""
+        values, dtype = self._values(args)
+        constants = [Tensor(x, dtype=dtype, requires_grad=False) for x in values]
+        return self._filled(args, constants), dtype
 
     def _rebuilt(self, args: Sequence[object], values: Iterable[object]) -> list[object]:
         rest = iter(values)
-        return [trees.rebuild(structure, rest) for _, structure in self._chosen(args)]
+        return [trees.rebuild(structure, rest) for _, structure in self.chosen(args)]
 
-    def filled(self, args: Sequence[object], values: Iterable[object]) -> list[object]:
-        """The arguments, with these values in place of `leaves`."""
-        new = dict(zip(self._positions, self._rebuilt(args, values), strict=True))
+    def _filled(self, args: Sequence[object], values: Iterable[object]) -> list[object]:
+        """The arguments, with these values in place of the `_leaves`."""
+        new = dict(zip(self.positions, self._rebuilt(args, values), strict=True))
         return [new.get(i, x) for i, x in enumerate(args)]
 
-    def gathered(self, args: Sequence[object], gradients: Iterable[object]) -> Any:
-        """A gradient for each of `leaves`, in the form of the chosen arguments."""
+    def _gathered(self, args: Sequence[object], gradients: Iterable[object]) -> Any:
+        """A gradient for each of the `_leaves`, in the form of the chosen arguments."""
         found = self._rebuilt(args, gradients)
-        return found[0] if self._is_one else tuple(found)
+        return found[0] if self.is_one else tuple(found)

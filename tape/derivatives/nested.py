@@ -1,104 +1,74 @@
-"""A graph inside a graph, whose backward pass is itself on a tape.
+"""A graph inside a graph, on which each array is traced. `inner` and `batched` are the two kinds.
 
-On the inner graph each array is traced, and each primitive runs as the matching op of the outer
-graph. So whatever a closure computes can be differentiated again.
-
-An op's *result*, though, goes on the outer graph with the op's own closure, and not by way of the
-primitives that computed it. The closure is the truth at every level: one that passes the gradient
-straight through a rounding still does so in a second derivative.
+Each op is also put on the outer graph, with its own closure, which then runs on traced arrays too.
+The closure is the truth at every level: one that passes the gradient straight through a rounding
+still does so in a second derivative, and in a batch.
 """
 
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tape import callers, trees
-from tape.core import Entry, Operand, Tape, Tensor, Watcher, arrays, long_sums, validation
+from tape.core import Entry, Operand, Tape, Tensor, Watcher, arrays, validation
 from tape.core.arrays import Index
 from tape.core.deferred import Deferred
 from tape.core.fields import Fields
+from tape.core.randomness import GeneratorOf
 from tape.core.stand_ins import StandIn
 from tape.core.watching import is_inspected
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.ops import indexing, matching
+from tape.ops import indexing
 from tape.state.snapshot import Snapshot
 from tape.tracing import Traced, Untraceable
-from tape.tracing.trace import Primitive, Trace, is_left_over
+from tape.tracing.trace import Trace
 
 
-class _OnGraph(Trace):
-    """An array's value is a tensor of the outer graph, or if constant one of its arrays."""
+class NestedTrace(Trace):
+    """The trace of a nested graph's arrays, which also knows whether a closure is running."""
 
     runs_kernels = False
 
     def __init__(self, outer: Graph) -> None:
-        self.depth = outer.trace.depth + 1 if isinstance(outer, InnerGraph) else 1
-        self._outer = weakref.proxy(outer)  # whose closures refer to us
+        self.depth = outer.trace.depth + 1 if isinstance(outer, NestedGraph) else 1
         self.is_recording = True  # until the end, when closures may serve the outer graph
-        self.undo: list[Callable[[], None]] | None = None
-        self.closure_inputs: Sequence[Tensor] = ()
+        self.undo: list[Callable[[], None]] | None = None  # while a closure runs
+        self.closure_tensors: Collection[Any] = ()
 
     @property
     def is_over(self) -> bool:
         return not self.is_recording and self.undo is None
 
-    def traced(self, value: Any) -> Traced:
-        if not isinstance(value, Tensor | Traced):
-            value = np.asarray(value)
-        return Traced(self, value, value.shape, value.dtype)
-
-    def outer_value(self, x: Any) -> Any:
-        if isinstance(x, Traced) and x.trace is self:
-            return x.value
-        return np.asarray(x) if is_left_over(x) else x
-
-    def array(self, x: Any) -> Any:
-        """What the outer graph's ops compute with."""
-        value = self.outer_value(x)
-        if not isinstance(value, Tensor):
-            return value
-        return self._outer.data_of(value) if self.is_recording else value.array
-
-    def _has_slope(self, value: Any) -> bool:
-        return self.is_recording and isinstance(value, Tensor) and value.requires_grad
-
-    def concrete(self, value: Any) -> Any:
-        return None if self._has_slope(value) else self.array(value)
-
     def note_write(self, undo: Callable[[], None]) -> None:
         if self.undo is not None:
             self.undo.append(undo)
 
-    def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
-        values = [self.outer_value(x) for x in inputs]
-        if any(map(self._has_slope, values)) and primitive.name not in matching.PIECEWISE_CONSTANT:
-            if primitive.twin is not None:
-                return primitive.twin(*inputs, **params)
-            form = primitive.infer(*inputs, **params)
-            if form and (type(form) is list or form[1].kind not in "biu"):
-                if (op := matching.op_for(primitive)) is None:
-                    name = getattr(params.get("function"), "__name__", f"np.{primitive.name}")
-                    raise Untraceable(name)
-                return self.traced(op(self._outer, *values, **params))
-        y = primitive(*map(self.array, values), **params)
-        return trees.mapped(self.traced, y) if y is not None else None
 
-
-class _Inner(StandIn):
-    """A tensor of the inner graph. Its values are those of `outer`."""
+class NestedTensor(StandIn):
+    """A tensor of a nested graph. Its values are those of `outer`."""
 
     outer: Tensor
-    trace: _OnGraph
+    trace: Any
     data = vars(Fields)["array"]  # it cannot be written to, so it needs no loan
     defers_rows = True
-    was_read = False  # as a Python number, since an op last took it
+
+    def traced(self, dy: Array) -> Array:
+        """The gradient of `outer`, as this tensor's."""
+        raise NotImplementedError
+
+    def pass_on(self, dx: Any, at: Index = None, broadcast: bool = False) -> None:
+        """`accumulate`, into the gradient of `outer`."""
+        raise NotImplementedError
+
+    def pass_on_product(self, left: Array, right: Array) -> None:
+        raise NotImplementedError
 
     def grad_buffer(self, known: Array | None = None) -> Array:
         self._require_listed()
@@ -109,30 +79,25 @@ class _Inner(StandIn):
     ) -> None:
         if self.requires_grad:
             self._require_listed()
-        if self.trace.is_recording:
-            super().accumulate(dx, at, broadcast=broadcast)
-        elif self.requires_grad:
-            dx, at = trees.mapped(self.trace.array, (dx, at))
-            self.outer.accumulate(dx, at, broadcast=broadcast)
+            if self.trace.is_recording:
+                super().accumulate(dx, at, broadcast=broadcast)
+            else:
+                self.pass_on(dx, at, broadcast)
 
     def accumulate_product(self, left: Array, right: Array) -> None:
         if self.requires_grad:
             self._require_listed()
-        if self.trace.is_recording:
-            super().accumulate_product(left, right)
-        elif self.requires_grad:
-            self.outer.accumulate_product(self.trace.array(left), self.trace.array(right))
+            if self.trace.is_recording:
+                super().accumulate_product(left, right)
+            else:
+                self.pass_on_product(left, right)
 
     def _require_listed(self) -> None:
-        if self.trace.undo is not None and self not in self.trace.closure_inputs:
+        if self.trace.undo is not None and self not in self.trace.closure_tensors:
             raise Untraceable("the gradient of a tensor that it did not list among its inputs")
 
-    def item(self) -> float:
-        self.was_read = True
-        return float(self.array.item() if self.trace.undo is not None else self.outer.item())
-
-    def __bool__(self) -> bool:
-        return bool(self.outer)
+    def forget_gradient(self) -> None:
+        self.total, self.deferred = None, Deferred()
 
     def __repr__(self) -> str:
         return repr(self.outer)
@@ -145,146 +110,106 @@ class _Forwarding(Watcher):
         self.call = watcher.call  # type: ignore[method-assign]
 
 
-class InnerGraph(Graph):
-    """Differentiates by its `argument`s alone. Its gradients are results of `outer`."""
+class NestedGraph(Graph):
+    """It follows the outer graph's mode and generator, unless it is given its own."""
 
     is_nested = True
+    trace: Any
+    result_type: type[NestedTensor]
 
-    def __init__(self, outer: Graph, training: bool | None = None, rng: Any = None) -> None:
-        super().__init__(training=outer.training if training is None else training, rng=rng)
-        self.result_type = _Inner
-        self.outer, self.trace, self._own_rng = outer, _OnGraph(outer), rng
+    def __init__(self, outer: Graph, training: bool | None, rng: Any, record: bool = True) -> None:
+        mode = outer.training if training is None else training
+        super().__init__(record=record, training=mode, rng=rng)
+        self.outer = outer
         self.watcher = _Forwarding(outer.watcher) if is_inspected(outer) else None
-        self._varying: set[Tensor] = set()  # what depends on the arguments
-        self._stand_ins: dict[Tensor, _Inner] = {}  # for the outer tensors that are closed over
+        self.draws_batches: bool = getattr(outer, "draws_batches", False)
+        self._stand_ins: dict[Tensor, Any] = {}  # for the outer tensors that are closed over
 
     @property
-    def rng(self) -> np.random.Generator:
-        return self._own_rng or self.outer.rng
+    def rng(self) -> Any:
+        return GeneratorOf(self) if self.draws_batches else self._rng or self.outer.rng
 
     def draw(self, function: Callable[..., Any], *settings: Any) -> Any:
-        if (rng := self._own_rng) is None:
+        if (rng := self._rng) is None:
             return self.outer.draw(function, *settings)
         return self.outer.draw(lambda _, *given: function(rng, *given), *settings)
 
-    def argument(self, x: Tensor, everywhere: bool = False) -> Tensor:
-        """A stand-in for an operand of the outer graph, to differentiate by.
-
-        With `everywhere`, it also serves each op that is given `x` itself, as a module's ops are.
-        """
-        y = self._standing_for(x, True)
-        if everywhere:
-            self._stand_ins[x] = y
-        y.padding_idx = indexing.padding_row(x)
-        self._varying.add(y)
-        return y
-
-    def is_varying(self, x: Tensor) -> bool:
-        return x in self._varying
-
-    def outer_tensor(self, x: Any) -> Any:
-        """What one of our tensors or arrays is to the outer graph. An array is a constant."""
-        return x.outer if self._is_ours(x) else self.trace.array(x) if type(x) is Traced else x
-
-    def _is_ours(self, x: Any) -> bool:
-        return isinstance(x, _Inner) and x.trace is self.trace
-
-    def _standing_for(self, x: Tensor, requires_grad: bool) -> _Inner:
-        y: Any = self.wrap(self.trace.traced(x), requires_grad)  # type: ignore[arg-type]
-        y.outer, y.trace, y.name, y.array.writable = x, self.trace, x.name, False
-        return y  # type: ignore[no-any-return]
+    def is_ours(self, x: Any) -> bool:
+        return isinstance(x, NestedTensor) and x.trace is self.trace
 
     def data_of(self, x: Any) -> Any:
-        return x.array if self._is_ours(x) else self.outer.data_of(x)
+        return x.array if self.is_ours(x) else self.outer.data_of(x)
 
-    def operands(self, *values: Operand) -> tuple[Tensor, ...]:
-        given = [x if isinstance(x, Tensor) else _as_array(x) for x in values]
-        tensors = self.outer.operands(*map(self.outer_tensor, given))
-        return tuple(map(self._operand_for, values, tensors))
+    def standing_for(self, x: Tensor, array: Any, requires_grad: bool) -> Any:
+        y: Any = self.wrap(array, requires_grad)
+        y.outer, y.trace, y.name, y.array.writable = x, self.trace, x.name, False
+        y.padding_idx = indexing.padding_row(x)
+        return y
 
-    def _operand_for(self, given: Any, x: Tensor) -> Tensor:
-        if self._is_ours(given):
-            given.was_read = False
-            if given.outer is x:
-                return given  # type: ignore[no-any-return]
-            if given in self._varying:  # to the outer graph it is a constant, and took its dtype
-                return matching.cast(self, given, x.dtype)
-        if x not in self._stand_ins:
-            self._stand_ins[x] = self._standing_for(x, x.requires_grad and self.outer.recording)
-        return self._stand_ins[x]
-
-    def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
+    def own_inputs(self, name: str, inputs: Any) -> tuple[Any, ...]:
+        """Those of an op's inputs that are ours, as all must be that want a gradient."""
         inputs = validation.listed(name, inputs)
         for x in inputs:
-            if not self._is_ours(x) and validation.wants_gradient(self.outer, x):
+            if not self.is_ours(x) and validation.wants_gradient(self.outer, x):
                 raise Untraceable("an input that it did not take from g.operands", name)
-            if self._is_ours(x) and x.was_read and x.outer.requires_grad:
-                raise Untraceable("float() or .item() of an input", name)
-        ours = tuple(x for x in inputs if self._is_ours(x))
-        trace, outputs, closure = self.trace, list[_Inner](), _repeatable(backward)
+        return tuple(x for x in inputs if self.is_ours(x))
+
+    def record_outside(
+        self, name: str, values: Any, inputs: tuple[Any, ...], outputs: list[Any], backward: Any
+    ) -> Sequence[Tensor]:
+        """Put an op on the outer graph. The caller then fills `outputs` with their stand-ins."""
+        trace = self.trace
 
         def on_outer_graph(*dys: Array) -> None:
-            with _serving_outer_graph(trace, (*ours, *outputs)), reporting("backward", name):
-                _run(trace, Entry(name, ours, tuple(outputs), closure), dys, _wanted_outside)
+            entry = Entry(name, inputs, tuple(outputs), backward)
+            before, trace.is_recording = trace.is_recording, False
+            try:
+                with reporting("backward", name):
+                    traced = [y.traced(dy) for y, dy in zip(outputs, dys, strict=True)]
+                    run_closure(trace, entry, traced, lambda x: x.outer.requires_grad)
+            finally:
+                trace.is_recording = before
+                for x in (*inputs, *outputs):
+                    x.forget_gradient()
 
-        on_outer_graph.__wrapped__ = backward  # type: ignore[attr-defined]  # for the viewers
-        values = trees.mapped(lambda y: _own_copy(trace.array(y)), value)
-        results = self.outer.record(name, values, tuple(x.outer for x in ours), on_outer_graph)
-        varies = any(x in self._varying for x in ours)
-        for y in results if type(value) is tuple else [results]:
-            outputs.append(self._standing_for(y, varies or y.requires_grad))
-        if varies:
-            self._varying.update(outputs)
-            self._entries.append(Entry(name, ours, tuple(outputs), closure))
-        return tuple(outputs) if type(value) is tuple else outputs[0]
-
-    def gradients(self, seeds: Sequence[tuple[Tensor, Any]], xs: Sequence[Tensor]) -> list[Tensor]:
-        """The gradient for each argument in `xs`, given that of some results. It may repeat."""
-        for y, dy in seeds:
-            if y in self._varying:
-                y.accumulate(self.trace.traced(dy))
-        for entry in long_sums.last_to_first(list(self)):
-            if any(y.has_grad for y in entry.outputs):
-                with reporting("grad", entry.name):
-                    _run(self.trace, entry, [y.grad for y in entry.outputs], self.is_varying)
-        found = [self.trace.outer_value(x.grad) for x in xs]
-        for x in self._varying:
-            _clear(x)
-        outer = [self.outer_tensor(x) for x in xs]
-        return [matching.gradient(self.outer, *pair) for pair in zip(found, outer, strict=True)]
+        on_outer_graph.__wrapped__ = backward  # type: ignore[attr-defined]
+        outside = tuple(x.outer for x in inputs)
+        values = trees.mapped(lambda y: _own_copy(y, outside), values)
+        results = self.outer.record(name, values, outside, on_outer_graph)
+        return results if type(values) is tuple else [results]
 
     def close(self) -> None:
-        """Take no more gradients. Any traced array that an op has kept becomes a constant."""
-        self.trace.is_recording = False
+        """Any traced array that an op has kept becomes a constant."""
+        self.trace.is_recording, self._gc_pause = False, None
 
     def start_backward(self, *_: Any) -> NoReturn:
-        raise RuntimeError("grad: fn must return its result, and leave backward to the transform")
+        raise RuntimeError("fn must return its result, and leave backward to the transform")
 
 
-def _as_array(x: Any) -> Any:
+def as_operand(x: Operand) -> Any:
     """A list may hold traced numbers."""
     if isinstance(x, list | tuple) and any(type(one) is Traced for one in trees.flatten(x)[0]):
         return arrays.real(x)
     return x
 
 
-def _own_copy(y: Any) -> Any:
-    """Primitives may give a view of a constant."""
-    return y.copy() if type(y) is np.ndarray and not y.flags.carray else y
+def _own_copy(y: Any, inputs: Sequence[Tensor]) -> Any:
+    """Primitives may give a view of an input, or the input itself."""
+    if type(y) is not np.ndarray:
+        return y
+    is_own = y.base is None and y.flags.carray and not any(y is x.array for x in inputs)
+    return y if is_own else y.copy()
 
 
-def _wanted_outside(x: Any) -> bool:
-    return x.outer.requires_grad  # type: ignore[no-any-return]
+def is_users(backward: Any) -> bool:
+    """Whether a closure is a user's, at whatever level. Ours are linear, and spoil nothing."""
+    return backward is not None and not callers.is_built_in(inspect.unwrap(backward))
 
 
-def _clear(x: Any) -> None:
-    x.total, x.deferred = None, Deferred()
-
-
-def _repeatable(backward: Any) -> Callable[..., None]:
+def repeatable(backward: Any) -> Callable[..., None]:
     """A closure that each time finds its variables and its plain arrays as it did the first time.
 
-    The plain tape runs it once, so it may spoil them. Here it runs at each level.
+    The plain tape runs it once, so it may spoil them.
     """
     first: Snapshot | None = None
 
@@ -296,21 +221,22 @@ def _repeatable(backward: Any) -> Callable[..., None]:
             first.restore()
         backward(*dys)
 
-    return backward if callers.is_built_in(backward) else closure  # ours spoil nothing
+    closure.__wrapped__ = backward  # type: ignore[attr-defined]
+    return backward if backward is None or callers.is_built_in(backward) else closure
 
 
 def _is_saved(x: Any) -> bool:
-    """A trace takes back the writes to its own arrays, and `_run` those to gradients."""
+    """A trace takes back the writes to its own arrays, and `run_closure` those to gradients."""
     return not issubclass(type(x), Tensor | Traced)
 
 
-def _run(trace: _OnGraph, entry: Entry, dys: Any, wants: Callable[[Tensor], bool]) -> None:
+def run_closure(trace: NestedTrace, entry: Entry, dys: Any, wants: Callable[[Any], bool]) -> None:
     """Run a closure for the inputs that want it, and take back its writes to what it had saved."""
     inputs: Any = dict.fromkeys(entry.inputs)
     flags = [x.requires_grad for x in inputs]
     for y, dy in zip(entry.outputs, dys, strict=True):
-        y.total = dy if trace.is_recording else trace.traced(dy)  # type: ignore[attr-defined]
-    trace.undo, trace.closure_inputs = [], {*inputs, *entry.outputs}  # type: ignore[assignment]
+        y.total = dy  # type: ignore[attr-defined]
+    trace.undo, trace.closure_tensors = [], {*inputs, *entry.outputs}
     try:
         for x in inputs:
             x.requires_grad = wants(x)
@@ -318,38 +244,46 @@ def _run(trace: _OnGraph, entry: Entry, dys: Any, wants: Callable[[Tensor], bool
         for x in inputs:
             x.total = x.total.copy() if x.requires_grad and x.total is not None else None
             if x.total is not None and not trace.is_recording:
-                x.outer.accumulate(trace.array(x.total))  # it wrote to `.grad` by hand
+                x.pass_on(x.total)  # it wrote to `.grad` by hand
     finally:
         for undo in reversed(trace.undo):
             undo()
-        trace.undo = None
+        trace.undo, trace.closure_tensors = None, ()
         for x, flag in zip(inputs, flags, strict=True):
             x.requires_grad = flag
 
 
-@contextlib.contextmanager
-def _serving_outer_graph(trace: _OnGraph, tensors: Sequence[Tensor]) -> Iterator[None]:
-    before, trace.is_recording = trace.is_recording, False
-    try:
-        yield
-    finally:
-        trace.is_recording = before
-        for x in tensors:
-            _clear(x)
+class Varies(Untraceable):
+    """Python has asked for one value of an array that has one for each example."""
+
+
+class NotLinear(Untraceable):
+    """A closure has done what the transpose of a Jacobian would not."""
+
+
+class TracingError(TypeError):
+    """What a user sees of an `Untraceable`."""
 
 
 @contextlib.contextmanager
 def reporting(caller: str, op: str | None = None) -> Iterator[None]:
-    """Turn a refusal of a traced array into an error that names the op."""
+    """Turn a refusal of a traced array into an error that names the op and the line."""
     try:
         yield
     except Untraceable as refusal:
-        place = callers.users_line(refusal)
+        place = callers.users_line(refusal) or "the traceback"
         what, name = (*refusal.args, op or _function_of_a_graph(refusal))[:2]
-        raise TypeError(
-            f"{caller}: {name!r} has no higher derivative, because it uses {what}, which cannot be "
-            f"traced. See {place or 'the traceback'}"
-        ).with_traceback(refusal.__traceback__) from None
+        if isinstance(refusal, Varies):
+            text = (
+                f"vmap: {name!r} uses {what} on a value that differs from example to example, but "
+                "its Python runs once for all. Choose with g.where, and compute with the ops"
+            )
+        elif isinstance(refusal, NotLinear):
+            text = f"{caller}: {name!r} has no forward derivative: np.{what} is not linear in dy"
+        else:
+            lack = "cannot be batched" if caller == "vmap" else "has no higher derivative"
+            text = f"{caller}: {name!r} {lack}, because it uses {what}, which cannot be traced"
+        raise TracingError(f"{text}. See {place}").with_traceback(refusal.__traceback__) from None
 
 
 def _function_of_a_graph(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from tape.core import Entry, Tensor, arrays, lending, long_sums
 from tape.kernels import Array, threads
 from tape.lazy.cache import Cache
 from tape.lazy.pending import Pending, SharedSpec
-from tape.lazy.plans import LoggedCall, WholePlan, calls_in
+from tape.lazy.plans import LoggedCall, Sighting, WholePlan, calls_in
 from tape.lazy.recipes import Recipe
 from tape.machine import Regions
 from tape.machine.batch import Batch
@@ -52,7 +52,7 @@ class Execution:
     """
 
     def __init__(self, log: ClosedLog) -> None:
-        self._log = log
+        self._log, self.constants = log, log.pool
         self._wanted: dict[int, Tensor] = {at: y for at, y in log.held.items() if y.form.wanted}
         self.inputs = tuple([source.tensor for source in log.sources])
         self.outputs = list(self._wanted.values())
@@ -67,12 +67,14 @@ class Execution:
     def _calls(self) -> list[LoggedCall]:
         return list(calls_in(self._log.words, self._log.cache.recipes))
 
-    def forward(self) -> dict[int, Array]:
+    def forward(self, may_be_planned: bool) -> dict[int, Array]:
         """The values of the results that are held, but for any whose call Ctrl-C has cut short."""
         log = self._log
         specs = {source.slot: source.form for source in log.sources}
         facts = len(log.pool), threads.chosen, *log.held, *specs.items()
-        seen, is_due = log.cache.history.see(log.words, *facts)
+        seen, is_due = Sighting(None), False
+        if may_be_planned:
+            seen, is_due = log.cache.history.see(log.words, *facts)
         self._seen = seen
         if (plan := seen.plan) is None:
             batch = self.batch()

@@ -33,7 +33,8 @@ _BOUNDS = {int, np.int32, np.int64, type(None)}
 class Log:
     """The calls that are pending. See `machine.records` for `words`, slots and `pool`."""
 
-    def __init__(self, origin: Pass, entries: list[object]) -> None:
+    def __init__(self, origin: Pass, entries: list[object], may_be_planned: bool = True) -> None:
+        self._may_be_planned = may_be_planned
         self.origin, self._entries, self.cache = origin, entries, Cache.current(origin.recording)
         self.ready = self.cache.ready
         self.words: list[int] = []
@@ -200,7 +201,7 @@ class Log:
             sources.sort(key=lambda source: source.slot)
         calls = self.words, bytes(self.pool), self._count
         run = Execution(ClosedLog(self.cache, *calls, sources, held, self.names, self.guarded))
-        count, values = len(self._entries), run.forward()
+        count, values = len(self._entries), run.forward(self._may_be_planned)
         entries = [("lazy", run.inputs, run.outputs, run)]
 
         def publish() -> None:

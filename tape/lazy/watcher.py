@@ -6,6 +6,7 @@ tape. A user's op has one only while its guard holds.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ class Lazy(Watcher):
     """`origin` and `entries` are the graph's own. A first call is recorded on a `recorder`."""
 
     inspects = False
+    _plans_logs = True
 
     def __init__(self, origin: Pass, entries: list[Any], recorder: type[SymbolicGraph]) -> None:
         self._log, self._entries, self._recorder = Log(origin, entries), entries, recorder
@@ -45,7 +47,7 @@ class Lazy(Watcher):
         log = self._log
         if log.size > _MOST_BYTES or not (log.spare or log.has_room()):
             log.run()
-            log = self._log = Log(log.origin, self._entries)
+            log = self._log = Log(log.origin, self._entries, self._plans_logs)
         key: list[object] = [function, g.training]
         slots: list[int] = []
         data: list[object] = []
@@ -138,6 +140,17 @@ class Lazy(Watcher):
 
     def before_backward(self, tape: object, output: object, dy: object) -> None:
         self._log.run()
+
+    @contextlib.contextmanager
+    def repeatably(self) -> Iterator[None]:
+        """A whole log's plan comes only after a while, and rounds otherwise."""
+        self._log.run()
+        before, self._plans_logs = self._plans_logs, False
+        try:
+            yield
+            self._log.run()
+        finally:
+            self._plans_logs = before
 
     def entries(self, g: PlainGraph) -> Iterator[Entry]:
         """The tape with an entry for each op, as a plain one has."""

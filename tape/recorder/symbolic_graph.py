@@ -17,6 +17,7 @@ from tape import tracing
 from tape.callers import is_built_in
 from tape.core import Entry, Operand, Tape, Tensor, Watcher, lending, long_sums, replay, validation
 from tape.core.deferred import Deferred
+from tape.core.randomness import GeneratorOf
 from tape.core.stand_ins import StandIn
 from tape.kernels import Array
 from tape.ops.indexing import padding_row
@@ -141,18 +142,6 @@ class Draws(threading.local):
     rng: np.random.Generator | None = None
 
 
-class _Generator:
-    """`g.rng` inside an op: each of its methods is called again at each run."""
-
-    def __init__(self, g: SymbolicGraph) -> None:
-        self._g = g
-
-    def __getattr__(self, name: str) -> Callable[..., Array]:
-        return lambda *args, **options: self._g.draw(
-            lambda rng, *given: getattr(rng, name)(*given, **options), *args
-        )
-
-
 class SymbolicGraph(PlainGraph):
     """A graph whose tensors hold the nodes of a program, and no values."""
 
@@ -258,7 +247,7 @@ class SymbolicGraph(PlainGraph):
     def rng(self) -> Any:
         if not self.ops.running:
             self.refuse("draws straight from g.rng", DRAW_WITH_OPS)
-        return _Generator(self)
+        return GeneratorOf(self)
 
     def draw(self, function: Callable[..., object], *settings: object) -> Any:
         draws = self.draws = self.draws or Draws()

@@ -5,6 +5,7 @@
     functions     with `reductions`, NumPy's functions in terms of the primitives
     array         `Traced`, which answers NumPy's dispatch with those
     program       the trace that writes the primitives down, for `tape.machine` to run
+    batching      each primitive on a batch of examples, for `vmap`
     foreign       calls of Python and of hand-written kernels, which a program repeats
 
     formulas, products, moving, along and normalizing hold the array functions that ops call.

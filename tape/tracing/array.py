@@ -10,6 +10,7 @@ ask for the values themselves. They raise `Untraceable`, unless the trace would 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
@@ -178,10 +179,11 @@ class Traced(Symbol, NDArrayOperatorsMixin):
             return function(*_plain(args, is_left_over), **_plain(kwargs, is_left_over))
         kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         if function not in _FUNCTIONS or not _takes(_FUNCTIONS[function], len(args), *kwargs):
-            try:  # on values that lose nothing, any function will do
+            with contextlib.suppress(Untraceable):  # on values that lose nothing, any will do
                 return function(*_plain(args), **_plain(kwargs))
-            except Untraceable:
-                _refuse(name + " with these arguments" * (function in _FUNCTIONS))
+            with contextlib.suppress(Untraceable):
+                return self.trace.call_unknown(function, args, kwargs)
+            _refuse(name + " with these arguments" * (function in _FUNCTIONS))
         y = _FUNCTIONS[function](*args, **kwargs)
         return _as_number(y) if function in _GIVING_NUMBERS else y
 
@@ -248,7 +250,7 @@ class Traced(Symbol, NDArrayOperatorsMixin):
     def _concrete(self, call: str) -> Any:
         values = self.trace.concrete(self.value)
         if values is None:
-            _refuse(call)
+            raise self.trace.refusal(call)
         if isinstance(values, Traced):
             return values._concrete(call)
         frozen = np.asarray(values).view()  # a write to it would be lost

@@ -30,6 +30,7 @@ class Trace:
     runs_kernels = True  # or else it needs each step as a primitive that it can differentiate
     hides_values = False  # even from `repr`, whose text the traced code might use
     runs_python = True  # or else it needs arithmetic on numbers as primitives too
+    refusal = Untraceable  # what is raised when `concrete` has no array to give
 
     @property
     def is_over(self) -> bool:
@@ -43,6 +44,10 @@ class Trace:
     def concrete(self, value: Any) -> Any:
         """The array behind a symbol's value, or None if handing it out would lose something."""
         raise NotImplementedError
+
+    def call_unknown(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The result of one of NumPy's functions that does not come down to primitives."""
+        raise Untraceable
 
     def note_write(self, undo: Callable[[], None]) -> None:
         """Hear that an array is being written to, and how to take that back."""

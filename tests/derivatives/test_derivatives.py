@@ -72,6 +72,13 @@ def test_dropout_is_off_unless_asked_for_and_then_the_rows_share_one_mask():
     assert (tape.jacobian(model, x, training=True, rng=rng)[0] != first).any()
 
 
+@pytest.mark.parametrize("size", [3, 30])
+def test_the_rows_of_a_function_with_its_own_generator_belong_together(size):
+    rng = np.random.default_rng(0)
+    found = tape.jacobian(lambda g, x: x * rng.random(), np.ones(size))
+    assert (found == found[0, 0] * np.eye(size)).all() and found[0, 0] > 0
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
@@ -81,7 +88,6 @@ def test_dropout_is_off_unless_asked_for_and_then_the_rows_share_one_mask():
         (lambda: tape.grad(rosenbrock, 1)([1, 2]), TypeError, "argument 1"),
         (lambda: tape.grad(rosenbrock, (0, 0)), ValueError, "each once"),
         (lambda: tape.grad(3), TypeError, "must be a function"),
-        (lambda: tape.jacobian(lambda g, x: x * np.random.rand(), 1), ValueError, "deterministic"),
     ],
 )
 def test_a_bad_call_is_explained(call, error, words):

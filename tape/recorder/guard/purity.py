@@ -47,8 +47,8 @@ _REFLECTING += [dataclasses.asdict, dataclasses.astuple, dataclasses.replace]
 
 # Ours that read the attributes of users' objects, which are followed for that.
 READING_ATTRIBUTES = (
-    "tape.derivatives.functions", "tape.nn.", "tape.plain_graph", "tape.state.rebinding",
-    "tape.state.references", "tape.state.members",
+    "tape.derivatives.functions", "tape.derivatives.mapping", "tape.nn.", "tape.plain_graph",
+    "tape.state.rebinding", "tape.state.references", "tape.state.members",
 )  # fmt: skip
 SEARCHING = "tape.nn.module", "tape.state.members"  # where `vars` only looks for the tensors
 

@@ -1,0 +1,89 @@
+"""Taking the latest entries off a tape, so that a checkpoint can let go of them or replay them."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from tape.core import gradients, long_sums, validation
+from tape.core.arrays import FLOAT32
+from tape.core.engine import Tape, Tensor, Tensors
+from tape.core.writes import Backward
+from tape.kernels import Array
+
+
+def can_cut(tape: Tape) -> bool:
+    """Whether it keeps entries, and nobody else sees or holds them."""
+    is_watched = tape.watcher is not None and tape.watcher.inspects
+    return tape.recording and not is_watched and type(tape).record is Tape.record
+
+
+class Stretch:
+    """The entries that a tape gets inside `cutting`, which are then no longer on it.
+
+    `outputs` are their results, and `inputs` the other tensors that they read, each in order.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.entries: list[tuple[str, Sequence[Tensor], Sequence[Tensor], Any]] = []
+
+    @contextlib.contextmanager
+    def cutting(self) -> Iterator[None]:
+        tape = self._tape
+        repeatably = tape.watcher.repeatably if tape.watcher else contextlib.nullcontext
+        with repeatably():
+            start, notes = len(tape._entries), tape._writes.notes()
+            self._notes = [(table, len(table)) for table in notes]
+            yield
+        validation.require_unwritten(tape, tape._writes.found(after=self._notes[0][1]))
+        self.entries[:], tape._entries[start:] = tape._entries[start:], []
+        self._used = list(chain.from_iterable([entry[1] for entry in self.entries]))
+        self.outputs = list(chain.from_iterable([entry[2] for entry in self.entries]))
+        made = set(self.outputs)
+        self.inputs = [x for x in dict.fromkeys(self._used) if x not in made]
+
+    def digest(self) -> int:
+        """Of its ops, and of any `constants` that a closure holds which are no tensors."""
+        names = [entry[0] for entry in self.entries]
+        if self._tape.watcher is not None:
+            names += [getattr(entry[3], "constants", "") for entry in self.entries]
+        return hash((len(self.inputs), len(self.outputs), *names))
+
+    def backward(self, seeds: Sequence[tuple[Tensor, Array]]) -> None:
+        """Run the closures. Nothing is left waiting that would keep their arrays alive.
+
+        A tensor that many of them use gets one share, their sum, so that long sums stay exact.
+        """
+        uses = Counter(self._used)
+        often = [x for x in self.inputs if uses[x] > max(x.size // 256, 1) and x.dtype == FLOAT32]
+        with long_sums.apart([x for x in often if x.requires_grad]):
+            for y, dy in seeds:
+                y.accumulate(dy)
+            for _, _, outputs, backward in long_sums.last_to_first(self.entries):
+                if dys := gradients.arrived(outputs):
+                    backward(*dys)
+        gradients.add_waiting_products()
+
+    def release(self) -> None:
+        """Let go of all its tensors, and have the tape forget those that nobody else holds."""
+        self.entries, self.inputs, self.outputs, self._used = [], [], [], []
+        notes = [
+            _weakly_popped(table) for table, count in self._notes for _ in range(len(table) - count)
+        ]
+        for table, reference, note in reversed(notes):
+            if (x := reference()) is not None:
+                table[x] = note
+
+
+def _weakly_popped(table: dict[Tensor, Any]) -> tuple[dict[Tensor, Any], weakref.ref[Tensor], Any]:
+    x, note = table.popitem()
+    return table, weakref.ref(x), note
+
+
+def enter(tape: Tape, name: str, inputs: Tensors, outputs: Tensors, backward: Backward) -> None:
+    """`tape.record`, for results that are tensors already."""
+    validation.check_inputs(tape, name, inputs, backward)
+    tape._entries.append((name, inputs, outputs, backward))
