@@ -16,6 +16,7 @@ from tape.ops.fused.attention import *
 from tape.ops.fused.cross_entropy import *
 from tape.ops.fused.ctc import *
 from tape.ops.fused.recurrent import *
+from tape.ops.gamma import *
 from tape.ops.indexing import *
 from tape.ops.noise import *
 from tape.ops.normalization import *
@@ -27,3 +28,7 @@ from tape.ops.shape import *
 
 if not TYPE_CHECKING:  # editors and type checkers follow the imports above
     __all__ = sorted(name for name, found in globals().items() if hasattr(found, "is_op"))
+    # The stars also bring what those files import. Only the ops and the files themselves stay.
+    for _name in [name for name in globals() if name[0] != "_" and name not in __all__]:
+        if getattr(globals()[_name], "__name__", None) != f"{__name__}.{_name}":
+            del globals()[_name]

@@ -79,6 +79,32 @@ def take_along_axis(g: Tape, x: Operand, ids: ArrayLike, axis: int = -1) -> Tens
     return g.record(name, tracing.take_rows(x.array.ravel(), flat), (x,), backward)
 
 
+@op
+def sort(g: Tape, x: Operand, axis: int | None = -1) -> Tensor:
+    """The entries in rising order along an axis, or for None all of them in one vector.
+
+    Each gets the dy of the place that it went to. Equal entries keep their order, and NaN is last.
+
+    >>> Graph().sort([[3, 1, 2], [0, np.nan, -1]]).data.tolist()
+    [[1.0, 2.0, 3.0], [-1.0, 0.0, nan]]
+    """
+    (x,) = g.operands(x)
+    values = x.array.ravel() if axis is None else x.array
+    last = checks.one_axis("sort", -1 if axis is None else axis, values.ndim)
+    lines = values.swapaxes(last, -1)
+    count, length = math.prod(lines.shape[:-1]), lines.shape[-1]
+    rows = lines.reshape(count, length)
+    flat = tracing.sorting_order(rows) + length * np.arange(count)[:, None]
+
+    def backward(dy: Array) -> None:
+        dx = tracing.scattered(dy.swapaxes(last, -1).reshape(rows.shape), flat, x.size, repeats=1)
+        dx = tracing.copied(dx.reshape(lines.shape).swapaxes(last, -1))
+        x.accumulate(dx.reshape(x.shape), fresh=True)
+
+    y = tracing.take_rows(rows.ravel(), flat).reshape(lines.shape)
+    return g.record("sort", tracing.copied(y.swapaxes(last, -1)), (x,), backward)
+
+
 def _kept(key: Index) -> Index:
     """An index that stays as it is, though the caller may reuse the arrays in it."""
     return key if type(key) in _WHOLE else (None,) if key is None else copy.deepcopy(key)

@@ -52,6 +52,30 @@ def mean(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tens
 
 
 @op
+def prod(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product, taken in float64. Each entry gets dy times the product of the others.
+
+    That is found without dividing, so all derivatives hold where entries are 0.
+
+    >>> Graph().prod([[1, 2], [3, 4]], axis=0).data.tolist()
+    [3.0, 8.0]
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("prod", axis, x, may_be_empty=True)
+    moved = np.moveaxis(x.array, axes, range(len(axes))).astype(np.float64, "C")
+    factors = moved.reshape(math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :])
+    before = tracing.running_product(factors)
+    y = np.expand_dims(before[-1, ...].astype(x.dtype), axes)
+
+    def backward(dy: Array) -> None:
+        after = tracing.running_product(factors[::-1])[::-1]
+        dx = (before[:-1] * after[1:] * dy.reshape(factors.shape[1:])).reshape(moved.shape)
+        x.accumulate(np.moveaxis(dx, range(len(axes)), axes).astype(x.dtype, "C"), fresh=True)
+
+    return g.record("prod", _shaped(y, axes, keepdims), (x,), backward)
+
+
+@op
 def max(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest entry, which gets all of dy. In a tie, the first does.
 
@@ -122,8 +146,7 @@ def var(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof:
     (x,) = g.operands(x)
     axes = checks.some_axes("var", axis, x)
     count = math.prod(x.shape[one] for one in axes)
-    if (divisor := count - checks.setting("var", "ddof", 1 if ddof is True else ddof)) <= 0:
-        raise ValueError(f"var: ddof={ddof} must be below the number of entries, {count}")
+    divisor = _degrees_of_freedom("var", count, ddof)
     exact = tracing.total(x.array, axes) / count
     mean = exact.astype(x.dtype)
     centred = _centred(x.array, mean, exact - mean)
@@ -133,3 +156,70 @@ def var(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof:
         x.accumulate(centred * (dy.reshape(y.shape) * (2 / divisor)), fresh=True)
 
     return g.record("var", _shaped(y, axes, keepdims), (x,), backward)
+
+
+def _degrees_of_freedom(name: str, count: int, ddof: int) -> float:
+    if (divisor := count - checks.setting(name, "ddof", 1 if ddof is True else ddof)) <= 0:
+        raise ValueError(f"{name}: ddof={ddof} must be below the number of entries, {count}")
+    return divisor
+
+
+@op
+def std(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """The standard deviation, √var. dx = (x − mean)·dy / ((N − ddof)·y).
+
+    Where all entries are equal it is exactly 0, and so are its derivatives.
+
+    >>> Graph().std([[1, 5], [7, 7]], axis=1).data.tolist()
+    [2.0, 0.0]
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("std", axis, x)
+    count = math.prod(x.shape[one] for one in axes)
+    divisor = _degrees_of_freedom("std", count, ddof)
+    values, unit = _safe_to_square(x.array, axes)
+    # The mean of equal numbers may be rounded, but not that of their differences from the first.
+    shifted = values - values[(*[slice(1 if i in axes else None) for i in range(x.ndim)], ...)]
+    centred = tracing.as_array(shifted - tracing.total(shifted, axes) / count)
+    return _root_of_squares(g, "std", x, centred, unit, divisor, axes, keepdims)
+
+
+@op
+def norm(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The Euclidean length √Σ x², even if the squares would overflow or vanish. dx = x·dy / y.
+
+    Where all entries are 0, so are its derivatives. The second argument is the axis, not an order.
+
+    >>> Graph().norm([[3, 4], [0, 0]], axis=1).data.tolist()
+    [5.0, 0.0]
+    """
+    (x,) = g.operands(x)
+    axes = checks.some_axes("norm", axis, x, may_be_empty=True)
+    values, unit = _safe_to_square(x.array, axes)
+    return _root_of_squares(g, "norm", x, values, unit, 1, axes, keepdims)
+
+
+def _safe_to_square(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array | float]:
+    """x in float64, as multiples of a unit. That is a power of two, so nothing is rounded."""
+    if x.dtype == np.float32 or not x.size:
+        return x.astype(np.float64), 1.0
+    top = tracing.largest(tracing.as_array(np.abs(x)), axes)
+    unit = np.where(top > 2.0**300, 2.0**600, np.where(top < 2.0**-300, 2.0**-600, 1.0))
+    return tracing.as_array(x / unit), unit
+
+
+def _root_of_squares(
+    g: Tape, name: str, x: Tensor, values: Array, unit: Array | float, divisor: float,
+    axes: tuple[int, ...], keepdims: bool,
+) -> Tensor:  # fmt: skip
+    """unit·√(Σ values² / divisor), where the values are x / unit, less their mean or not."""
+    square = tracing.total(values, axes, values) / divisor
+    is_zero = square == 0
+    root = np.sqrt(np.where(is_zero, 1.0, square))  # so that no derivative divides by 0
+    y = np.where(is_zero, 0.0, root * unit).astype(x.dtype)
+
+    def backward(dy: Array) -> None:
+        weight = np.where(is_zero, 0.0, dy.reshape(y.shape))
+        x.accumulate((values / (root * divisor) * weight).astype(x.dtype), fresh=True)
+
+    return g.record(name, _shaped(y, axes, keepdims), (x,), backward)

@@ -26,6 +26,28 @@ def cumsum(g: Tape, x: Operand, axis: int) -> Tensor:
 
 
 @op
+def cumprod(g: Tape, x: Operand, axis: int) -> Tensor:
+    """The running product along an axis, taken in float64.
+
+    dx[t] = y[t−1] ⊙ r[t], where r[t] = dy[t] + x[t+1] ⊙ r[t+1]. Nothing is divided, so all
+    derivatives hold where entries are 0.
+
+    >>> Graph().cumprod([2, 3, 0, 4], 0).data.tolist()
+    [2.0, 6.0, 0.0, 0.0]
+    """
+    (x,) = g.operands(x)
+    axis = checks.one_axis("cumprod", axis, x.ndim)
+    steps = x.array.swapaxes(0, axis).astype(np.float64, "C")
+    products = tracing.running_product(steps)
+
+    def backward(dy: Array) -> None:
+        dx = products[:-1] * _from_the_end(steps, dy.swapaxes(0, axis).astype(np.float64, "C"))
+        x.accumulate(dx.swapaxes(0, axis).astype(x.dtype, "C"), fresh=True)
+
+    return g.record("cumprod", products[1:].swapaxes(0, axis).astype(x.dtype, "C"), (x,), backward)
+
+
+@op
 def linear_scan(g: Tape, a: Operand, b: Operand, h: Operand | None = None) -> Tensor:
     """Every h[t] = a[t] ⊙ h[t−1] + b[t], from `h` or zeros. a and b broadcast to (T, ...).
 

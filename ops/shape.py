@@ -116,12 +116,57 @@ def flip(g: Tape, x: Operand, axis: checks.Axes = None) -> Tensor:
 
 
 @op
-def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0) -> Tensor:
-    """x with `value` around it. `widths` is (before, after) for each axis, or one pair or number.
+def roll(g: Tape, x: Operand, shift: Shape, axis: checks.Axes = None) -> Tensor:
+    """x moved `shift` places along an axis. What leaves at one end comes back in at the other.
+
+    Several shifts go with as many axes. With no axis, x is rolled as if it were flat.
+
+    >>> Graph().roll([1, 2, 3, 4], 1).data.tolist()
+    [4.0, 1.0, 2.0, 3.0]
+    """
+    (x,) = g.operands(x)
+    shape = (x.size,) if axis is None else x.shape
+    shifts = checks.whole_numbers("roll", "shift", shift)
+    given = checks.whole_numbers("roll", "axis", 0 if axis is None else axis)
+    axes = [checks.one_axis("roll", one, len(shape)) for one in given]
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ValueError(f"roll: give one shift, or one for each axis; not {shift} for {axis}")
+
+    def rolled(values: Array, sign: int) -> Array:
+        y = values.reshape(shape)
+        for places, one in np.broadcast(shifts, axes):
+            last = sign * int(places) % (shape[one] or 1)
+            y = tracing.joined(_pieces(y, [shape[one] - last, last], int(one))[::-1], int(one))
+        return y.reshape(values.shape) if shifts and axes else values.copy()
+
+    def backward(dy: Array) -> None:
+        x.accumulate(rolled(dy, -1), fresh=True)
+
+    return g.record("roll", rolled(x.array, 1), (x,), backward)
+
+
+_PAD_MODES = "constant", "edge", "reflect", "symmetric", "wrap"
+
+
+@op
+def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0, *, mode: str = "constant") -> Tensor:
+    """x with a border around it. `widths` is (before, after) for each axis, or one pair or number.
+
+    The border holds `value`, unless `mode` fills it from x, as in NumPy: "edge" repeats the
+    outermost entry, "reflect" mirrors x about that entry, "symmetric" mirrors that entry too,
+    and "wrap" goes on from the other end. Each entry then gets the dy of all its copies.
 
     >>> Graph().pad([[1, 2]], [(0, 0), (1, 2)], 9).data.tolist()
     [[9.0, 1.0, 2.0, 9.0, 9.0]]
+    >>> Graph().pad([1, 2, 3], (2, 1), mode="reflect").data.tolist()
+    [3.0, 2.0, 1.0, 2.0, 3.0, 2.0]
     """
+    if isinstance(value, str):
+        raise TypeError(f"pad: the third argument is the value to pad with; write mode={value!r}")
+    if mode not in _PAD_MODES:
+        raise ValueError(f"pad: mode must be one of {_PAD_MODES}, not {mode!r}")
+    if mode != "constant" and not (isinstance(value, int | float) and value == 0):
+        raise ValueError(f"pad: mode={mode!r} fills the border from x, and so takes no value")
     x, value = g.operands(x, value)
     forms = (), (1,), (2,), (1, 2), (x.ndim, 1), (x.ndim, 2)
     if value.shape or checks.shape_of(widths) not in forms:
@@ -131,6 +176,8 @@ def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0) -> Tensor:
         )
     sizes = np.broadcast_to(np.array(widths, object), (max(x.ndim, 1), 2))[: x.ndim]
     pairs = [checks.whole_numbers("pad", "each width", pair, least=0) for pair in sizes]
+    if mode != "constant":
+        return _padded_from_itself(g, x, pairs, mode)
     inside: Any = (*[slice(low, low + n) for (low, _), n in zip(pairs, x.shape, strict=True)], ...)
     shape = [sum(pair) + n for pair, n in zip(pairs, x.shape, strict=True)]
     y = tracing.padded(x.array, tuple(shape), inside, value.array)
@@ -143,6 +190,27 @@ def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0) -> Tensor:
             value.accumulate(border, broadcast=True)
 
     return g.record("pad", y, (x, value), backward)
+
+
+def _padded_from_itself(g: Tape, x: Tensor, pairs: list[Any], mode: Any) -> Tensor:
+    y, steps = x.array, []
+    for axis, pair in enumerate(pairs):
+        if any(pair):
+            if not x.shape[axis]:
+                raise ValueError(f"pad: axis {axis} of shape {x.shape} has no entry to pad with")
+            sources = np.pad(np.arange(x.shape[axis]), pair, mode)
+            y = tracing.take_rows(y.swapaxes(0, axis), sources).swapaxes(0, axis)
+            steps.append((axis, sources))
+
+    def backward(dy: Array) -> None:
+        for axis, sources in steps:
+            shares = tracing.copied(dy.swapaxes(0, axis))
+            sums = np.zeros_like(shares, shape=(x.shape[axis], *shares.shape[1:]))
+            tracing.add_at(sums, sources, shares)
+            dy = sums.swapaxes(0, axis)
+        x.accumulate(tracing.copied(dy), fresh=True)
+
+    return g.record("pad", tracing.copied(y), (x,), backward)
 
 
 @op

@@ -81,6 +81,7 @@ class PlainGraph(RandomTape):
     sin = ops.sin
     cos = ops.cos
     erf = ops.erf
+    lgamma = ops.lgamma
     abs = ops.abs
     clip = ops.clip
     maximum = ops.maximum
@@ -112,13 +113,17 @@ class PlainGraph(RandomTape):
     # Reductions
     sum = ops.sum
     mean = ops.mean
+    prod = ops.prod
     max = ops.max
     min = ops.min
     var = ops.var
+    std = ops.std
+    norm = ops.norm
     logsumexp = ops.logsumexp
 
     # Scans
     cumsum = ops.cumsum
+    cumprod = ops.cumprod
     logcumsumexp = ops.logcumsumexp
     linear_scan = ops.linear_scan
 
@@ -134,6 +139,7 @@ class PlainGraph(RandomTape):
     transpose = ops.transpose
     swapaxes = ops.swapaxes
     flip = ops.flip
+    roll = ops.roll
     pad = ops.pad
     broadcast_to = ops.broadcast_to
     concat = ops.concat
@@ -141,6 +147,7 @@ class PlainGraph(RandomTape):
     split = ops.split
     index = ops.index
     take_along_axis = ops.take_along_axis
+    sort = ops.sort
     put = ops.put
 
     # Selection

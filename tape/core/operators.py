@@ -216,6 +216,9 @@ class Operators(Gradient, TensorHabits):
     def max(self: Self, axis: Axes = None, keepdims: bool = False, **numpy: object) -> Self:
         return _reduce("max", self, axis, keepdims, numpy)
 
+    def min(self: Self, axis: Axes = None, keepdims: bool = False, **numpy: object) -> Self:
+        return _reduce("min", self, axis, keepdims, numpy)
+
     def reshape(self: Self, *shape: int | Sequence[int]) -> Self:
         return _graphs()[-1].reshape(self, shape[0] if len(shape) == 1 else shape)
 

@@ -7,7 +7,7 @@
     program       the trace that writes the primitives down, for `tape.machine` to run
     foreign       calls of Python and of hand-written kernels, which a program repeats
 
-    formulas, products, moving, along and normalizing hold the array functions that ops call.
+    formulas, products, moving, along, sorting and normalizing hold the array functions that ops call.
 
 Each of those chooses a kernel for plain arrays, and comes down to primitives on traced ones.
 """
@@ -20,6 +20,7 @@ from tape.tracing.along import (
     dot,
     first_largest,
     largest,
+    running_product,
     running_total,
     scan,
     summed_to,
@@ -67,4 +68,5 @@ from tape.tracing.moving import (
     take_rows,
 )
 from tape.tracing.products import add_product, product
+from tape.tracing.sorting import sorting_order
 from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels

@@ -186,3 +186,14 @@ def scan(a: Array, b: Array, h: Array, reverse: bool = False) -> Array:
 
     launch_parts(scans.scan, part, width, T * width * threads.PER_ENTRY, y, least=256)
     return y.reshape(T + 1, *h.shape)
+
+
+def running_product(x: Array) -> Array:
+    """1, and then the product of x[0] to x[t] for each t: T + 1 steps."""
+    one = np.ones_like(x, shape=x.shape[1:])
+    if runs_kernels(x):
+        return scan(x, np.zeros_like(x), one)
+    y = np.concatenate([one[None], x])
+    for gap in (1 << power for power in range((len(x) - 1).bit_length())):  # in log T steps
+        y = np.concatenate([y[:gap], y[gap:] * y[:-gap]])
+    return y

@@ -104,6 +104,8 @@ def conv1d(x, weight, bias=0, stride=1, dilation=1, padding="valid", groups=1):
         return (
             np.concatenate([conv1d(*one, 0, stride, dilation, padding) for one in pairs], -1) + bias
         )
+    if not isinstance(padding, str):
+        x, padding = np.pad(x, [np.broadcast_to(padding, 2), *[(0, 0)] * (x.ndim - 1)]), "valid"
     T, reach = len(x), (weight.shape[2] - 1) * dilation
     steps = math.ceil((T - reach if padding == "valid" else T) / stride)
     missing = max((steps - 1) * stride + reach + 1 - T, 0)
@@ -178,7 +180,12 @@ REFERENCES = {
     "linear_scan": linear_scan,
     "log_sigmoid": lambda x: np.log(sigmoid(x)),
     "silu": lambda x: x * sigmoid(x),
-    "pad": lambda x, widths, value=0: np.pad(x, widths, constant_values=value),
+    "pad": lambda x, widths, value=0, **mode: np.pad(
+        x, widths, **mode or {"constant_values": value}
+    ),
+    "lgamma": np.vectorize(math.lgamma, [float]),
+    "norm": lambda x, axis=None, keepdims=False: np.sqrt(np.sum(x * x, axis, keepdims=keepdims)),
+    **{op: getattr(np, op) for op in ("std", "prod", "cumprod", "roll", "sort")},
     **{op: getattr(np, op) for op in ("logaddexp", "min", "var", "einsum", "take_along_axis")},
     **{op: getattr(np, op) for op in ("expand_dims", "squeeze", "swapaxes", "flip")},
     "put": put,

@@ -60,8 +60,12 @@ def linear_scan(a, b, h=0):
     )
 
 
-def pad(x, widths, value=0):
+def pad(x, widths, value=0, mode="constant"):
     sides = np.broadcast_to(widths, (x.ndim, 2))[::-1].ravel().tolist()
+    if mode == "reflect":
+        pytest.skip("PyTorch reflects no further than the axis is long")
+    if mode == "edge":
+        return functional.pad(x[None], sides, "replicate")[0]
     return functional.pad(x - value, sides) + value
 
 
@@ -76,6 +80,8 @@ def conv1d(x, weight, bias=None, stride=1, dilation=1, padding="valid", groups=1
     x = x.movedim(0, -1)
     if padding == "causal":
         x, padding = functional.pad(x, ((weight.shape[2] - 1) * dilation, 0)), "valid"
+    if isinstance(padding, tuple):
+        x, padding = functional.pad(x, padding), "valid"
     if padding == "same" and stride > 1:
         pytest.skip("PyTorch has no strided 'same' padding")
     return functional.conv1d(x, weight, bias, stride, padding, dilation, groups).movedim(-1, 0)
@@ -108,7 +114,7 @@ def recurrent(module):
 
 
 SAME_NAME = "neg exp expm1 sin cos erf log log1p sqrt abs tanh sigmoid matmul reshape broadcast_to"
-SAME_NAME += " einsum swapaxes squeeze"
+SAME_NAME += " einsum swapaxes squeeze lgamma"
 FUNCTIONAL = "relu leaky_relu elu selu softplus gelu silu linear"
 TWINS = {
     **{name: getattr(torch, name) for name in SAME_NAME.split()},
@@ -127,6 +133,13 @@ TWINS = {
     "var": lambda x, axis=None, keepdims=False, ddof=0: x.var(
         axis, correction=ddof, keepdim=keepdims
     ),
+    "std": lambda x, axis=None, keepdims=False, ddof=0: x.std(
+        axis, correction=ddof, keepdim=keepdims
+    ),
+    "norm": reducing(lambda x, *how: torch.linalg.vector_norm(x, 2, *how)),
+    "cumprod": lambda x, axis: x.cumprod(axis),
+    "roll": lambda x, shift, axis=None: torch.roll(x, shift, axis),
+    "sort": lambda x, axis=-1: (x.ravel().sort() if axis is None else x.sort(axis)).values,
     "logcumsumexp": lambda x, axis: x.logcumsumexp(axis),
     "linear_scan": linear_scan,
     "expand_dims": lambda x, axis: x.reshape(np.expand_dims(np.empty(x.shape), axis).shape),
