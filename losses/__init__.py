@@ -41,3 +41,7 @@ __all__ = [
     "squared_hinge",
     "wasserstein",
 ]
+
+from tape.habits import explain_names as _explain_names
+
+_explain_names(globals())

@@ -54,7 +54,7 @@ def _digamma(x: Array, offset: Array) -> Array:
 def _past_a_pole(x: Array) -> Array:
     """A negative x less the nearest whole number, which is exact where πx would not be; else −½."""
     negative = np.where(x < 0, np.maximum(x, -(2.0**53)), -0.5)  # all beyond are whole
-    fraction = negative - negative.astype(np.intp).astype(x.dtype)
+    fraction: Array = negative - negative.astype(np.intp).astype(x.dtype)
     return np.where(fraction < -0.5, fraction + 1, fraction)
 
 

@@ -77,3 +77,7 @@ __all__ = [
     "value_and_grad",
     "viewing",
 ]
+
+from tape.habits import explain_names as _explain_names  # noqa: E402
+
+_explain_names(globals())

@@ -11,12 +11,13 @@ from tape import ops
 from tape.core import Tensor, collector
 from tape.core.operators import entered
 from tape.core.randomness import RandomTape
+from tape.habits import GraphHabits
 from tape.ops import checks
 
 G = TypeVar("G", bound="PlainGraph")
 
 
-class PlainGraph(RandomTape):
+class PlainGraph(RandomTape, GraphHabits):
     """All of `Graph` but for `lazy=`, `debug=` and the viewers, which are built on this."""
 
     is_nested = False  # whether it puts all its ops on an outer graph, as that of `tape.grad` does

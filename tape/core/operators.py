@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape import habits
 from tape.core import lending
 from tape.core.arrays import Index
 from tape.core.fields import attributes
 from tape.core.gradients import Gradient
-from tape.habits import TensorHabits
 from tape.kernels import Array
 
 Self = TypeVar("Self", bound="Operators")
@@ -47,6 +47,7 @@ def _reduce(op: str, x: Self, axis: Axes, keepdims: bool, others: dict[str, obje
     if "out" in others:  # the call is np.sum(x)
         np.asarray(x)
     if others:
+        habits.explain_keywords(lambda axis, keepdims: None, others, f"Tensor.{op}")
         raise TypeError(f"Tensor.{op} takes axis= and keepdims=, not {min(others)}=")
     return getattr(_graphs()[-1], op)(x, axis, keepdims)
 
@@ -69,7 +70,7 @@ def _values(x: object) -> Any:
     return x._values() if isinstance(x, Operators) else x
 
 
-class Operators(Gradient, TensorHabits):
+class Operators(Gradient, habits.TensorHabits):
     """The base of `Tensor`. Arithmetic records on the graph of the enclosing `with` block."""
 
     __slots__ = ()
@@ -223,11 +224,9 @@ class Operators(Gradient, TensorHabits):
         return _graphs()[-1].reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self: Self, *axes: int | Sequence[int]) -> Self:
-        if axes in ((0, 1), (-2, -1), (0, -1), (-2, 1)):
-            raise ValueError(
-                f"a.transpose{axes} lists the axes in their new order, as in NumPy, and so would "
-                f"move none. To exchange two, write g.swapaxes(a, {axes[0]}, {axes[1]})"
-            )
+        if len(axes) == 2 and (self.ndim > 2 or axes in ((0, 1), (-2, -1), (0, -1), (-2, 1))):
+            advice = habits.CALLS["x.transpose(1, 2)"].replace("...", f"x, {axes[0]}, {axes[1]}")
+            raise ValueError(f"x.transpose{axes}: {advice}")
         order = axes[0] if len(axes) == 1 else axes or None
         return _graphs()[-1].transpose(self, order)
 

@@ -19,7 +19,7 @@ def _merge(x: Array, runs: Array, merged: Array, start: int, middle: int, end: i
 
 @kernel
 def argsort(x: Array, ids: Array, scratch: Array) -> None:
-    """All three have one shape. Each row of `ids` gets the places of x's entries, from the least."""
+    """All have one shape. Each row of `ids` gets the places of x's entries, from the least."""
     n = x.shape[1]
     for row in range(len(x)):
         values, runs, merged, width = x[row], ids[row], scratch[row], 1

@@ -53,3 +53,7 @@ __all__ = [
     "SLSTMCell",
     "init",
 ]
+
+from tape.habits import explain_names as _explain_names
+
+_explain_names(globals())

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tape import habits
 from tape.core import Operand, Tape, Tensor, arrays, gradients, interrupts, lending
 from tape.graph import Graph
-from tape.habits import Habit, without_habits
 from tape.kernels import Array
 from tape.nn import loading
 from tape.state.members import ModuleBase, forget, leaves_and_results, members, survey
@@ -34,7 +35,7 @@ class _HasForward(Protocol[P, R]):
     def forward(self, g: Graph, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
-class Module(ModuleBase):
+class Module(ModuleBase, habits.ModuleHabits):
     """The base of layers and models. A subclass sets attributes, and defines `forward(g, ...)`.
 
     Its parameters are the leaf tensors in its attributes, in any depth of modules, lists, tuples
@@ -51,18 +52,11 @@ class Module(ModuleBase):
 
     forward: Callable[..., Any]
 
-    if not TYPE_CHECKING:
-        train = Habit("the mode belongs to the graph, and `Graph()` is in training mode")
-        eval = Habit("write `Graph(training=False)`, or `Graph(record=False)` for no gradients")
-        training = Habit("the mode belongs to the graph, so read `g.training`")
-        to = Habit("all runs on the CPU; for another dtype, write `module.astype(dtype)`")
-        cuda = Habit("all runs on the CPU")
-        double = Habit("write `module.astype(np.float64)`")
-        requires_grad_ = Habit("set `requires_grad` on each tensor in `module.parameters()`")
-        register_buffer = Habit("set an attribute to `Tensor(values, requires_grad=False)`")
-
-    def __dir__(self) -> list[str]:
-        return without_habits(self, super().__dir__())
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        for name in "__init__", "forward":
+            if inspect.isfunction(method := vars(cls).get(name)):
+                setattr(cls, name, _explaining(method, takes_graph=name == "forward"))
+        super().__init_subclass__(**kwargs)
 
     def __call__(self: _HasForward[P, R], g: Graph, *args: P.args, **kwargs: P.kwargs) -> R:
         if isinstance(g, Graph):
@@ -72,13 +66,9 @@ class Module(ModuleBase):
             except TypeError as error:
                 if not _lacks_graph(self.forward, args, kwargs):
                     raise
-                cure = "It is given the graph first, as in `def forward(self, g, x)`"
-                raise TypeError(f"{error}. {cure}") from error
+                raise TypeError(f"{error}: {habits.CALLS['def forward(self, x)']}") from error
         if not isinstance(g, Tape):
-            raise TypeError(
-                f"{type(self).__name__}: the first argument must be a Graph, not "
-                f"{type(g).__name__}: call it as `layer(g, x)`"
-            )
+            raise habits.missing_graph(type(self).__name__, g, "layer(x)")
         return self.forward(g, *args, **kwargs)
 
     def __repr__(self) -> str:
@@ -214,6 +204,23 @@ class Module(ModuleBase):
             if isinstance(part, Module):  # these hold results on purpose
                 forget(part)
         return twin
+
+
+def _explaining(method: Callable[..., Any], takes_graph: bool) -> Callable[..., Any]:
+    """The same method. Once it has failed, it looks for a habit from PyTorch in its arguments."""
+
+    @functools.wraps(method)
+    def explaining(*args: object, **kwargs: object) -> object:
+        try:
+            return method(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            name, given = type(args[0]).__name__, [*args[1:], *kwargs.values()]
+            if takes_graph and given and not any(isinstance(x, Tape) for x in given):
+                raise habits.missing_graph(name, given[0], "layer.forward(x)") from error
+            habits.explain_keywords(method, kwargs, name)
+            raise
+
+    return explaining
 
 
 def _lacks_graph(

@@ -49,3 +49,7 @@ __all__ = [
     "clip_grad_norm",
     "clip_grad_value",
 ]
+
+from tape.habits import explain_names as _explain_names
+
+_explain_names(globals())

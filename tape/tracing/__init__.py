@@ -7,7 +7,7 @@
     program       the trace that writes the primitives down, for `tape.machine` to run
     foreign       calls of Python and of hand-written kernels, which a program repeats
 
-    formulas, products, moving, along, sorting and normalizing hold the array functions that ops call.
+    formulas, products, moving, along, sorting and normalizing hold the ops' array functions.
 
 Each of those chooses a kernel for plain arrays, and comes down to primitives on traced ones.
 """

@@ -112,7 +112,7 @@ def test_silu_and_log_sigmoid_at_infinity(run):
         (lambda g, x: g.conv1d(x, np.ones((4, 1, 1)), groups=3), "cannot share the 4 outputs"),
         (lambda g, x: nn.Conv1d(3, 4, 1, groups=2), "must divide"),
         (lambda g, x: np.sum(x), "cannot become an array"),
-        (lambda g, x: x.sum(dim=0), "takes axis= and keepdims=, not dim="),
+        (lambda g, x: x.sum(dim=0), "takes no dim=: write `axis=`"),
     ],
 )
 def test_a_wrong_call_is_refused_in_the_ops_words(call, words):
