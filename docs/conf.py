@@ -35,3 +35,4 @@ html_additional_pages = {"index": "index.html"}
 templates_path = ["site/templates"]
 html_math_renderer = "mathml"
 html_copy_source = html_show_copyright = False
+html_show_search_summary = False  # summaries are fetched, which a page opened as a file may not do

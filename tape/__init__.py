@@ -84,3 +84,7 @@ __all__ = [
     "vjp",
     "vmap",
 ]
+
+from tape.habits import explain_names as _explain_names  # noqa: E402
+
+_explain_names(globals())

@@ -11,12 +11,13 @@ from tape import ops
 from tape.core import Tensor, collector
 from tape.core.operators import entered
 from tape.core.randomness import RandomTape
+from tape.habits import GraphHabits
 from tape.ops import checks
 
 G = TypeVar("G", bound="PlainGraph")
 
 
-class PlainGraph(RandomTape):
+class PlainGraph(RandomTape, GraphHabits):
     """All of `Graph` but for `lazy=`, `debug=` and the viewers, which are built on this."""
 
     is_nested = False  # whether it puts all its ops on an outer graph, as that of `tape.grad` does
@@ -81,6 +82,7 @@ class PlainGraph(RandomTape):
     sin = ops.sin
     cos = ops.cos
     erf = ops.erf
+    lgamma = ops.lgamma
     abs = ops.abs
     clip = ops.clip
     maximum = ops.maximum
@@ -112,13 +114,17 @@ class PlainGraph(RandomTape):
     # Reductions
     sum = ops.sum
     mean = ops.mean
+    prod = ops.prod
     max = ops.max
     min = ops.min
     var = ops.var
+    std = ops.std
+    norm = ops.norm
     logsumexp = ops.logsumexp
 
     # Scans
     cumsum = ops.cumsum
+    cumprod = ops.cumprod
     logcumsumexp = ops.logcumsumexp
     linear_scan = ops.linear_scan
 
@@ -134,6 +140,7 @@ class PlainGraph(RandomTape):
     transpose = ops.transpose
     swapaxes = ops.swapaxes
     flip = ops.flip
+    roll = ops.roll
     pad = ops.pad
     broadcast_to = ops.broadcast_to
     concat = ops.concat
@@ -141,6 +148,7 @@ class PlainGraph(RandomTape):
     split = ops.split
     index = ops.index
     take_along_axis = ops.take_along_axis
+    sort = ops.sort
     put = ops.put
 
     # Selection
