@@ -25,7 +25,6 @@ nb_execution_mode = "off"  # notebooks are stored with their outputs, and the te
 smartquotes = False  # which would make a dash of an option's two hyphens
 highlight_language = "text"
 toc_object_entries_show_parents = "hide"
-maximum_signature_line_length = 110
 
 html_theme = "furo"
 html_title = f"tape {release}"
