@@ -30,6 +30,8 @@ SLOW = (
     "tests/kernels/test_assembly.py",
     "tests/kernels/test_cache.py",
     "tests/ops/test_second_order.py::test_a_gradient_inside_a_loss_compiles",
+    "tests/ops/test_transforms.py::test_vmap_compiles",
+    "tests/ops/test_transforms.py::test_gradients_through_vmap",
     "tests/viewing/test_browser.py",
 )
 

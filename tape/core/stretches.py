@@ -46,10 +46,10 @@ class Stretch:
         self.inputs = [x for x in dict.fromkeys(self._used) if x not in made]
 
     def digest(self) -> int:
-        """Of its ops, and of any `constants` that a closure holds which are no tensors."""
+        """Of its ops. A lazy graph's entry holds many, and their constants too."""
         names = [entry[0] for entry in self.entries]
         if self._tape.watcher is not None:
-            names += [getattr(entry[3], "constants", "") for entry in self.entries]
+            names += [entry[3].digest() for entry in self.entries if hasattr(entry[3], "digest")]
         return hash((len(self.inputs), len(self.outputs), *names))
 
     def backward(self, seeds: Sequence[tuple[Tensor, Array]]) -> None:

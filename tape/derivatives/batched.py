@@ -55,7 +55,9 @@ class _Batching(NestedTrace):
             return primitive.twin(*inputs, **params)
         else:
             y = batching.batched(self.size, primitive, xs, params)
-        return None if y is None else trees.mapped(lambda one: self.traced(one, is_batched), y)
+        if type(y) is list:
+            return [self.traced(one, is_batched) for one in y]
+        return None if y is None else self.traced(y, is_batched)
 
     def call_unknown(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """NumPy itself works on each example."""

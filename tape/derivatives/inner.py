@@ -21,7 +21,8 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.ops import matching
 from tape.tracing import Traced, Untraceable
-from tape.tracing.trace import Primitive, is_left_over
+from tape.tracing.primitives import changes_nothing
+from tape.tracing.trace import Primitive
 
 Seeds = Sequence[tuple[Tensor, Any]]  # results, each with its gradient
 
@@ -39,14 +40,14 @@ class _OnGraph(NestedTrace):
         self.linear_in: Callable[[Any], bool] | None = None  # if set, tells what depends on dy
 
     def traced(self, value: Any) -> Traced:
-        if not isinstance(value, Tensor | Traced):
+        if type(value) is not Traced and not isinstance(value, Tensor):
             value = np.asarray(value)
         return Traced(self, value, value.shape, value.dtype)
 
     def outer_value(self, x: Any) -> Any:
-        if isinstance(x, Traced) and x.trace is self:
-            return x.value
-        return np.asarray(x) if is_left_over(x) else x
+        if type(x) is not Traced:
+            return x
+        return x.value if x.trace is self else np.asarray(x) if x.trace.is_over else x
 
     def array(self, x: Any) -> Any:
         """What the outer graph's ops compute with."""
@@ -63,6 +64,8 @@ class _OnGraph(NestedTrace):
 
     def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
         values = [self.outer_value(x) for x in inputs]
+        if changes_nothing(primitive, values, params):
+            return self.traced(values[0])
         if any(map(self._has_slope, values)):
             if primitive.twin is not None:
                 return primitive.twin(*inputs, **params)
@@ -75,8 +78,8 @@ class _OnGraph(NestedTrace):
                     name = getattr(params.get("function"), "__name__", f"np.{primitive.name}")
                     raise Untraceable(name)
                 return self.traced(op(self.outer, *values, **params))
-        y = primitive(*map(self.array, values), **params)
-        return trees.mapped(self.traced, y) if y is not None else None
+        y: Any = primitive(*map(self.array, values), **params)
+        return [*map(self.traced, y)] if type(y) is list else None if y is None else self.traced(y)
 
 
 def _require_linear(name: str, varying: list[bool]) -> None:
@@ -166,7 +169,8 @@ class InnerGraph(NestedGraph):
         if any(x.was_read and x.outer.requires_grad for x in ours):
             raise Untraceable("float() or .item() of an input", name)
         outputs, closure = list[Tensor](), nested.repeatable(backward)
-        values = trees.mapped(self.trace.array, value)
+        array = self.trace.array
+        values = tuple(map(array, value)) if type(value) is tuple else array(value)
         varies = any(x in self._varying for x in ours)
         for y in self.record_outside(name, values, ours, outputs, closure):
             outputs.append(self._standing_for(y, varies or y.requires_grad))
@@ -176,12 +180,13 @@ class InnerGraph(NestedGraph):
         return tuple(outputs) if type(value) is tuple else outputs[0]
 
     def gradients(
-        self, seeds: Seeds, xs: Sequence[Tensor], on: Graph | None = None, linear: bool = False
-    ) -> list[Tensor]:
+        self, seeds: Seeds, xs: Sequence[Tensor], on: Graph | None = None,
+        linear_in: Callable[[Any], bool] | None = None,
+    ) -> list[Tensor]:  # fmt: skip
         """The gradient for each argument in `xs`, given that of some results. It may repeat.
 
         The work goes `on` the outer graph, or on one that is nested in that, as the seeds may be.
-        If it must be `linear` in the arguments of that one, a user's closure that is not raises.
+        A user's closure raises if it is not linear in the values that `linear_in` picks.
         """
         trace, g = self.trace, on or self.outer
         before = trace.outer, trace.is_recording
@@ -192,10 +197,10 @@ class InnerGraph(NestedGraph):
                     y.accumulate(trace.traced(dy))
             for entry in long_sums.last_to_first(list(self)):
                 if any(y.has_grad for y in entry.outputs):
-                    with nested.reporting("jvp" if linear else "grad", entry.name):
+                    with nested.reporting("jvp" if linear_in else "grad", entry.name):
                         dys = [y.grad for y in entry.outputs]
-                        if linear and nested.is_users(entry.backward):
-                            trace.linear_in = g.is_varying  # type: ignore[attr-defined]
+                        if linear_in and nested.is_users(entry.backward):
+                            trace.linear_in = linear_in
                         nested.run_closure(trace, entry, dys, self.is_varying)
                         trace.linear_in = None
                     for y in entry.outputs:

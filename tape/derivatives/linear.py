@@ -11,6 +11,7 @@ from tape.core import Operand, Tensor, arrays
 from tape.derivatives.batched import BatchedGraph
 from tape.derivatives.inner import InnerGraph
 from tape.derivatives.nested import TracingError
+from tape.derivatives.on_arrays import Selective
 from tape.graph import Graph
 from tape.ops import matching
 
@@ -29,19 +30,31 @@ class Linearized(NamedTuple):
 
     def pulled_back(self, g: Graph, dys: Sequence[Operand]) -> list[Tensor]:
         """dy times the Jacobian, for each argument: one backward pass."""
-        return self.inner.gradients(_seeds(g, self.ys, dys), self.xs, g)
+        return self._transposed(g, _like(g, dys, self.ys))
 
     def pushed_forward(self, g: Graph, dxs: Sequence[Operand]) -> list[Tensor]:
         """The Jacobian times dx, for each result.
 
         A backward pass is linear in dy, so its own backward pass is the forward derivative.
         """
+        ones = [np.ones(y.shape, y.dtype) for y in self.ys]
+        tangents = _like(g, dxs, self.xs)
+        if isinstance(g, Selective) and not g.chosen:  # nothing will differentiate the result
+            plain = Selective(None, False, None)
+            pulled = self._transposed(plain, plain.choose(ones), _wants_gradient)
+            plain.close()
+            found = plain.pulled_back(list(zip(pulled, [x.array for x in tangents], strict=True)))
+            return [g.operands(dy)[0] for dy in found]
         middle = InnerGraph(g)
-        dys = [middle.argument(g.operands(np.ones(y.shape, y.dtype))[0]) for y in self.ys]
-        seeds = list(zip(self.ys, dys, strict=True))
-        pulled = self.inner.gradients(seeds, self.xs, middle, linear=True)
+        dys = [middle.argument(g.operands(one)[0]) for one in ones]
+        pulled = self._transposed(middle, dys, middle.is_varying)
         middle.close()
-        return middle.gradients(_seeds(g, pulled, dxs), dys)
+        return middle.gradients(list(zip(pulled, tangents, strict=True)), dys)
+
+    def _transposed(
+        self, g: Graph, dys: list[Tensor], linear_in: Callable[[Any], bool] | None = None
+    ) -> list[Tensor]:
+        return self.inner.gradients(list(zip(self.ys, dys, strict=True)), self.xs, g, linear_in)
 
     def jacobians(self, g: Graph) -> list[Tensor]:
         """Of the one result by each argument: by rows, or by columns if those are fewer."""
@@ -77,10 +90,14 @@ class Linearized(NamedTuple):
         ]
 
 
-def _seeds(g: Graph, ys: Sequence[Tensor], dys: Sequence[Operand]) -> list[tuple[Tensor, Tensor]]:
-    """Each result, with its gradient as a tensor of `g` in its dtype."""
-    seeds = []
-    for y, dy in zip(ys, dys, strict=True):
-        (dy,) = g.operands(dy if isinstance(dy, Tensor) else arrays.floats(dy, y.dtype))
-        seeds.append((y, dy if dy.dtype == y.dtype else matching.cast(g, dy, y.dtype)))
-    return seeds
+def _wants_gradient(x: object) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def _like(g: Graph, values: Sequence[Operand], others: Sequence[Tensor]) -> list[Tensor]:
+    """The values as tensors of `g`, in the dtypes of the others."""
+    tensors = []
+    for x, other in zip(values, others, strict=True):
+        (x,) = g.operands(x if isinstance(x, Tensor) else arrays.floats(x, other.dtype))
+        tensors.append(x if x.dtype == other.dtype else matching.cast(g, x, other.dtype))
+    return tensors

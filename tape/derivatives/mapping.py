@@ -108,7 +108,8 @@ class _Mapped(NamedTuple):
 
     def _name(self, structure: trees.Structure, at: int) -> str:
         _, (kind, key), *rest = trees.paths(structure)[at]
-        names, inside = callers.positional_names(self.fn)[1:], "".join(f"[{k!r}]" for _, k in rest)
+        fn = getattr(getattr(self.fn, "__self__", None), "fn", self.fn)  # as inside `grad`
+        names, inside = callers.positional_names(fn)[1:], "".join(f"[{k!r}]" for _, k in rest)
         if kind is dict:
             return f"`{key}{inside}`"
         return f"argument {key}" + (f" (`{names[key]}{inside}`)" if key < len(names) else inside)

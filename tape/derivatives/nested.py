@@ -79,10 +79,16 @@ class NestedTensor(StandIn):
     ) -> None:
         if self.requires_grad:
             self._require_listed()
-            if self.trace.is_recording:
-                super().accumulate(dx, at, broadcast=broadcast)
-            else:
+            if not self.trace.is_recording:
                 self.pass_on(dx, at, broadcast)
+            elif self.total is None and at is None and self._is_like(dx):
+                self.total = np.copy(dx)  # adding it to zeros would be one more op
+            else:
+                super().accumulate(dx, at, broadcast=broadcast)
+
+    def _is_like(self, dx: Any) -> bool:
+        is_ours = type(dx) is Traced and dx.trace is self.trace
+        return is_ours and (dx.shape, dx.dtype) == (self.shape, self.dtype)
 
     def accumulate_product(self, left: Array, right: Array) -> None:
         if self.requires_grad:
@@ -174,9 +180,10 @@ class NestedGraph(Graph):
 
         on_outer_graph.__wrapped__ = backward  # type: ignore[attr-defined]
         outside = tuple(x.outer for x in inputs)
-        values = trees.mapped(lambda y: _own_copy(y, outside), values)
-        results = self.outer.record(name, values, outside, on_outer_graph)
-        return results if type(values) is tuple else [results]
+        if type(values) is not tuple:
+            return [self.outer.record(name, _own_copy(values, outside), outside, on_outer_graph)]
+        copies = tuple(_own_copy(y, outside) for y in values)
+        return self.outer.record(name, copies, outside, on_outer_graph)
 
     def close(self) -> None:
         """Any traced array that an op has kept becomes a constant."""

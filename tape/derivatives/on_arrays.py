@@ -61,7 +61,7 @@ class Selective(Graph):
                 y.accumulate(dy)
             for _, _, outputs, backward in long_sums.last_to_first(self._repeatable or []):
                 replay(outputs, backward)
-            return [x.grad for x in self.chosen]
+            return [x.grad.copy() for x in self.chosen]  # a closure may have handed on its own
         finally:
             for x in [*self.chosen, *[y for entry in self._entries for y in entry[2]]]:
                 gradients.forget(x)

@@ -52,7 +52,7 @@ class Execution:
     """
 
     def __init__(self, log: ClosedLog) -> None:
-        self._log, self.constants = log, log.pool
+        self._log = log
         self._wanted: dict[int, Tensor] = {at: y for at, y in log.held.items() if y.form.wanted}
         self.inputs = tuple([source.tensor for source in log.sources])
         self.outputs = list(self._wanted.values())
@@ -63,6 +63,12 @@ class Execution:
         self._entries: list[Entry] | None = None
         self._seeds: dict[int, Array] | None = None  # once it has run backward
         self._is_stale = False
+
+    def digest(self) -> int:
+        """Of its ops and their constants."""
+        words, recipes = self._log.words, self._log.cache.recipes
+        names = frozenset(recipes[word].name for word in recipes.keys() & set(words))
+        return hash((names, len(words), self._log.pool))
 
     def _calls(self) -> list[LoggedCall]:
         return list(calls_in(self._log.words, self._log.cache.recipes))

@@ -55,6 +55,11 @@ broadcast = _moving("broadcast", lambda x, shape: np.broadcast_to(x, shape))
 concatenate = _moving("concatenate", lambda *xs, axis: np.concatenate(xs, axis))
 
 
+def changes_nothing(primitive: Primitive, inputs: Any, params: dict[str, Any]) -> bool:
+    """Whether this call only gives an array the shape that it has."""
+    return (primitive is reshape or primitive is broadcast) and inputs[0].shape == params["shape"]
+
+
 def split_key(given: Any) -> tuple[Key, list[Any]]:
     """An index as a hashable key, and the arrays in it."""
     key: list[Any] = []

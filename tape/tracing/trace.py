@@ -86,11 +86,11 @@ class Primitive:
         return y
 
 
-def deepest(values: Sequence[object]) -> Trace | None:
+def deepest(values: Sequence[Any]) -> Trace | None:
     """The innermost trace that any of the values belongs to."""
     found = None
     for x in values:
-        if isinstance(x, Symbol) and (found is None or x.trace.depth > found.depth):
+        if issubclass(type(x), Symbol) and (found is None or x.trace.depth > found.depth):
             found = x.trace
     return found
 
