@@ -37,7 +37,7 @@ def exponents(cell: nn.RNNCell, xs: NDArray[np.float32]) -> NDArray[np.float64]:
 def train(cell: nn.RNNCell, steps: int, rng: np.random.Generator) -> float:
     """Teach it to give the sum of its input so far. Returns the last loss."""
     rnn, read_out = nn.Recurrent(tape.compile(cell)), nn.Linear(H, 1, rng=rng)
-    adam = optim.Adam([cell, read_out], lr=0.01)
+    adam = optim.Adam([cell, read_out], lr=0.003)
     for _ in range(steps):
         g, xs = Graph(), rng.uniform(-0.2, 0.2, (50, 16, 1)).astype(np.float32)
         loss = losses.mse(g, read_out(g, rnn(g, xs)[0]), xs.cumsum(0))
@@ -50,7 +50,7 @@ def main() -> None:
     rng = np.random.default_rng(0)
     cell, xs = nn.RNNCell(1, H, rng=rng), rng.uniform(-0.02, 0.02, (2000, 1)).astype(np.float32)
     print("The six largest exponents before training:", exponents(cell, xs)[:6].round(2))
-    print(f"The mean squared error after training: {train(cell, 400, rng):.4f}")
+    print(f"The mean squared error after training: {train(cell, 1500, rng):.4f}")
     print("The six largest exponents after training: ", exponents(cell, xs)[:6].round(2))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Collection
 from typing import Any, Generic, NamedTuple, TypeVar, overload
@@ -27,7 +26,7 @@ from tape.recorder.refusal import CompileError, Failure, Refusal
 from tape.recorder.symbolic_graph import TensorSpec
 from tape.recorder.traced_function import Purpose, TracedFunction, loss_in
 from tape.recorder.variants import Variants
-from tape.state.rebinding import rebound
+from tape.state.wrappers import copy_of, global_name
 
 __all__ = ["CompileError", "Compiled", "compile"]
 
@@ -240,16 +239,10 @@ class Compiled(Generic[R]):
 
     def __deepcopy__(self, memo: dict[int, object]) -> Compiled[R]:
         """A copy records anew. A function that closes over a copied module gets that copy."""
-        fn = copy.deepcopy(self._fn, memo)
-        fn = rebound(fn, memo) if fn is self._fn else fn
-        return self._compiler(copy.deepcopy(self._like.rng, memo))(fn)
+        return self._compiler(copy.deepcopy(self._like.rng, memo))(copy_of(self._fn, memo))
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        name = getattr(self, "__qualname__", "")
-        home: object = sys.modules.get(self.__module__)
-        if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home) is self:
-            return name
-        return self._compiler(self._like.rng), (self._fn,)
+        return global_name(self) or (self._compiler(self._like.rng), (self._fn,))
 
     def _compiler(self, rng: np.random.Generator) -> Callable[[Callable[..., R]], Compiled[R]]:
         """The decorator with our settings."""

@@ -19,6 +19,7 @@ from tape.graph import Graph, Recorder
 from tape.recorder.guard import purity
 from tape.recorder.guard.builder import Guard
 from tape.recorder.refusal import Refusal
+from tape.state.wrappers import Wrapper
 
 PATIENCE = 3  # calls that run their Python before the next is recorded
 _MOST = 16  # calls that are remembered
@@ -58,7 +59,7 @@ def call(
     held: list[object] = []
     leaves, structure = trees.flatten((args, kwargs))
     forms = [(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves]
-    identity = _identity(fn, held, set())
+    identity = _identity(fn, held, {})
     key = identity, structure, repr(forms)
     with _lock:
         seen = _seen[key] = _seen.pop(key, _Seen(held))
@@ -66,7 +67,7 @@ def call(
             del _seen[next(iter(_seen))]
         compiled = seen.compiled
         earlier = fn if compiled is None else compiled._fn
-        if earlier is not fn and _identity(earlier, [], set()) != identity:
+        if earlier is not fn and _identity(earlier, [], {}) != identity:
             compiled, seen.count = None, 0  # a variable of the earlier closure has been set since
         seen.count += 1
         if compiled is None and seen.count > PATIENCE:
@@ -75,7 +76,7 @@ def call(
     return NotImplemented if compiled is None else compiled(*args, **kwargs)
 
 
-def _identity(x: Any, held: list[object], visited: set[int]) -> object:
+def _identity(x: Any, held: list[object], visited: dict[int, tuple[int, object]]) -> object:
     """What is equal for two functions that are made of the same code and the very same objects.
 
     So a `lambda` that is written inside a loop counts as one function. Numbers in the result stand
@@ -93,12 +94,16 @@ def _identity(x: Any, held: list[object], visited: set[int]) -> object:
         parts = x.__code__, id(x.__globals__), x.__defaults__, x.__kwdefaults__, vars(x), *cells
     elif kind is types.MethodType:
         parts = x.__func__, x.__self__
+    elif issubclass(kind, Wrapper):
+        parts = x.__wrapped__, x.settings
     elif kind is functools.partial:
         parts = x.func, x.args, x.keywords
     elif (kind in (list, dict) or issubclass(kind, tuple)) and len(x) <= _MOST_PARTS:
         parts = (*x, *x.values()) if kind is dict else x
-    if parts is not None and id(x) not in visited:
-        visited = {*visited, id(x)}
+    if parts is not None:
+        if id(x) in visited:
+            return "again", visited[id(x)][0]
+        visited[id(x)] = len(visited), x
         return kind, *[_identity(part, held, visited) for part in parts]
     held.append(weakref.ref(x) if kind.__weakrefoffset__ else x)  # one for as long as x lives
     return id(held[-1])

@@ -177,14 +177,15 @@ class BatchedGraph(NestedGraph):
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         given = list(map(nested.as_operand, values))
-        outside = [self.all_of(x) if self._is_traced(x) else (x, False) for x in given]
+        outside = [self.all_of(x) if self.is_traced(x) else (x, False) for x in given]
         tensors = self.outer.operands(*[x for x, _ in outside])
         return tuple(
             x if self.is_ours(x) and x.outer is tensor else self._standing_for(tensor, is_batched)
             for x, tensor, (_, is_batched) in zip(given, tensors, outside, strict=True)
         )
 
-    def _is_traced(self, x: Any) -> bool:
+    def is_traced(self, x: Any) -> bool:
+        """Whether it is one of our tensors or arrays."""
         return isinstance(x, NestedTensor | Traced) and x.trace is self.trace
 
     def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
@@ -202,6 +203,6 @@ class BatchedGraph(NestedGraph):
 
     def draw(self, function: Callable[..., Any], *settings: Any) -> Any:
         """Each example draws its own."""
-        given = [self.all_of(x) if self._is_traced(x) else (x, False) for x in settings]
+        given = [self.all_of(x) if self.is_traced(x) else (x, False) for x in settings]
         loop = batching.for_each(self.trace.size, function, [False, *[b for _, b in given]])
         return self.trace.traced(super().draw(loop, *[x for x, _ in given]), True)

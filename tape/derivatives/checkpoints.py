@@ -7,10 +7,9 @@ got out, and its inputs are all the tensors that the stretch read, however they 
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from tape.core.lending import fingerprint
 from tape.core.stretches import Stretch
 from tape.graph import Graph
 from tape.kernels import Array
+from tape.state.wrappers import Wrapper
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,7 +28,7 @@ R = TypeVar("R")
 _copies: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()
 
 
-def checkpoint(fn: Callable[Concatenate[Graph, P], R]) -> Callable[Concatenate[Graph, P], R]:
+def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
     """A function that does what `fn(g, ...)` does, but keeps none of the values in between.
 
     The backward pass runs `fn` again, with the same draws from `g.rng`, and raises if that run
@@ -47,7 +47,12 @@ def checkpoint(fn: Callable[Concatenate[Graph, P], R]) -> Callable[Concatenate[G
     if not callable(fn):
         raise TypeError(f"checkpoint: fn must be a function of (g, *inputs), not {fn!r}")
 
-    def checkpointed(g: Graph, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    return Checkpointed(fn)
+
+
+class Checkpointed(Wrapper):
+    def __call__(self, g: Any = None, /, *args: object, **kwargs: object) -> Any:
+        fn = self.__wrapped__
         if not isinstance(g, Graph):
             raise TypeError(f"checkpoint: call it as {callers.name_of(fn)} is, with a graph first")
         if not stretches.can_cut(g):
@@ -60,8 +65,6 @@ def checkpoint(fn: Callable[Concatenate[Graph, P], R]) -> Callable[Concatenate[G
             inputs, outputs = again.inputs.values(), again.outputs.values()
             stretches.enter(g, "checkpoint", (*inputs,), (*outputs,), again)
         return result
-
-    return functools.update_wrapper(checkpointed, fn, updated=())
 
 
 def _kept(x: Any) -> Any:
@@ -127,7 +130,8 @@ class _Again:
             g.training, generator.state = self._setting
             for x, flag in zip(inputs, self._flags, strict=True):  # one may have been frozen since
                 x.requires_grad = flag
-            return _run(g, self._fn, *trees.mapped(lambda x: x, self._call))[1]
+            call = trees.mapped(lambda x: x, self._call)  # in new containers, which it may change
+            return _run(g, self._fn, *call)[1]
         finally:
             g.training, generator.state = setting
             for x, flag in zip(inputs, flags, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tape.derivatives.batched import BatchedGraph
 from tape.derivatives.nested import reporting
 from tape.graph import Graph
 from tape.ops import checks
+from tape.state.wrappers import Wrapper
 from tape.tracing import Traced
 
 Axes = Any  # an axis or None, or a tuple, list or dict of such, to any depth
@@ -48,17 +49,15 @@ def vmap(
         for axis in trees.flatten(axes)[0]:
             if axis is not None and (type(axis) is bool or not isinstance(axis, numbers.Integral)):
                 raise TypeError(f"vmap: {name} must hold whole numbers and None, not {axis!r}")
-    return _Mapped(fn, in_axes, out_axes, training, rng).vmap
+    return Mapped(fn, in_axes, out_axes, training, rng)
 
 
-class _Mapped(NamedTuple):
-    fn: Callable[..., object]
-    in_axes: Axes
-    out_axes: Axes
-    training: bool | None
-    rng: np.random.Generator | None
+class Mapped(Wrapper):
+    def __init__(self, fn: Callable[..., object], *settings: Any) -> None:
+        super().__init__(fn, *settings)
+        self.fn, (self.in_axes, self.out_axes, self.training, self.rng) = fn, settings
 
-    def vmap(self, /, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if args and isinstance(args[0], Graph):
             return self._on_graph(*args, **kwargs)
         on_arrays.values_of("vmap", trees.flatten((args, kwargs))[0])
@@ -161,6 +160,8 @@ def _gathered(batch: BatchedGraph, y: Any, axis: int | None) -> Any:
     if not isinstance(y, Tensor | Traced | np.ndarray | np.generic | numbers.Real | list):
         raise TypeError(f"vmap: fn must return tensors, arrays or numbers, not {type(y).__name__}")
     y = y if isinstance(y, Tensor) else tracing.as_array(y)
+    if isinstance(y, Tensor) and not batch.is_ours(y) and batch.is_traced(y.array):
+        raise TypeError("vmap: fn has used another graph than the one that it is given")
     if axis is None:
         shared, is_batched = batch.all_of(y)
         if is_batched:

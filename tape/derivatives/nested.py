@@ -282,8 +282,8 @@ def reporting(caller: str, op: str | None = None) -> Iterator[None]:
         what, name = (*refusal.args, op or _function_of_a_graph(refusal))[:2]
         if isinstance(refusal, Varies):
             text = (
-                f"vmap: {name!r} uses {what} on a value that differs from example to example, but "
-                "its Python runs once for all. Choose with g.where, and compute with the ops"
+                f"vmap: {name!r} needs a value that differs from example to example, for {what}, "
+                "but its Python runs once for all. Choose with g.where, and compute with the ops"
             )
         elif isinstance(refusal, NotLinear):
             text = f"{caller}: {name!r} has no forward derivative: np.{what} is not linear in dy"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
@@ -130,7 +131,7 @@ def _walk(
             if isinstance(value, Tensor):
                 yield f"{prefix}{key}", value, is_hidden
                 continue
-            inner = getattr(value, "__wrapped__", None) if callable(value) else None
+            inner = inspect.unwrap(value, stop=_is_module) if callable(value) else None
             if isinstance(inner, ModuleBase):
                 value = inner  # `tape.compile(cell)`
             if isinstance(value, _PLAIN) or id(value) in above:  # or a link to an owner
@@ -148,6 +149,10 @@ def _walk(
                 yield from walk(fields, f"{path}.", inside, True)
 
     return walk(vars(module).items(), "", (id(module),), False)
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, ModuleBase)
 
 
 def _hidden_items(value: object) -> list[tuple[object, object]]:

@@ -38,6 +38,7 @@ def rebound(thing: Any, copies: dict[int, Any]) -> Any:
         functools.update_wrapper(new, thing)
     elif _is_wrapper(thing):
         (new,) = parts()
+        new = thing.around(new) if hasattr(type(thing), "around") else new  # see `Wrapper`
     elif isinstance(thing, ModuleBase):
         new = copies[id(thing)] = object.__new__(type(thing))
         vars(new).update(zip(vars(thing), parts(), strict=True))

@@ -289,7 +289,8 @@ class Traced(Symbol, NDArrayOperatorsMixin):
         return format(self._concrete("format()"), spec)
 
     def __str__(self) -> str:
-        return str(self._concrete("str()"))
+        is_shown = self.trace.hides_values or self.trace.concrete(self.value) is not None
+        return str(self._concrete("str()")) if is_shown else repr(self)
 
     def __repr__(self) -> str:
         if self.trace.hides_values:

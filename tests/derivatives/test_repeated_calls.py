@@ -1,5 +1,6 @@
 """A transform of arrays is compiled once it keeps coming back, and nobody can tell."""
 
+import functools
 import weakref
 
 import numpy as np
@@ -108,6 +109,26 @@ def test_results_keep_their_types_and_belong_to_the_caller(dtype, other):
         assert_allclose(last, first, rtol=1e-5 if first.dtype == np.float32 else 1e-12)
         assert last.flags.writeable and not np.shares_memory(last, before)
     assert list(map(len, plans())) == [1, 1, 1] and not layer.weight.has_grad
+
+
+@pytest.mark.parametrize("wrap", [tape.vmap, tape.checkpoint, tape.grad, tape.compile])
+def test_the_variables_of_a_transformed_function_are_guarded(wrap):
+    scale = 1.0
+    inner = wrap(lambda g, x: g.sum(x * x) * scale)
+    step = tape.compile(lambda g, x: g.sum(inner(g, x)), backward=False, strict=True)
+    first = step(X).item()
+    scale = 3.0
+    assert step(X).item() == pytest.approx(3 * first)
+
+
+@pytest.mark.parametrize("wrap", [tape.vmap, tape.checkpoint, tape.jacobian, tape.compile])
+def test_so_is_an_array_that_only_our_own_code_reads(wrap):
+    scale = np.ones(1)
+    inner = wrap(functools.partial(tape.ops.mul, b=scale))
+    step = tape.compile(lambda g, x: g.sum(inner(g, x)), backward=False, strict=True)
+    first = step(X).item()
+    scale *= 3
+    assert first != step(X).item() == pytest.approx(inner(tape.Graph(), X).data.sum())
 
 
 def test_noise_is_drawn_as_it_would_be(monkeypatch):

@@ -1,7 +1,9 @@
 """`vmap`, against loops and PyTorch. tests/ops/test_transforms.py takes it through every op."""
 
+import copy
 import gc
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -292,3 +294,48 @@ def test_gradients_for_each_example_match_pytorch():
     theirs = torch.func.vmap(torch.func.grad(rnn, 1), (None, None, 0))
     ours = tape.vmap(tape.grad(lambda g, W, xs: rnn(g.tanh, W, xs)), (None, 0))
     assert_allclose(ours(W, xs), theirs(torch.tanh, torch.tensor(W), torch.tensor(xs)))
+
+
+class Holder(nn.Module):
+    def __init__(self, wrap):
+        self.layer = wrap(nn.Linear(2, 1, rng=0))
+
+    @tape.checkpoint
+    def forward(self, g, x):
+        return g.sum(self.layer(g, x))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: tape.vmap(layer, 1),
+        tape.checkpoint,
+        lambda x: tape.checkpoint(tape.compile(x)),
+    ],
+)
+@pytest.mark.parametrize(
+    "copied",
+    [
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: model.with_parameters(
+            {k: Tensor(w.data) for k, w in model.named_parameters().items()}
+        ),
+    ],
+)
+def test_a_module_keeps_the_weights_of_a_transformed_layer_and_a_copy_has_its_own(wrap, copied):
+    model, x = Holder(wrap), np.float32([[1, 2], [3, 5]])
+    twin, g = copied(model), Graph()
+    g.backward(twin(g, x))
+    found = {name: w.grad.ravel().tolist() for name, w in twin.named_parameters().items()}
+    weight = [3, 8] if "mapped" in repr(model.layer) else [4, 7]
+    assert found == {"layer.weight": weight, "layer.bias": [2]}
+    assert len(g) == 1 and not any(w.has_grad for w in model.parameters())
+
+
+def test_printing_works_and_the_outer_graph_is_refused(capsys):
+    tape.vmap(lambda g, x: print(x, g.neg(x)))(np.ones(2))
+    assert "Each example of Tensor([-1., -1.]" in capsys.readouterr().out
+    g = Graph()
+    with pytest.raises(TypeError, match="another graph"):
+        tape.vmap(lambda _, x: g.tanh(x))(g, normal(3))

@@ -17,6 +17,6 @@ def test_at_rest_they_are_the_logarithms_of_the_eigenvalues():
 def test_a_network_that_adds_has_one_exponent_near_zero():
     rng = np.random.default_rng(0)
     cell = nn.RNNCell(1, lyapunov.H, rng=rng)
-    lyapunov.train(cell, 400, rng)
+    lyapunov.train(cell, 1500, rng)
     first, second = lyapunov.exponents(cell, np.zeros((300, 1), np.float32))[:2]
     assert abs(first) < 0.05 and second < -0.1
