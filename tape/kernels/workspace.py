@@ -49,7 +49,7 @@ def zeros(shape: Shape, dtype: DType) -> Array:
 
 
 def _on_a_line(raw: Array, size: int) -> Array:
-    _keep_the_heap()
+    keep_the_heap()
     start = -address(raw) % _ALIGNMENT // raw.itemsize
     return raw[start : start + size]
 
@@ -58,7 +58,7 @@ def aligned(array: Array) -> Array:
     """A large array's values on a cache line. A small one stays as it is."""
     if array.nbytes < _WORTH_ALIGNING:
         return array
-    _keep_the_heap()
+    keep_the_heap()
     return copied(array) if address(array) % _ALIGNMENT else array
 
 
@@ -70,7 +70,7 @@ def copied(array: Array) -> Array:
 
 
 @functools.cache
-def _keep_the_heap() -> None:
+def keep_the_heap() -> None:
     """Once arrays are large, stop the results of a step from faulting in anew each time.
 
     Results cannot be pooled, and glibc hands the top of its heap back to the system as soon as

@@ -142,4 +142,5 @@ def by_rows(kernel: Callable[..., object], *args: Any) -> None:
     if args[0].size < LARGE:
         kernel(*args)
     else:
+        workspace.keep_the_heap()  # even where no weight is large
         threads.by_rows(kernel, args, args[0].size * threads.PER_ENTRY)

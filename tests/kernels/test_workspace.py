@@ -1,6 +1,8 @@
 """Pooled workspaces: reused, never shared, and never a leak."""
 
 import platform
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -139,3 +141,19 @@ def test_an_arrays_address_is_numpys():
     x = np.zeros((4, 6), np.float32)
     for view in x, x[1:, ::-2], x.T[2], x[0, 0, ...], np.broadcast_to(x[3], (2, 6)):
         assert address(view) == view.ctypes.data
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_large_results_do_not_fault_in_anew_even_if_no_weight_is_large():
+    code = """if True:
+        import resource, numpy as np, tape
+        w, x, faults = tape.Tensor(np.ones(400), dtype="f4"), np.ones((1200, 400), "f4"), []
+        for _ in range(10):
+            g = tape.Graph()
+            g.backward(g.sum(g.bipolar_relu(g.mul(w, x))))
+            del g
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print(faults[-1] - faults[4])
+    """
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    assert int(printed) < 1000  # one result has 470 pages
