@@ -7,6 +7,8 @@ for the length of a product it is held to one thread, and we split the rows ours
 """
 
 import functools
+import os
+import platform
 from typing import Literal
 
 import numpy as np
@@ -19,6 +21,7 @@ from tape.kernels.vector import fits_one_register
 
 WORTH_PACKING = 6  # rows of separate products that repay packing their matrix, if they run as one
 CACHED = 1 << 18  # bytes of a matrix that any second-level cache holds
+_SC_LEVEL2_CACHE_SIZE = 191  # glibc's number, for which Python has no name
 _SMALL = 1 << 16  # entries of a weight that stays in the cache
 _FEW_ROWS = 3  # mat-vecs that cost less than packing the matrix
 _UNTHREADED = 1 << 16  # multiply-adds below which BLAS starts no thread, and packing does not pay
@@ -76,6 +79,13 @@ def adds_outer_products(m: int, k: int, n: int, caller: Caller = "python") -> bo
         return False
     is_ours = m * n <= _SMALL or _beats_blas(m, n, 4 * _SMALL)
     return is_ours or (caller != "python" and m * k * n < threads.WORTH_SPLITTING)
+
+
+@functools.cache
+def room_in_cache() -> int:
+    """The bytes of weights that stay in one core's second-level cache, beside all else."""
+    is_known = platform.libc_ver()[0] == "glibc"
+    return max(os.sysconf(_SC_LEVEL2_CACHE_SIZE) * 3 // 4 if is_known else 0, CACHED)
 
 
 def repays_packing(rows: int, batch: int) -> bool:

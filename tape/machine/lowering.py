@@ -37,7 +37,7 @@ _REDUCTIONS: dict[Primitive, Kernel] = {
     primitives.argmax: arrays.argmax,
 }
 _TALL = 48  # rows for each thread, from which they share the rows of a product, not its columns
-_STREAMED = 8  # rows. A product with fewer takes as long, since it waits for its matrix
+_STREAMED = 8  # rows. A product with fewer takes as long, if it must wait for its matrix
 IN_KERNELS = "by rows", "by column", "packed"  # the methods of multiplying that need no Python
 
 
@@ -46,6 +46,13 @@ def _assign(function: Callable[..., Array], y: Array, *xs: Array) -> None:
     if np.shape(result) != y.shape:
         raise ValueError(f"a result of shape {y.shape} came to have the shape {np.shape(result)}")
     np.copyto(y, result)
+
+
+def _matrix_bytes(nodes: list[Node]) -> int:
+    """Of all the right sides of products. A matrix and its transpose count once."""
+    sides = [node.inputs[1] for node in nodes if node.primitive is primitives.matmul]
+    matrices = {x.inputs[0] if x.primitive is primitives.transpose else x for x in sides}
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in matrices)
 
 
 class Lowering(Emitter):
@@ -59,6 +66,7 @@ class Lowering(Emitter):
         self.constants: list[tuple[Buffer, Array]] = []
         self.once: list[Call] = []
         self._given, self._fixed = given, {given[x].buffer for x in fixed}
+        self._least_rows = _STREAMED if _matrix_bytes(nodes) > matmul.room_in_cache() else 1
         self._packed: dict[Node, View] = {}
         self._turns: dict[
             tuple[Node, int], View
@@ -228,10 +236,10 @@ class Lowering(Emitter):
             def columns(first: int, last: int) -> Arguments:
                 return left, panels, y, turns(first), 4 * first, min(4 * last, panels.shape[0])
 
-            work = max(m, _STREAMED) * k * n
+            work = max(m, self._least_rows) * k * n
             self._share(products.multiply_again, work, -(-panels.shape[0] // 4), columns)
             return y
-        x, row, work = left.dense(k), y.dense(n), _STREAMED * k * n
+        x, row, work = left.dense(k), y.dense(n), self._least_rows * k * n
         if nbytes(matrix) < matmul.CACHED:
             views = (matrix, x, row) if transposed else (x, matrix, row)
             self._emit(products.matvec if transposed else products.vecmat, *views)

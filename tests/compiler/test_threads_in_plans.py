@@ -160,3 +160,15 @@ def test_a_seated_worker_makes_the_call_that_it_is_offered(fails):
         finally:
             board[0, 1] = 0
     assert cells[0] == 1 and not board[0, team.SEATED]
+
+
+@pytest.mark.parametrize(("room", "is_shared"), [(1 << 19, True), (1 << 20, False)])
+def test_a_mat_vec_is_shared_only_if_the_weights_overflow_a_cores_cache(
+    set_threads, monkeypatch, room, is_shared
+):
+    monkeypatch.setattr(emitting, "team", team)
+    monkeypatch.setattr(matmul, "room_in_cache", lambda: room)
+    set_threads(2)
+    compiled = tape.compile(nn.Linear(256, 640, bias=False, rng=0), backward=False)
+    compiled(np.ones(256, np.float32))
+    assert ("threads" in str(compiled)) == is_shared
