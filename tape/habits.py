@@ -24,8 +24,9 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
         "max maximum mean min minimum mul neg prod relu reshape roll selu sigmoid silu sin softmax "
         "softplus sqrt squeeze stack sub sum swapaxes tanh where xlogy":
             "ops are methods of the graph, so write `g.NAME(...)`",
-        "cat concat concatenate": "write `g.concat(xs, axis)`; the default axis is the last",
-        "view": "write `x.reshape(shape)`",
+        "cat concat concatenate hstack vstack":
+            "write `g.concat(xs, axis)`; the default axis is the last",
+        "view unflatten": "write `x.reshape(shape)`",
         "view_as reshape_as": "write `x.reshape(y.shape)`",
         "flatten ravel": "write `x.reshape(-1)`, or `x.reshape(len(x), -1)` to keep the batch",
         "unsqueeze": "write `g.expand_dims(x, axis)`",
@@ -46,6 +47,7 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
         "tril triu": "write `g.where(np.NAME(np.ones(x.shape)), x, 0)`",
         "pad": "write `g.pad(x, widths)`, with a pair for each axis, from the first",
         "mm bmm mv dot": "write `x @ w`",
+        "diag diagonal": "for the diagonal of a matrix, write `g.einsum('ii->i', w)`",
         "outer": "write `v[:, None] * v`",
         "pow": "write `x ** p`",
         "square": "write `x ** 2`",
@@ -74,6 +76,7 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
             _VALUES + "`np.NAME(x.data)`",
         "allclose isclose": _VALUES + "`np.NAME(x.data, y.data)`",
         "eq ne lt le gt ge equal": "compare with operators, as in `x == y`, which gives an array",
+        "bernoulli": "write `rng.random(x.shape) < x.data`",
         "multinomial": "write `rng.choice(len(v), p=g.softmax(v).data)`, for logits v",
     }),
     "Tensors": ("x", {
@@ -98,7 +101,7 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
         "zero_ fill_ copy_": "write to the array, as in `x.data[...] = value`",
         "normal_": "write `nn.init.normal(x, rng=rng)`",
         "uniform_": "write `x.data[...] = rng.uniform(low, high, x.shape)`",
-        "new_zeros new_ones new_full new_tensor":
+        "new_zeros new_ones new_empty new_full new_tensor":
             "use an array, such as `np.zeros(shape, x.dtype)`",
     }),
     "Making tensors, and the rest of `torch`": ("tape g", {
@@ -119,6 +122,7 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
             "in `nn.Linear(3, 2, rng=rng)` and `Graph(rng=rng)`",
         "float32 float64 int32 int64": "dtypes are NumPy's, so write `np.NAME`",
         "float double long": "dtypes are NumPy's: `np.float32`, `np.float64` and `np.int64`",
+        "set_default_dtype": "give each layer its dtype, or write `model.astype(np.float64)`",
         "no_grad inference_mode set_grad_enabled": _NO_GRAD,
         "autograd": "write `g.backward(loss)`, or `tape.grad(f)(data)` for a function f(g, x)",
         "func": "write `tape.grad`, `tape.jacobian`, `tape.jvp` or `tape.hessian`",
@@ -157,6 +161,9 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
             "ops are methods of the graph, as in `g.relu(x)`, and losses are in `tape.losses`",
         "ReLU": _AN_OP + "`g.relu(x)`",
         "LeakyReLU": _AN_OP + "`g.leaky_relu(x)`",
+        "PReLU": "write `g.where(x > 0, x, v * x)`, with a tensor v of slopes",
+        "MaxPool1d": "for pairs of steps, write `g.max(x.reshape(-1, 2, *x.shape[1:]), 1)`",
+        "AvgPool1d": "for pairs of steps, write `g.mean(x.reshape(-1, 2, *x.shape[1:]), 1)`",
         "ELU": _AN_OP + "`g.elu(x)`",
         "SELU": _AN_OP + "`g.selu(x)`",
         "GELU": _AN_OP + "`g.gelu(x)`",

@@ -169,6 +169,7 @@ THEIRS = {
     "mse_loss": "F.mse_loss(x, y)", "l1_loss": "F.l1_loss(x, y)",
     "binary_cross_entropy": "F.binary_cross_entropy(x, y)",
     "binary_cross_entropy_with_logits": "F.binary_cross_entropy_with_logits(x, y)",
+    "diag": "w.diag()",
     "kl_div": "F.kl_div(x.log(), y, reduction='batchmean')",
 }  # fmt: skip
 
