@@ -55,7 +55,9 @@ class _Batching(NestedTrace):
             return primitive.twin(*inputs, **params)
         else:
             y = batching.batched(self.size, primitive, xs, params)
-        return None if y is None else trees.mapped(lambda one: self.traced(one, is_batched), y)
+        if type(y) is list:
+            return [self.traced(one, is_batched) for one in y]
+        return None if y is None else self.traced(y, is_batched)
 
     def call_unknown(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """NumPy itself works on each example."""
@@ -175,14 +177,15 @@ class BatchedGraph(NestedGraph):
 
     def operands(self, *values: Operand) -> tuple[Tensor, ...]:
         given = list(map(nested.as_operand, values))
-        outside = [self.all_of(x) if self._is_traced(x) else (x, False) for x in given]
+        outside = [self.all_of(x) if self.is_traced(x) else (x, False) for x in given]
         tensors = self.outer.operands(*[x for x, _ in outside])
         return tuple(
             x if self.is_ours(x) and x.outer is tensor else self._standing_for(tensor, is_batched)
             for x, tensor, (_, is_batched) in zip(given, tensors, outside, strict=True)
         )
 
-    def _is_traced(self, x: Any) -> bool:
+    def is_traced(self, x: Any) -> bool:
+        """Whether it is one of our tensors or arrays."""
         return isinstance(x, NestedTensor | Traced) and x.trace is self.trace
 
     def record(self, name: str, value: Any, inputs: Any, backward: Any) -> Any:
@@ -200,6 +203,6 @@ class BatchedGraph(NestedGraph):
 
     def draw(self, function: Callable[..., Any], *settings: Any) -> Any:
         """Each example draws its own."""
-        given = [self.all_of(x) if self._is_traced(x) else (x, False) for x in settings]
+        given = [self.all_of(x) if self.is_traced(x) else (x, False) for x in settings]
         loop = batching.for_each(self.trace.size, function, [False, *[b for _, b in given]])
         return self.trace.traced(super().draw(loop, *[x for x, _ in given]), True)
