@@ -226,6 +226,8 @@ KEYWORDS: dict[str, tuple[str | None, str]] = {
     "training": ("p", _NO_MODE + "write `Graph(training=False)`"),
     "inplace out": (None, "leave it out, and use the result, as ops never work in place"),
     "device": (None, _ON_CPU),
+    "weight": ("reduction", "write `weights=` for the classes, or `mask=` for the examples"),
+    "ignore_index": ("mask", "write `mask=`, false for each label that is to be left out"),
     "hx": ("state", "write `state=`"),
     "is_causal": ("causal", "write `causal=`"),
     "attn_mask": ("causal", "write `mask=`, where true means may attend, or `bias=` for floats"),
@@ -235,6 +237,8 @@ KEYWORDS: dict[str, tuple[str | None, str]] = {
 }
 
 CALLS = {
+    "ops.tanh(x)": "ops are methods of the graph, as in `g.tanh(x)`",
+    "losses.mse(x, y)": "a loss takes it first, as in `losses.mse(g, x, y)`",
     "layer(x)": "call it as `layer(g, x)`",
     "layer.forward(x)": "call the layer itself, as `layer(g, x)`",
     "def forward(self, x)": "it is given the graph first, as in `def forward(self, g, x):`",

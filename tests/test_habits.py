@@ -110,6 +110,8 @@ KEYWORD_CALLS = {
     "training": ("g.dropout(x, p, {})", ""),
     "inplace out": ("g.leaky_relu(x, {})", ""),
     "device": ("nn.Linear(3, 2, {})", ""),
+    "weight": ("losses.cross_entropy(g, x, ids, {})", "weights=[1, 2, 3], mask=[1, 0.5]"),
+    "ignore_index": ("losses.cross_entropy(g, x, [1, -100], {})", "mask=[True, False]"),
     "hx": ("nn.GRUCell(3, 3, dtype=float)(g, x, {})", "state=y"),
     "is_causal": ("g.dot_product_attention(x, y, y, {})", "causal=True"),
     "attn_mask": (ATTEND, "mask=np.tri(2, dtype=bool), bias=np.eye(2)"),
@@ -131,6 +133,8 @@ def test_a_keyword_gets_its_advice_and_the_advice_runs(group):
 
 
 WRONG_CALLS = {
+    "ops.tanh(x)": [f"tape.ops.{op}" for op in ("tanh(x)", "add(x, y)", "sum(data)", "concat(xs)")],
+    "losses.mse(x, y)": ["losses.mse(x, y)", "losses.cross_entropy(data, ids, reduction='sum')"],
     "layer(x)": ["layer(x)", "layer(data)", "nn.LSTM(3, 2)(x, (y, y))"],
     "layer.forward(x)": [
         "layer.forward(x)",
@@ -223,6 +227,8 @@ def test_other_errors_are_left_as_they_are():
         (lambda: Mine("cpu")(Graph(), 1, dim=0), TypeError, "has no len"),
         (lambda: Mine("cpu").forward(g=Graph(), x=1, dim=1), AttributeError, "no_such_thing"),
         (lambda: Graph().reshape([1], 1, dim=0), TypeError, "unexpected keyword"),
+        (lambda: Graph().add(1), TypeError, "operand is missing"),
+        (lambda: Graph(lazy=True).tanh(), TypeError, "operand is missing"),
         (lambda: nn.Nothing, AttributeError, "^module 'tape.nn' has no attribute 'Nothing'$"),
     ]:
         with pytest.raises(kind, match=expected):

@@ -53,14 +53,35 @@ def is_inspected(tape: Watched) -> bool:
     return tape.watcher is not None and tape.watcher.inspects
 
 
+def _explain(function: Function, g: object, kwargs: Kwargs, habit: str = "ops.tanh(x)") -> None:
+    """After a call has failed: raise if a habit from PyTorch is the cause."""
+    if not hasattr(g, "watcher"):
+        raise habits.missing_graph(function.__name__, g, habit) from None
+    habits.explain_keywords(function, kwargs)
+
+
+class _LeftOut:
+    """The default of an op's last operand, so that a call without `g` gets as far as `_explain`."""
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise TypeError("the op's last operand is missing")
+
+
+_LEFT_OUT = _LeftOut()
+
+
 def composite(function: F) -> F:
     """Mark one of our pure functions of ops, such as a loss: a lazy graph logs it as one call."""
 
     @functools.wraps(function)
     def marked(g: Any, *args: object, **kwargs: object) -> object:
-        if getattr(g, "watcher", None) is None:  # a loss says so itself if `g` is no graph
-            return function(g, *args, **kwargs)
-        return g.watcher.call_composite(function, g, args, kwargs)
+        try:
+            if g.watcher is None:
+                return function(g, *args, **kwargs)
+            return g.watcher.call_composite(function, g, args, kwargs)
+        except (TypeError, AttributeError):
+            _explain(function, g, kwargs, "losses.mse(x, y)")
+            raise
 
     return cast(F, marked)
 
@@ -86,8 +107,8 @@ def op(function: F) -> F:
             if g.watcher is None:
                 return function(g, *args, **kwargs)
             return g.watcher.call(function, g, args, kwargs)
-        except TypeError:
-            habits.explain_keywords(function, kwargs)
+        except (TypeError, AttributeError):
+            _explain(function, g, kwargs)
             raise
 
     return _as_op(marked, function)
@@ -96,8 +117,12 @@ def op(function: F) -> F:
 def unary_op(function: F) -> F:
     """`op` for a function of just `(g, x)`. Python takes a third of the time without `*args`."""
 
-    def marked(g: Watched, x: object) -> object:
-        return function(g, x) if g.watcher is None else g.watcher.call_unary(function, g, x)
+    def marked(g: Watched, x: object = _LEFT_OUT) -> object:
+        try:
+            return function(g, x) if g.watcher is None else g.watcher.call_unary(function, g, x)
+        except AttributeError:
+            _explain(function, g, {})
+            raise
 
     return _as_op(marked, function)
 
@@ -105,11 +130,14 @@ def unary_op(function: F) -> F:
 def binary_op(function: F, explain: Callable[[str, Any, Any], object] | None = None) -> F:
     """Likewise for `(g, a, b)`. After a `ValueError`, `explain(name, a, b)` may raise a better."""
 
-    def marked(g: Watched, a: object, b: object) -> object:
+    def marked(g: Watched, a: object, b: object = _LEFT_OUT) -> object:
         try:
             if g.watcher is None:
                 return function(g, a, b)
             return g.watcher.call_binary(function, g, a, b)
+        except AttributeError:
+            _explain(function, g, {})
+            raise
         except ValueError:
             if explain:
                 explain(function.__name__, a, b)
