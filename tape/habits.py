@@ -5,7 +5,10 @@ call has failed. The tests run each piece of code in them.
 """
 
 import inspect
+import opcode
+import sys
 from collections.abc import Callable, Collection, Iterable
+from types import FrameType
 from typing import Any, NoReturn
 
 _VALUES = "NumPy does this on the values, as in "
@@ -242,6 +245,7 @@ CALLS = {
     "layer(x)": "call it as `layer(g, x)`",
     "layer.forward(x)": "call the layer itself, as `layer(g, x)`",
     "def forward(self, x)": "it is given the graph first, as in `def forward(self, g, x):`",
+    "x.size(0)": "it is the number of entries, as in NumPy; write `x.shape[0]` or `x.shape`",
     "x.transpose(1, 2)": "it lists all axes in their new order, as in NumPy; to exchange two, "
         "write `g.swapaxes(...)`",
 }
@@ -278,6 +282,14 @@ def missing_graph(name: str, first: object, habit: str) -> TypeError:
     """The error for one of the `CALLS` that has something else where the graph belongs."""
     kind = "a Tensor" if isinstance(first, TensorHabits) else type(first).__name__
     return TypeError(f"{name}: the first argument must be a Graph, not {kind}: {CALLS[habit]}")
+
+
+def is_calling(frame: FrameType) -> bool:
+    """Whether a frame is looking up a method. A callable number would upset NumPy's dtypes."""
+    code, at = frame.f_code.co_code, frame.f_lasti
+    if sys.version_info < (3, 12):
+        return code[at] == opcode.opmap["LOAD_METHOD"]
+    return code[at] == opcode.opmap["LOAD_ATTR"] and bool(code[at + 1] & 1)
 
 
 def explain_names(package: dict[str, Any]) -> None:

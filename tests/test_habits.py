@@ -143,6 +143,7 @@ WRONG_CALLS = {
         "class M(nn.Module):\n def forward(self, g, x): pass\nM().forward(x)",
     ],
     "def forward(self, x)": ["class M(nn.Module):\n def forward(self, x): pass\nM()(g, x)"],
+    "x.size(0)": ["x.size(0)", "x.size()", "g.tanh(x).size(-1)"],
     "x.transpose(1, 2)": ["x[None].transpose(1, 2)", "x.transpose(0, 1)"],
 }
 

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
@@ -89,6 +90,13 @@ class Operators(Gradient, habits.TensorHabits):
     @data.setter
     def data(self, values: ArrayLike) -> None:
         lending.replace(self, values)
+
+    @property
+    def size(self) -> int:
+        """The number of entries."""
+        if habits.is_calling(sys._getframe(1)):  # which could only fail
+            raise TypeError(f"a Tensor's size cannot be called: {habits.CALLS['x.size(0)']}")
+        return self._like.size
 
     def _values(self) -> Array:
         """The values, for a look that keeps no hold of them, and so needs no loan."""
