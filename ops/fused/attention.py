@@ -14,6 +14,7 @@ from tape.kernels import Array, one_query, rows
 from tape.kernels import attention as many_queries
 from tape.ops import checks, reductions
 from tape.ops.arithmetic import add, mul
+from tape.ops.noise import dropout
 from tape.ops.normalization import softmax
 from tape.ops.products import matmul
 from tape.ops.selection import where
@@ -76,7 +77,27 @@ def dot_product_attention(
     >>> Graph().dot_product_attention([[0]], x, x, causal=True, offset=1).data.tolist()
     [[2.0]]
     """
-    q, k, v, *biases = g.operands(q, k, v, *(() if bias is None else (bias,)))
+    arguments = _checked(g, (q, k, v), mask, causal, time_axis, bias, scale, offset)
+    q, _, v, *_ = arguments[0]
+    if tracing.runs_kernels(q.array) and v.size:
+        return _fused(g, *arguments)
+    return _composed(g, *arguments)[0]
+
+
+def attention_with_weights(
+    g: Tape, q: Operand, k: Operand, v: Operand, mask: Operand | None, causal: bool,
+    *, bias: Operand | None, offset: int | None, rate: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`dot_product_attention`, and its weights (..., T, S), which get dropout at this `rate`."""
+    return _composed(g, *_checked(g, (q, k, v), mask, causal, 0, bias, None, offset), rate)
+
+
+def _checked(
+    g: Tape, given: tuple[Operand, ...], mask: Operand | None, causal: bool, time_axis: int,
+    bias: Operand | None, scale: float | None, offset: int | None,
+) -> tuple[tuple[Tensor, ...], int, Array | None, float, int | None]:  # fmt: skip
+    """The arguments that `_fused` and `_composed` take."""
+    q, k, v, *biases = inputs = g.operands(*given, *(() if bias is None else (bias,)))
     axis = checks.one_axis(_NAME, time_axis, q.ndim)
     scores = _scores_shape(q.shape, k.shape, v.shape, axis)
     if biases:
@@ -87,9 +108,7 @@ def dot_product_attention(
         _require_fit("mask", checks.shape_of(mask), scores)
         mask = np.atleast_2d(boolean_mask(g, mask))
     scale = q.shape[-1] ** -0.5 if scale is None else checks.setting(_NAME, "scale", scale)
-    offset = _checked_offset(causal, offset, *scores[-2:])
-    attend = _fused if tracing.runs_kernels(q.array) and v.size else _composed
-    return attend(g, (q, k, v, *biases), axis, mask, scale, offset)
+    return inputs, axis, mask, scale, _checked_offset(causal, offset, *scores[-2:])
 
 
 def _fused(
@@ -166,10 +185,10 @@ def _heads(q: _Shape, k: _Shape, v: _Shape, axis: int, *others: _Shape) -> tuple
 
 
 def _composed(
-    g: Tape, inputs: tuple[Tensor, ...], axis: int, mask: Array | None, scale: float,
-    offset: int | None,
-) -> Tensor:  # fmt: skip
-    """The same from other ops, for higher derivatives. It holds all T × S scores."""
+    g: Any, inputs: tuple[Tensor, ...], axis: int, mask: Array | None, scale: float,
+    offset: int | None, rate: float = 0.0,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The same from other ops, for higher derivatives; and all T × S weights, which it holds."""
     *order, last = (one for one in range(inputs[0].ndim) if one != axis)
     order += [axis, last]
     q, k, v = (transpose(g, x, order) for x in inputs[:3])
@@ -186,8 +205,9 @@ def _composed(
         scores = add(g, scores, bias)
     if mask is not None:
         scores = where(g, mask, scores, -np.inf)
-    y = matmul(g, softmax(g, scores), v)
-    return transpose(g, y, [order.index(one) for one in range(y.ndim)])
+    weights = dropout(g, softmax(g, scores), rate) if rate else softmax(g, scores)
+    y = matmul(g, weights, v)
+    return transpose(g, y, [order.index(one) for one in range(y.ndim)]), weights
 
 
 @functools.lru_cache(16)

@@ -1,5 +1,7 @@
 """Multi-head attention, on `dot_product_attention`."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -7,15 +9,14 @@ from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn import init
 from tape.nn.building import Builder, Seed
-from tape.nn.inputs import real_steps
+from tape.nn.inputs import real_steps, swapped
 from tape.nn.layers import Linear
 from tape.nn.module import Module
 from tape.ops import checks
 from tape.ops.checks import shape_of
-from tape.ops.fused.attention import boolean_mask
+from tape.ops.fused.attention import attention_with_weights, boolean_mask
 
-_NAME = "MultiheadAttention"
-Cache = tuple[Tensor, Tensor]
+_NAME, _ROLES = "MultiheadAttention", ("query", "key", "value")
 
 
 class MultiheadAttention(Module):
@@ -32,16 +33,23 @@ class MultiheadAttention(Module):
         mask, bias  (T, S), or four axes that broadcast to (B, heads, T, S). True is "may attend"
         causal      no query sees a later key; the queries are the last T of the S steps
 
+    With `batch_first`, query, key, value and y are (B, steps, ...); the cache stays as it is.
+    `need_weights=True` adds a third result: each head's weights, (B, heads, T, S). In training,
+    `dropout` acts on those. Either holds all T × S weights in memory, which is otherwise avoided.
+
     >>> layer, g = tape.nn.MultiheadAttention(8, 2), Graph()
     >>> _, cache = layer(g, np.ones((5, 3, 8)), causal=True)
     >>> y, (keys, _) = layer(g, np.ones((1, 3, 8)), causal=True, cache=cache)
     >>> y.shape, keys.shape
     ((1, 3, 8), (6, 3, 2, 4))
+    >>> layer(g, np.ones((5, 3, 8)), need_weights=True)[2].shape
+    (3, 2, 5, 5)
     """
 
     def __init__(
-        self, embed_dim: int, num_heads: int, *, bias: bool = True, kdim: int | None = None,
-        vdim: int | None = None, rng: Seed = None, dtype: DTypeLike = np.float32,
+        self, embed_dim: int, num_heads: int, *, dropout: float = 0.0, bias: bool = True,
+        kdim: int | None = None, vdim: int | None = None, batch_first: bool = False,
+        rng: Seed = None, dtype: DTypeLike = np.float32,
     ) -> None:  # fmt: skip
         build = Builder(self, rng, dtype)
         self.embed_dim = D = build.size("embed_dim", embed_dim)
@@ -50,6 +58,8 @@ class MultiheadAttention(Module):
             raise ValueError(f"{_NAME}: num_heads ({num_heads}) must divide embed_dim ({D})")
         self.kdim = D if kdim is None else build.size("kdim", kdim)
         self.vdim = D if vdim is None else build.size("vdim", vdim)
+        self.dropout = checks.setting(_NAME, "dropout", dropout, 0, 1)
+        self.batch_first = build.flag("batch_first", batch_first)
 
         def weight(name: str, *shape: int) -> Tensor:
             return init.xavier_uniform(build.full(name, shape, 0), rng=build.rng)
@@ -71,7 +81,8 @@ class MultiheadAttention(Module):
         *, lengths: ArrayLike | None = None, mask: Operand | None = None,
         bias: Operand | None = None, causal: bool = False,
         cache: tuple[Operand, Operand] | None = None, append: bool = True,
-    ) -> tuple[Tensor, Cache]:  # fmt: skip
+        need_weights: bool = False,
+    ) -> tuple[Any, ...]:  # fmt: skip
         if not append and (cache is None or key is not None):
             raise TypeError(
                 f"{_NAME}: append=False attends to the cache alone; pass it, and no key"
@@ -82,6 +93,8 @@ class MultiheadAttention(Module):
         given = [query] if key is None else [query, key, key if value is None else value]
         xs = list(g.operands(self.out_proj.weight, *given)[1:])  # constants take the layer's dtype
         batch = self._batch(xs * 3 if is_self else xs, mask=mask, bias=bias)
+        if swaps := self.batch_first and batch:
+            xs = [swapped(g, x) for x in xs]
         old = 0 if cache is None else self._cached_steps(cache, batch)
         T, S = len(xs[0]), old + len(xs[-1]) * append
         if lengths is not None:
@@ -98,9 +111,20 @@ class MultiheadAttention(Module):
             pair = [g.concat(x, 0) for x in zip(cached, pair, strict=True)] if append else [*cached]
         k, v = pair
         offset = S - T if causal else None
-        y = g.dot_product_attention(q, k, v, mask, causal, bias=bias, offset=offset)
+        rate = self.dropout if self.dropout and g.training else 0.0
+        if checks.flag(_NAME, "need_weights", need_weights) or rate:
+            y, weights = attention_with_weights(
+                g, q, k, v, mask, causal, bias=bias, offset=offset, rate=rate
+            )
+        else:
+            y = g.dot_product_attention(q, k, v, mask, causal, bias=bias, offset=offset)
         y = self.out_proj(g, g.reshape(y, (T, *batch, self.embed_dim)))
-        return g.where(new, y, 0) if is_self and lengths is not None else y, (k, v)
+        if is_self and lengths is not None:
+            y = g.where(new, y, 0)
+            if need_weights:
+                weights = g.where(real[old:].T.reshape(*batch, 1, T, 1), weights, 0)
+        y = swapped(g, y) if swaps else y
+        return (y, (k, v), weights) if need_weights else (y, (k, v))
 
     def _projected(self, g: Graph, xs: list[Tensor]) -> list[Tensor]:
         """Queries, and any keys and values: each (steps, B, heads, head size)."""
@@ -114,10 +138,13 @@ class MultiheadAttention(Module):
 
     def _batch(self, xs: list[Tensor], **more: Operand | None) -> tuple[int, ...]:
         """The batch axis, if any, once nothing is seen to broadcast by mistake."""
-        batch, widths = xs[0].shape[1:-1][:1], (self.embed_dim, self.kdim, self.vdim)
-        for name, x, width in zip(("query", "key", "value"), xs, widths, strict=False):
-            if x.shape[1:] != (*batch, width):
-                needed = ", ".join(map(str, ("time", *batch, width)))
+        time = int(self.batch_first and xs[0].ndim > 2)  # its axis
+        others = [x.shape[:time] + x.shape[time + 1 :] for x in xs]
+        batch, widths = others[0][:-1][:1], (self.embed_dim, self.kdim, self.vdim)
+        for name, x, found, width in zip(_ROLES, xs, others, widths, strict=False):
+            if found != (*batch, width):
+                axes = (*batch, "time") if time else ("time", *batch)
+                needed = ", ".join(map(str, (*axes, width)))
                 raise ValueError(
                     f"{_NAME}: the {name} has shape {x.shape}, but it needs ({needed})"
                 )

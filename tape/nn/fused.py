@@ -8,7 +8,8 @@ directions:
     lengths  B integers from 0 to T. Later steps are padding, and affect nothing
     y        (T, B, D·H), the top layer's h at each step; 0 at padding
 
-One example may come without the batch axis. `dropout` acts between layers.
+With `batch_first`, x and y are (B, T, ...), and the state stays as it is. One example may come
+without the batch axis. `dropout` acts between layers.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from tape import callers
 from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.nn.building import Builder, Seed
-from tape.nn.inputs import GivenState, State, parts_of, real_steps, state_of
+from tape.nn.inputs import GivenState, State, batch_axes, parts_of, real_steps, state_of, swapped
 from tape.nn.module import Module
 from tape.ops import checks, indexing
 from tape.ops.checks import shape_of
@@ -38,14 +39,16 @@ class _Stack(Module, Generic[State]):
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1,
         *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
-        rng: Seed = None, dtype: DTypeLike = np.float32,
+        batch_first: bool = False, rng: Seed = None, dtype: DTypeLike = np.float32,
     ) -> None:  # fmt: skip
         build = Builder(self, rng, dtype)
-        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
+        self._build(
+            build, input_size, hidden_size, num_layers, bias, dropout, bidirectional, batch_first
+        )
 
     def _build(
         self, build: Builder, input_size: int, hidden_size: int, num_layers: int,
-        bias: bool, dropout: float, bidirectional: bool,
+        bias: bool, dropout: float, bidirectional: bool, batch_first: bool,
     ) -> None:  # fmt: skip
         self.input_size = build.size("input_size", input_size)
         self.hidden_size = H = build.size("hidden_size", hidden_size)
@@ -58,6 +61,7 @@ class _Stack(Module, Generic[State]):
                 "nothing. Leave it out, and apply g.dropout to the output"
             )
         self.bidirectional = build.flag("bidirectional", bidirectional)
+        self.batch_first = build.flag("batch_first", batch_first)
         self._names: list[list[str]] = []  # of the weights, for each row of the state
         rows, suffixes = self._gates * H, ("", "_reverse")[: 1 + self.bidirectional]
         for layer in range(self.num_layers):
@@ -78,6 +82,11 @@ class _Stack(Module, Generic[State]):
         *, table: Operand | None = None,
     ) -> tuple[Tensor, State]:  # fmt: skip
         firsts, op = self._first_state(g, state, shape_of(x), table), self._op(g)
+        swaps = self.batch_first and len(shape_of(x)) == 2 + (table is None)
+        if swaps and table is None:  # a constant takes the layer's dtype
+            x = swapped(g, g.operands(x, getattr(self, self._names[0][0]))[0])
+        elif swaps:
+            x = swapped(g, checks.integers(type(self).__name__, "id", x))
         lasts: list[tuple[Tensor, ...]] = []  # for each row of the state, its parts
         for layer in range(self.num_layers):
             if layer and self.dropout:
@@ -94,6 +103,7 @@ class _Stack(Module, Generic[State]):
                 lasts.append(last if isinstance(last, tuple) else (last,))
             x = y = g.concat(outputs) if self.bidirectional else outputs[0]
             table = None  # the layers above the first read no ids
+        y = swapped(g, y) if swaps else y
         return y, state_of([_stacked(g, rows) for rows in zip(*lasts, strict=True)])
 
     def _op(self, g: Graph) -> Callable[..., tuple[Tensor, State]]:
@@ -110,11 +120,11 @@ class _Stack(Module, Generic[State]):
         if table is None and (len(steps) not in (1, 2) or shape[-1] != self.input_size):
             raise ValueError(
                 f"{type(self).__name__}: x has shape {shape}, but it must be "
-                f"(time, batch, {self.input_size}) or (time, {self.input_size})"
+                f"({batch_axes(self.batch_first)}, {self.input_size}) or (time, {self.input_size})"
             )
-        parts = []
+        parts, batch = [], steps[:-1] if self.batch_first else steps[1:]
         for part in parts_of(self, state, self._state_names):
-            if shape_of(part) != (needed := (len(self._names), *steps[1:], self.hidden_size)):
+            if shape_of(part) != (needed := (len(self._names), *batch, self.hidden_size)):
                 raise ValueError(
                     f"{type(self).__name__}: a state has shape {shape_of(part)}, but x of shape "
                     f"{shape} needs {needed}, with a row for each layer and direction"
@@ -142,10 +152,13 @@ class RNN(_Stack[Tensor]):
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1,
         *, nonlinearity: str = "tanh", bias: bool = True, dropout: float = 0.0,
-        bidirectional: bool = False, rng: Seed = None, dtype: DTypeLike = np.float32,
+        bidirectional: bool = False, batch_first: bool = False, rng: Seed = None,
+        dtype: DTypeLike = np.float32,
     ) -> None:  # fmt: skip
         build = Builder(self, rng, dtype)
-        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
+        self._build(
+            build, input_size, hidden_size, num_layers, bias, dropout, bidirectional, batch_first
+        )
         self.nonlinearity = build.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
 
     def _op(self, g: Graph) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -228,10 +241,13 @@ class LSTM(_Stack[tuple[Tensor, Tensor]]):
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1,
         *, bias: bool = True, dropout: float = 0.0, bidirectional: bool = False,
-        forget_bias: float | None = None, rng: Seed = None, dtype: DTypeLike = np.float32,
+        batch_first: bool = False, forget_bias: float | None = None, rng: Seed = None,
+        dtype: DTypeLike = np.float32,
     ) -> None:  # fmt: skip
         build = Builder(self, rng, dtype)
-        self._build(build, input_size, hidden_size, num_layers, bias, dropout, bidirectional)
+        self._build(
+            build, input_size, hidden_size, num_layers, bias, dropout, bidirectional, batch_first
+        )
         for names in self._names:
             biases = [getattr(self, name) for name in names[2:]] or [None, None]
             build.set_forget_bias(forget_bias, *biases)

@@ -25,6 +25,17 @@ def check_features(layer: object, shape: tuple[int, ...], features: tuple[int, .
         )
 
 
+def swapped(g: Graph, x: Any) -> Any:
+    """A tensor or ids with the first two axes exchanged: batch first to time first, or back."""
+    axes = 1, 0, *range(2, x.ndim)
+    return g.transpose(x, axes) if isinstance(x, Tensor) else x.transpose(axes)
+
+
+def batch_axes(batch_first: bool) -> str:
+    """The first two axes of a batch of sequences, for a message."""
+    return "batch, time" if batch_first else "time, batch"
+
+
 def parts_of(layer: object, state: Any, names: tuple[str, ...]) -> Sequence[Operand]:
     """The parts of a state that should have these names. A state of None has none."""
     if state is None:

@@ -12,25 +12,31 @@ from tape.compiler.scanning import safely_padded
 from tape.core import Operand, Tensor, op
 from tape.graph import Graph
 from tape.kernels import Array
-from tape.nn.inputs import real_steps
+from tape.nn.inputs import batch_axes, real_steps, swapped
 from tape.nn.module import Module
 from tape.ops import checks
 from tape.ops.indexing import as_padding
 from tape.state.members import first_tensor
-from tape.tracing import is_traced
+from tape.tracing import as_array, is_traced
 
 Cell = Callable[..., tuple[Tensor, Any]]  # its state may have any form
+Context = dict[str, object]  # the keyword arguments that each step gets
 Order = slice | tuple[Array, ...]
 
 
 class Recurrent(Module):
     """Runs `h, state = cell(g, x[t], state)` for each step, and returns all h and the last state.
 
-    x is (T, B, features) or (T, features). The state has the cell's own form: a tensor, or nested
-    tuples, lists and dicts of them, with the batch axis first. `lengths` holds B integers from 0
-    to T. Later steps are padding: their outputs are 0, and what they hold affects no result and no
-    gradient. An example of length 0 keeps its state, for which None is zeros. `reverse` reads each
-    example from its last step to its first.
+    It is called as `layer(g, x, state=None, lengths=None, **context)`. The further keyword
+    arguments go to the cell at each step as they are, and tensors among them get gradients.
+
+    x is (T, B, features) or (T, features). If it holds integers, they are ids, (T, B) or (T,), and
+    the cell gets them as integers. With `batch_first`, a batch's x and h are (B, T, ...).
+
+    The state has the cell's own form: a tensor, or nested tuples, lists and dicts of them, with the
+    batch axis first. `lengths` holds B integers from 0 to T. Later steps are padding: their outputs
+    are 0, and what they hold affects no result and no gradient. An example of length 0 keeps its
+    state, for which None is zeros. `reverse` reads each example from its last step to its first.
 
     A cell from `tape.compile` is recorded once for any length, and the whole loop is one entry.
 
@@ -38,39 +44,77 @@ class Recurrent(Module):
     >>> y, h = layer(Graph(), np.ones((10, 2, 3)), lengths=[10, 7])
     >>> y.shape, h.shape
     ((10, 2, 4), (2, 4))
+    >>> def add_row(g, token, total, table):
+    ...     total = g.lookup(table, token) + total
+    ...     return total, total
+    >>> tape.nn.Recurrent(add_row)(Graph(), [1, 0, 1], 0, table=[[1], [10]])[0].data.tolist()
+    [[10.0], [11.0], [21.0]]
     """
 
-    def __init__(self, cell: Cell, reverse: bool = False) -> None:
+    def __init__(self, cell: Cell, reverse: bool = False, *, batch_first: bool = False) -> None:
         if isinstance(cell, type) or not callable(cell):
             raise TypeError(f"Recurrent: takes a cell, such as GRUCell(3, 4), not {cell!r}")
         self.cell, self.reverse = cell, checks.flag("Recurrent", "reverse", reverse)
+        self.batch_first = checks.flag("Recurrent", "batch_first", batch_first)
 
     def forward(
-        self, g: Graph, x: Operand, state: Any = None, lengths: ArrayLike | None = None
-    ) -> tuple[Tensor, Any]:
-        weight = first_tensor(self)
-        x = g.operands(x, *[] if weight is None else [weight])[0]  # a constant takes its dtype
-        if x.ndim < 2 or len(x) == 0:
+        self, g: Graph, x: Operand, state: Any = None, lengths: ArrayLike | None = None,
+        **context: object,
+    ) -> tuple[Tensor, Any]:  # fmt: skip
+        steps = self._features_or_ids(g, x)
+        axes = _time_and_batch(steps)
+        swaps = self.batch_first and len(axes) == 2
+        if not axes or axes[swaps] == 0:
+            both = batch_axes(self.batch_first)
             raise ValueError(
-                f"Recurrent: x has shape {x.shape}, but it must be (time, batch, features) or "
-                "(time, features), with at least one step"
+                f"Recurrent: x has shape {steps.shape}, but it must be ({both}, features) or "
+                f"(time, features), or ids ({both}) or (time,), with at least one step"
             )
+        y, state = self._run(g, swapped(g, steps) if swaps else steps, state, lengths, context)
+        if swaps and y.shape[1:2] != axes[:1]:
+            raise ValueError(
+                "Recurrent: with batch_first, a cell's output must have the batch axis first, "
+                f"but it has shape {y.shape[1:]} for a batch of {axes[0]}"
+            )
+        return swapped(g, y) if swaps else y, state
+
+    def _features_or_ids(self, g: Graph, x: Operand) -> Tensor | Array:
+        if not isinstance(x, Tensor) and as_array(x).dtype.kind in "iu":
+            return checks.integers("Recurrent", "id", x)
+        weight = first_tensor(self)
+        return g.operands(x, *[] if weight is None else [weight])[0]  # a constant takes its dtype
+
+    def _run(
+        self, g: Graph, x: Any, state: Any, lengths: ArrayLike | None, context: Context
+    ) -> tuple[Tensor, Any]:
+        """The loop, over a tensor or ids with time first."""
         valid, order = _schedule(g, lengths, x, self.reverse)
         if isinstance(self.cell, Compiled):
-            result = self.cell.run_over_time(g, _step, x, state, valid, order)
+            result = self.cell.run_over_time(g, _step, x, (state, context), valid, order)
             if result is not None:
                 return result
-        if valid is not None:
+        if valid is not None and isinstance(x, Tensor):
             x = _select(g, valid, x, _padding(g, g.stop_gradient(x), valid))
+        elif valid is not None:
+            x = safely_padded(x, valid)
         if self.reverse:
-            x = g.index(x, order)
+            x = _at(g, x, order)
         outputs, all_start = [], valid is None or (not is_traced(valid) and valid[0].all())
         for t in range(len(x)):
             mask = None if valid is None or (t == 0 and all_start) else valid[t]
-            y, state = _step(self.cell, g, g.index(x, t), mask, state)
+            y, state = _step(self.cell, g, _at(g, x, t), mask, state, context)
             outputs.append(y)
         y = g.stack(outputs) if valid is None else _select(g, valid, g.stack(outputs))
         return g.index(y, order) if self.reverse else y, state
+
+
+def _time_and_batch(x: Tensor | Array) -> tuple[int, ...]:
+    """The sizes of those two axes, or of time alone. Ids have no axis of features."""
+    return x.shape[: -1 if isinstance(x, Tensor) else None][:2]
+
+
+def _at(g: Graph, x: Tensor | Array, key: int | Order) -> Any:
+    return g.index(x, key) if isinstance(x, Tensor) else x[key]
 
 
 @op
@@ -79,10 +123,10 @@ def _padding(g: Graph, constant: Tensor, valid: Array) -> Tensor:
 
 
 def _step(
-    cell: Cell, g: Graph, x: Tensor, valid: Array | None, state: object
+    cell: Cell, g: Graph, x: Tensor | Array, valid: Array | None, state: object, context: Context
 ) -> tuple[Tensor, object]:
     """One call of the cell. An example that is not `valid` keeps its state."""
-    result = cell(g, x, state)
+    result = cell(g, x, state, **context)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError("Recurrent: a cell must return a pair, (output, state)")
     y, new = result
@@ -93,10 +137,10 @@ def _step(
 
 
 def _schedule(
-    g: Graph, lengths: ArrayLike | None, x: Tensor, reverse: bool
+    g: Graph, lengths: ArrayLike | None, x: Tensor | Array, reverse: bool
 ) -> tuple[Array | None, Order]:
     """Which steps are no padding, (T, B) or (T,); and the index that puts x in reading order."""
-    T, batch = len(x), x.shape[1:-1][:1]
+    T, batch = len(x), _time_and_batch(x)[1:]
     if lengths is None:
         return None, np.s_[:: -1 if reverse else 1]
     valid = real_steps(g, "Recurrent", lengths, T, batch)

@@ -165,3 +165,14 @@ def test_initialisers_have_pytorchs_spread(name):
     expected = getattr(torch.nn.init, name + "_")(torch.empty(50, 80, 3), gain=2)
     found = getattr(nn.init, name)(Tensor(np.zeros((50, 80, 3))), gain=2, rng=0)
     assert found.data.std() == pytest.approx(float(expected.std()), rel=0.03)
+
+
+@pytest.mark.parametrize("shape", [(4, 7, 3), (7, 3)])
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_batch_first(name, shape):
+    layer, peer = pair(name, 3, 5, 2, bidirectional=True, batch_first=True, dtype="float64")
+    x, state = random(shape), state_for(name, (4, *shape[:-2], 5), "float64")
+    found = ours(layer, layer, x, state)
+    assert_agree(found, theirs(peer, peer, x, state))
+    ids = np.arange(x.size // 3).reshape(shape[:-1]).tolist()
+    assert_agree([layer(Graph(), ids, state, table=x.reshape(-1, 3))[0].data], found[:1])

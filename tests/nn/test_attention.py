@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import tape
 from tape import Graph, nn
 from tests.nn.comparing import assert_agree, assert_same_on_every_graph, ours, random, theirs
 from tests.ways import every_way, value_and_gradient
@@ -144,3 +145,50 @@ def test_a_float_mask_is_judged_before_the_lengths_hide_its_ones(way):
     assert not value_and_gradient(way, attend, x, np.array([[0.0, 1], [0, 1]]))[0].any()
     with pytest.raises(ValueError, match="float zeros"):
         value_and_gradient(way, attend, x, np.zeros((2, 2)))
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_batch_first_and_each_heads_weights_agree_with_pytorch(batch_first, batch):
+    torch, layer, peer = with_peer(np.float64, batch_first=batch_first)
+    q, k = (random((*batch, n, 6) if batch_first else (n, *batch, 6), seed=n) for n in (4, 5))
+    lengths, padding = (LENGTHS, PADDING.T) if batch else (2, PADDING[:, 1])
+
+    def other(q, k):
+        return peer(q, k, k, key_padding_mask=torch.tensor(padding), average_attn_weights=False)
+
+    found = ours(
+        lambda g, q, k: layer(g, q, k, lengths=lengths, need_weights=True)[::2], layer, q, k
+    )
+    assert_agree(found, theirs(other, peer, q, k))
+    assert_agree([layer(Graph(), q, k, lengths=lengths)[0].data], found[:1])
+
+
+def test_dropout_acts_on_the_weights_and_only_in_training():
+    layer, x = make(dropout=0.25), random((5, 3, 6))
+    plain, _, whole = make()(Graph(), x, lengths=LENGTHS, need_weights=True)
+    assert_agree([whole.data.sum(-1)], [np.stack([~PADDING.T] * 2, 1).astype(float)])
+    assert_agree([layer(Graph(training=False), x, lengths=LENGTHS)[0].data], [plain.data])
+
+    def run(g, x, **options):
+        return layer(g, x, lengths=LENGTHS, **options)
+
+    y, (_, v), weights = run(Graph(rng=np.random.default_rng(0)), x, need_weights=True)
+    kept = weights.data > 0
+    assert 0.6 < kept[whole.data > 0].mean() < 0.9
+    assert_agree([weights.data], [kept * whole.data / 0.75])
+    mixed = np.einsum("bhts,sbhd->tbhd", weights.data, v.data).reshape(5, 3, 6)
+    assert_agree([y.data[~PADDING]], [layer.out_proj(Graph(), mixed).data[~PADDING]])
+    assert_agree(ours(run, layer, x)[:1], [y.data])
+    tape.gradcheck(lambda g, x: run(g, x)[0], x)
+
+
+def test_weights_and_batch_first_are_the_same_on_every_graph():
+    layer = make(batch_first=True)
+
+    def run(g, x, lengths):
+        return layer(g, x, lengths=lengths, causal=True, need_weights=True)
+
+    assert_same_on_every_graph(run, layer, random((3, 5, 6)), LENGTHS)
+    with pytest.raises(ValueError, match=r"key has shape \(5, 3, 6\), but it needs \(3, time, 6\)"):
+        layer(Graph(), random((3, 5, 6)), random((5, 3, 6)))
