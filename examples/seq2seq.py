@@ -2,14 +2,21 @@
 
 A bidirectional GRU reads the digits. A GRU cell writes the answer, and at each step looks back at
 all that was read (Luong et al. 2015). The attention printed at the end shows where it looked.
+
+The decoder is written for one step. `nn.Recurrent` of that step, compiled, runs it over a whole
+target without Python, and hands it the encoder's memory as a keyword.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import tape
 from tape import Graph, Tensor, losses, nn, optim
 
 Ids = NDArray[np.int64]
+State = tuple[Tensor, Tensor, Tensor | None]  # the cell's, what it saw, and where it looked
 STOP = 10  # follows the digits 0 to 9; it also pads, and starts the decoder
 V = 11
 
@@ -24,29 +31,55 @@ def draw(rng: np.random.Generator, count: int, longest: int) -> tuple[Ids, Ids, 
     return source, lengths, target
 
 
+class Decoder(nn.Module):
+    """One step: it reads the symbol before, looks at the memory, and scores the next symbol."""
+
+    def __init__(self, H: int, rng: np.random.Generator) -> None:
+        self.embedding = nn.Embedding(V, H, rng=rng)
+        self.cell = nn.GRUCell(2 * H, H, rng=rng)
+        self.read_out = nn.Linear(2 * H, V, rng=rng)
+
+    def forward(
+        self, g: Graph, previous: Ids, state: State, memory: Tensor, is_digit: NDArray[np.bool_]
+    ) -> tuple[Tensor, State]:
+        h, context, _ = state
+        h, _ = self.cell(g, g.concat([self.embedding(g, previous), context]), h)
+        scores = (memory * h).sum(axis=-1)  # (S, B)
+        attention = g.softmax(g.where(is_digit, scores, -np.inf), axis=0)
+        context = g.attention(memory, attention)
+        return self.read_out(g, g.concat([h, context])), (h, context, attention)
+
+
 class Seq2Seq(nn.Module):
     def __init__(self, H: int, rng: np.random.Generator) -> None:
         self.embedding = nn.Embedding(V, H, rng=rng)
         self.encoder = nn.GRU(H, H // 2, bidirectional=True, rng=rng)
-        self.decoder = nn.GRUCell(2 * H, H, rng=rng)
-        self.read_out = nn.Linear(2 * H, V, rng=rng)
+        self.decoder = nn.Recurrent(tape.compile(Decoder(H, rng)))
 
-    def forward(
-        self, g: Graph, source: Ids, lengths: Ids, target: Ids | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Logits (T, B, V) and attention (T, S, B). Without a target, it reads its own output."""
+    def encode(self, g: Graph, source: Ids, lengths: Ids) -> tuple[State, dict[str, Any]]:
+        """The decoder's first state, and what it looks at in each step."""
         memory, last = self.encoder(g, self.embedding(g, source), lengths=lengths)  # (S, B, H)
-        h = context = g.concat([last[0], last[1]])  # both directions: (B, H)
+        h = g.concat([last[0], last[1]])  # both directions: (B, H)
         is_digit = np.arange(len(source))[:, None] < lengths
-        previous, logits, attention = np.full(len(lengths), STOP), [], []
-        for t in range(len(source) + 1):
-            h, _ = self.decoder(g, g.concat([self.embedding(g, previous), context]), h)
-            scores = (memory * h).sum(axis=-1)  # (S, B)
-            attention.append(g.softmax(g.where(is_digit, scores, -np.inf), axis=0))
-            context = g.attention(memory, attention[-1])
-            logits.append(self.read_out(g, g.concat([h, context])))
-            previous = logits[-1].data.argmax(-1) if target is None else target[t]
-        return g.stack(logits), g.stack(attention)
+        return (h, h, None), {"memory": memory, "is_digit": is_digit}
+
+    def forward(self, g: Graph, source: Ids, lengths: Ids, target: Ids) -> Tensor:
+        """Logits (T, B, V), where each step reads the target's symbol before it."""
+        state, encoded = self.encode(g, source, lengths)
+        previous = np.vstack([np.full(len(lengths), STOP), target[:-1]])
+        logits: Tensor = self.decoder(g, previous, state, **encoded)[0]
+        return logits
+
+    def write(self, source: Ids, lengths: Ids) -> tuple[Ids, NDArray[np.float32]]:
+        """Symbols (T, B) and attention (T, S, B), where each step reads what the last one wrote."""
+        with Graph(record=False) as g:
+            state, encoded = self.encode(g, source, lengths)
+        written, attention = [np.full(len(lengths), STOP)], []
+        for _ in range(len(source) + 1):
+            logits, state = self.decoder.cell(g, written[-1], state, **encoded)
+            written.append(logits.data.argmax(-1))
+            attention.append(g.data_of(state[2]))
+        return np.array(written[1:]), np.array(attention)
 
 
 def main(steps: int = 400, longest: int = 8, H: int = 48, seed: int = 0) -> float:
@@ -59,7 +92,7 @@ def main(steps: int = 400, longest: int = 8, H: int = 48, seed: int = 0) -> floa
     for step in range(steps):
         source, lengths, target = draw(rng, 32, longest)
         with Graph() as g:
-            logits, _ = model(g, source, lengths, target)
+            logits = model(g, source, lengths, target)
             loss = losses.cross_entropy(g, logits, target, mask=times <= lengths)  # digits and STOP
         g.backward(loss)
         optim.clip_grad_norm(model, 1.0)
@@ -69,11 +102,10 @@ def main(steps: int = 400, longest: int = 8, H: int = 48, seed: int = 0) -> floa
             print(f"step {step:3}  loss {loss:.4f}")
 
     source, lengths, target = draw(rng, 500, longest)
-    logits, attention = model(Graph(record=False), source, lengths)
-    written, shown = logits.data.argmax(-1), lengths.argmax()
+    (written, attention), shown = model.write(source, lengths), lengths.argmax()
     print("\nread:    ", *source[:, shown])
     for t in range(lengths[shown]):
-        shades = [" .:*#"[round(4 * float(weight))] for weight in attention.data[t, :, shown]]
+        shades = [" .:*#"[round(4 * float(weight))] for weight in attention[t, :, shown]]
         print(f"wrote {written[t, shown]:<3}", *shades)
     accuracy = float(((written == target) | (times > lengths)).all(axis=0).mean())
     print(f"\n{accuracy:.1%} of 500 fresh strings are reversed exactly")

@@ -10,7 +10,7 @@ example), and then:
 - `reduction` is "none" for the terms, "sum" for their sum, "mean" for that sum over the sum of the
   mask (or the count of terms), or "batchmean" for that sum over the number of examples.
 
-`ctc` alone takes other arguments, PyTorch's.
+`ctc` alone takes other arguments, PyTorch's. `ctc_decode`, in `decoding`, reads its model's labels.
 
 Every loss is composed from the graph's ops, so none has a backward of its own. They are
 in `regression`, `classification`, `distributions`, `alignment` and `sequences`. `batch` applies
@@ -19,8 +19,9 @@ weights, masks and reductions, `domains` checks values, and `logits` finds a pro
 
 from tape.losses.alignment import cosine_proximity, hinge, squared_hinge, wasserstein
 from tape.losses.classification import binary_cross_entropy, cross_entropy
-from tape.losses.distributions import gaussian_kl, kl_divergence, poisson
-from tape.losses.regression import l1, l2, mae, mape, mse, msle
+from tape.losses.decoding import ctc_decode
+from tape.losses.distributions import gaussian_kl, gaussian_nll, kl_divergence, poisson
+from tape.losses.regression import huber, l1, l2, mae, mape, mse, msle, quantile
 from tape.losses.sequences import ctc
 
 __all__ = [
@@ -28,8 +29,11 @@ __all__ = [
     "cosine_proximity",
     "cross_entropy",
     "ctc",
+    "ctc_decode",
     "gaussian_kl",
+    "gaussian_nll",
     "hinge",
+    "huber",
     "kl_divergence",
     "l1",
     "l2",
@@ -38,6 +42,7 @@ __all__ = [
     "mse",
     "msle",
     "poisson",
+    "quantile",
     "squared_hinge",
     "wasserstein",
 ]

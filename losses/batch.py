@@ -126,6 +126,19 @@ class Batch:
         """Raise an error if any of the values is outside the domain."""
         self.g.check_values(functools.partial(domain.check, self.name, what), values)
 
+    def setting(
+        self, prediction: Tensor, what: str, given: Operand, domain: domains.Domain
+    ) -> Tensor:
+        """A formula's own argument: one number, or one for each output."""
+        _, values = self.g.operands(prediction, given)
+        if values.shape not in ((), self.shape[-1:]):
+            raise ValueError(
+                f"{self.name}: the {what} has shape {values.shape}, but it must be a number, or "
+                f"one for each output of a prediction of shape {self.shape}"
+            )
+        self.require(what, values, domain)
+        return values
+
     def inputs(self, a: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The formula's two inputs, with 1 wherever they are masked out.
 

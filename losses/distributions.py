@@ -1,11 +1,14 @@
 """Losses whose prediction a describes a distribution."""
 
+import math
+
 from tape.core import Operand, Tensor
 from tape.core.watching import composite
 from tape.graph import Graph
 from tape.losses import domains
 from tape.losses.batch import Reduction, loss, prepare
 from tape.losses.logits import logits_of, require_unrounded, share
+from tape.ops import checks
 
 
 @loss("mean", predictions=domains.PREDICTED_NON_NEGATIVE, targets=domains.NON_NEGATIVE)
@@ -70,3 +73,38 @@ def gaussian_kl(
     mu, log_var, batch = prepare(g, "gaussian_kl", mean, log_variance, weights, mask, reduction)
     with g:  # each part is halved by itself, so that no sum overflows before the result does
         return batch.reduce(0.5 * mu * mu + 0.5 * (g.expm1(log_var) - log_var))
+
+
+@composite
+def gaussian_nll(
+    g: Graph, prediction: Operand, target: Operand, variance: Operand,
+    *, full: bool = False, eps: float = 1e-6, weights: Operand | None = None,
+    mask: Operand | None = None, reduction: Reduction = "mean",
+) -> Tensor:  # fmt: skip
+    """½(ln v + (a − y)² / v): the negative log-likelihood of y under N(a, v), less ½ ln 2π.
+
+    `full` adds that constant. The variance v (not its logarithm) has the prediction's shape, in
+    which any size may be 1; or it is one number, or one for each example. A v below `eps` counts as
+    `eps`, and so has a slope of 0.
+
+    >>> tape.losses.gaussian_nll(Graph(), [3, 0], [1, 0], variance=1).item()
+    1.0
+    """
+    name = "gaussian_nll"
+    a, y, v = g.operands(prediction, target, variance)
+    if v.ndim and v.shape == a.shape[:-1]:
+        v = g.expand_dims(v, -1)
+    if v.ndim and (v.ndim != a.ndim or checks.common_shape(name, v.shape, a.shape) != a.shape):
+        raise ValueError(
+            f"{name}: the variance has shape {checks.shape_of(variance)}, but a prediction of "
+            f"shape {a.shape} needs that shape, in which any size may be 1, or {a.shape[:-1]} or ()"
+        )
+    a, y, batch = prepare(g, name, a, y, weights, mask, reduction)
+    _, v = batch.inputs(a, g.broadcast_to(v, a.shape))
+    batch.require("variance", v, domains.PREDICTED_NON_NEGATIVE)
+    v = g.maximum(v, batch.setting(a, "eps", eps, domains.NON_NEGATIVE))
+    with g:  # the error is scaled before it is squared, so that it overflows no sooner than it must
+        z = (a - y) / g.sqrt(v)
+        terms = 0.5 * z * z + 0.5 * g.log(v)
+        is_full = checks.flag(name, "full", full)
+        return batch.reduce(terms + 0.5 * math.log(2 * math.pi) if is_full else terms)

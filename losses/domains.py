@@ -30,6 +30,7 @@ class Domain(NamedTuple):
 
 
 FINITE = Domain("finite", np.isfinite)
+POSITIVE = Domain("finite and above 0", lambda x: (x > 0) & (x < np.inf))
 MASK = Domain("boolean, or finite and non-negative", lambda m: (m >= 0) & (m < np.inf))
 
 # Targets

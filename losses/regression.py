@@ -1,9 +1,10 @@
 """Losses on the distance between a prediction a and a target y."""
 
-from tape.core import Tensor
+from tape.core import Operand, Tensor
+from tape.core.watching import composite
 from tape.graph import Graph
 from tape.losses import domains
-from tape.losses.batch import loss
+from tape.losses.batch import Reduction, loss, prepare
 
 
 @loss("mean")
@@ -67,3 +68,42 @@ def mape(g: Graph, a: Tensor, y: Tensor) -> Tensor:
     25.0
     """
     return 100 * abs((y - a) / y)
+
+
+@composite
+def huber(
+    g: Graph, prediction: Operand, target: Operand, delta: Operand = 1.0,
+    *, weights: Operand | None = None, mask: Operand | None = None, reduction: Reduction = "mean",
+) -> Tensor:  # fmt: skip
+    """½(a − y)² where |a − y| ≤ δ, and δ·(|a − y| − ½δ) beyond, so that no slope exceeds δ.
+
+    `delta` is a number above 0, or one for each output.
+
+    >>> tape.losses.huber(Graph(), [0.5, 3], [0, 0], reduction="none").data.tolist()
+    [0.125, 2.5]
+    """
+    a, y, batch = prepare(g, "huber", prediction, target, weights, mask, reduction)
+    bound = batch.setting(a, "delta", delta, domains.POSITIVE)
+    with g:
+        error = a - y
+        slope = g.clip(error, -bound, bound)
+        return batch.reduce(slope * (error - 0.5 * slope))
+
+
+@composite
+def quantile(
+    g: Graph, prediction: Operand, target: Operand, q: Operand = 0.5,
+    *, weights: Operand | None = None, mask: Operand | None = None, reduction: Reduction = "mean",
+) -> Tensor:  # fmt: skip
+    """The pinball loss: q·(y − a) where a is too low, and (1 − q)·(a − y) where it is too high.
+
+    It is least where a is the q-quantile of y. `q` is a number from 0 to 1, or one for each output.
+    The slope is 0 where a = y.
+
+    >>> tape.losses.quantile(Graph(), [0, 8], [4, 4], q=0.75, reduction="none").data.tolist()
+    [3.0, 1.0]
+    """
+    a, y, batch = prepare(g, "quantile", prediction, target, weights, mask, reduction)
+    level = batch.setting(a, "quantile q", q, domains.ZERO_TO_ONE)
+    with g:
+        return batch.reduce(level * g.relu(y - a) + (1 - level) * g.relu(a - y))

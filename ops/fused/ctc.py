@@ -20,24 +20,28 @@ from tape.ops.shape import reshape, split
 @op
 def ctc(
     g: Tape, log_probs: Operand, targets: ArrayLike, input_lengths: ArrayLike,
-    target_lengths: ArrayLike, blank: int = 0,
+    target_lengths: ArrayLike, blank: int = 0, zero_infinity: bool = False,
 ) -> Tensor:  # fmt: skip
     """−ln Σ exp(a path's summed log_probs), over the paths that spell each example's target.
 
     A path spells what is left once repeats are merged and blanks dropped. log_probs is (T, B, K),
     or (T, K) for one example, and targets are padded (B, L) or concatenated. An entry's slope is
     minus the share of the paths through it. If all paths have −inf, it is inf, with no slope.
+    `zero_infinity` makes that 0, also for a target with no path, which is otherwise an error.
 
     >>> halves = np.log(np.full((2, 2), 0.5))  # of four paths, 01, 10 and 11 spell 1
     >>> round(np.exp(-Graph().ctc(halves, [1], 2, 1).item()).item(), 4)
     0.75
     """
     (x,) = g.operands(log_probs)
-    states, steps, sizes = _checked(x.shape, targets, input_lengths, target_lengths, blank)
+    lenient = checks.flag("ctc", "zero_infinity", zero_infinity)
+    checked = _checked(x.shape, targets, input_lengths, target_lengths, blank, lenient)
+    y = (_fused if tracing.runs_kernels(x.array) else _composed)(g, x, *checked)
+    return where(g, y.array == np.inf, 0, y) if lenient else y
+
+
+def _fused(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> Tensor:
     T, (B, S), K = len(x), states.shape, x.shape[-1]
-    if not tracing.runs_kernels(x.array):
-        losses = _composed(g, reshape(g, x, (T, B, K)), states, steps, sizes)
-        return reshape(g, losses, x.shape[1:-1])
     data = x.array.ravel().reshape(T, B, K)
     y, slopes = tracing.empty((B,), data), np.zeros_like(data)
 
@@ -55,7 +59,8 @@ def ctc(
 
 def _composed(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> Tensor:
     """The twin, which has higher derivatives. `kernels/ctc.py` explains the states and moves."""
-    (B, S), T = states.shape, len(x)
+    (B, S), T, batch = states.shape, len(x), x.shape[1:-1]
+    x = reshape(g, x, (T, B, x.shape[-1]))
     places, moves = np.arange(S), np.arange(3)[:, None]
     sources = np.maximum(places - moves, 0)  # (3, S)
     allowed = (places >= moves) & ((moves < 2) | (states[:, sources] != states[:, None]))
@@ -66,7 +71,8 @@ def _composed(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> 
         arrivals = where(g, allowed, index(g, alpha, np.s_[..., sources]), -np.inf)
         alpha = where(g, live[t], add(g, logsumexp(g, arrivals, -2), step), alpha)
     to_go = 2 * sizes[:, None] - places
-    return sub(g, 0, logsumexp(g, where(g, (to_go == 0) | (to_go == 1), alpha, -np.inf), (0, 2)))
+    total = logsumexp(g, where(g, (to_go == 0) | (to_go == 1), alpha, -np.inf), (0, 2))
+    return reshape(g, sub(g, 0, total), batch)
 
 
 def _checked(
@@ -75,8 +81,12 @@ def _checked(
     input_lengths: ArrayLike,
     target_lengths: ArrayLike,
     blank: int,
+    lenient: bool,
 ) -> tuple[Array, Array, Array]:
-    """Each example's states (B, S), number of steps and number of labels."""
+    """Each example's states (B, S), number of steps and number of labels.
+
+    If `lenient`, a target may be too long for its steps.
+    """
     if len(shape) not in (2, 3) or 0 in shape:
         raise ValueError(
             f"ctc: log_probs has shape {shape}, but it must be (time, batch, classes) or "
@@ -107,7 +117,11 @@ def _checked(
         starts = np.cumsum(sizes) - sizes
         labels = tracing.take_rows(labels, np.clip(starts[:, None] + places, 0, room - 1))
     labels = np.where(places < sizes[:, None], labels[:, :longest], blank)
-    tracing.check(partial(_require, T, K, blank, room, is_concatenated), labels, steps, sizes)
+    tracing.check(
+        partial(_require, T, K, blank, room, is_concatenated, lenient), labels, steps, sizes
+    )
+    if lenient:  # a target that has been cut to T labels must not come to fit
+        steps = np.where(sizes > steps, 0, steps)
 
     blanks = np.full((B, longest + 1), blank)
     pairs = np.stack([blanks, np.concatenate([labels, blanks[:, :1]], 1)], 2)
@@ -117,7 +131,7 @@ def _checked(
 
 
 def _require(
-    T: int, K: int, blank: int, room: int, is_concatenated: bool,
+    T: int, K: int, blank: int, room: int, is_concatenated: bool, lenient: bool,
     labels: Array, steps: Array, sizes: Array,
 ) -> None:  # fmt: skip
     def refuse(wrong: Array, message: str, *values: Array, error: type = ValueError) -> None:
@@ -142,6 +156,8 @@ def _require(
     needed = sizes + (real[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
     too_short = (
         "cannot be aligned: its input length is {}, but its target of length {} needs at least {} "
-        "steps: one for each label, and one between equal neighbours. Drop it, or downsample less"
+        "steps: one for each label, and one between equal neighbours. Drop it, downsample less, "
+        "or pass zero_infinity=True"
     )
-    refuse(needed > steps, too_short, steps, sizes, needed)
+    if not lenient:
+        refuse(needed > steps, too_short, steps, sizes, needed)

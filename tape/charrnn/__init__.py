@@ -4,7 +4,7 @@ cli         the command, whose flags come from `options`
 settings    the settings of a run, and their defaults
 data/       from files to batches
 network     the layers
-training/   a run, whose default optimizer is in `soap`
+training/   a run; `soap` reads its optimizer's state from older files
 inference/  writing and scoring text
 checkpoint  the model file
 page/       a model as one web page

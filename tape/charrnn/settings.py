@@ -11,7 +11,6 @@ from tape import optim
 from tape.charrnn.data.batches import training_length
 from tape.charrnn.network import CELLS, Shape
 from tape.charrnn.options import Option, options_of
-from tape.charrnn.soap import Soap
 
 DEFAULTS: dict[str, Any] = {"cell": "lstm", "layers": 1, "val_fraction": 0.1, "seed": 0, "words": 0}
 MOST_VALIDATED = 1 << 17  # characters, however long the held-out text is
@@ -32,7 +31,7 @@ class Method(NamedTuple):
 
 
 OPTIMIZERS = {
-    "soap": Method(Soap, 0.015, 0.15, 0.75),
+    "soap": Method(partial(optim.SOAP, max_precond_dim=2**31), 0.015, 0.15, 0.75),
     "adamw": Method(partial(optim.AdamW, betas=(0.9, 0.99)), 0.01, 0.1),
     "adam": Method(partial(optim.Adam, betas=(0.9, 0.99)), 0.01),
     "rmsprop": Method(partial(optim.RMSprop, alpha=0.95), 0.005),
@@ -112,7 +111,7 @@ def choose(
         lanes, window = max(8, min(128, 2 * lanes * window // item)), item
     T = default("seq_length", min(length - 1, window))
     B = default("batch_size", max(ranks, min((length - 1) // T, lanes)))
-    # Soap learns a short text by heart, and costs too much if a step is small beside the weights.
+    # SOAP learns a short text by heart, and costs too much if a step is small beside the weights.
     pays = n >= 2.5e5 and s["cell"] in ("lstm", "gru") and 2 * max(H, E) <= B * T
     method = OPTIMIZERS[default("optimizer", "soap" if pays else "adamw")]
     reading = method.pace * min(3100 * math.sqrt(n), 16 * n, 5e7)

@@ -2,6 +2,7 @@
 
 module      `Module`, with `loading`, which checks new values for its parameters
 layers      layers without a state; `attention` and `crf` hold one more each
+sequential  layers and functions, one after another
 cells       recurrent cells, which `recurrent` runs over a sequence
 fused       stacks of ops over whole sequences, such as `LSTM`
 init        initialisers
@@ -26,6 +27,7 @@ from tape.nn.fused import GRU, LSTM, RNN, MinGRU
 from tape.nn.layers import Conv1d, ElementwiseMultiplication, Embedding, LayerNorm, Linear, RMSNorm
 from tape.nn.module import Module
 from tape.nn.recurrent import Recurrent
+from tape.nn.sequential import Sequential
 
 __all__ = [
     "CRF",
@@ -51,5 +53,6 @@ __all__ = [
     "RNNCell",
     "Recurrent",
     "SLSTMCell",
+    "Sequential",
     "init",
 ]

@@ -64,28 +64,74 @@ class CRF(Module):
             every = g.maximum(every, np.finfo(x.dtype).min)  # if all are banned, inf and not NaN
             return g.where(live[0], every - given, 0).reshape(shape[1:])
 
-    def decode(self, scores: Operand, lengths: ArrayLike | None = None) -> list[Any]:
-        """A list of each example's best tags, by Viterbi's algorithm; for one example, its tags."""
+    def marginals(self, g: Graph, scores: Operand, lengths: ArrayLike | None = None) -> Tensor:
+        """The probability of each tag at each step, over all paths: the shape of `scores`.
+
+        It is 0 at padding, and has gradients.
+
+        >>> tape.nn.CRF(2, rng=0).marginals(Graph(), [[0, -np.inf], [0, 0]], 1).data.tolist()
+        [[1.0, 0.0], [0.0, 0.0]]
+        """
+        given, transitions, start, end = g.operands(
+            scores, self.transitions, self.start_transitions, self.end_transitions
+        )
+        live = self._real_steps(g, given.shape, lengths)[..., None]
+        (T, B, _), K = live.shape, self.num_tags
+
+        def moved(paths: Tensor, moves: Tensor) -> Tensor:
+            """One step on. Only differences matter, so the sums are kept near 0 and precise."""
+            return g.logsumexp(g.log_softmax(paths).reshape(B, K, 1) + moves, 1)
+
+        with g:
+            x = g.where(live, given.reshape(T, B, K), 0)
+            steps, back = g.split(x, T, axis=0), transitions.T
+            # (B, K): the paths that lead to each tag, and those that follow it, without its score
+            before, after = [g.broadcast_to(start, (B, K))], [g.broadcast_to(end, (B, K))]
+            for t in range(1, T):
+                before.append(moved(before[-1] + steps[t - 1], transitions))
+                after.append(g.where(live[T - t], moved(after[-1] + steps[T - t], back), end))
+            through = g.where(live, g.stack(before) + x + g.stack(after[::-1]), 0)
+            g.check_values(_require_a_path, through)
+            return g.where(live, g.softmax(through), 0).reshape(given.shape)
+
+    def decode(
+        self, scores: Operand, lengths: ArrayLike | None = None, *, n_best: int | None = None
+    ) -> list[Any]:
+        """A list of each example's best tags, by Viterbi's algorithm; for one example, its tags.
+
+        With `n_best`, an example has a list of so many paths, best first, or of all that are not
+        banned if those are fewer.
+
+        >>> tape.nn.CRF(2, rng=0).decode([[9, 0], [0, 5]], n_best=3)
+        [[0, 1], [0, 0], [1, 1]]
+        """
         x, transitions, start, end = (
             np.asarray(one.data if isinstance(one, Tensor) else one, np.float64)
             for one in (scores, self.transitions, self.start_transitions, self.end_transitions)
         )
         live, is_batch = self._real_steps(Graph(record=False), x.shape, lengths), x.ndim == 3
-        counts, live = live.sum(0), live[..., None]
-        x = np.where(live, x if is_batch else x[:, None], 0)
-        best, sources = x[0] + start, np.zeros(x.shape, np.intp)
+        (T, B), K, counts = live.shape, self.num_tags, live.sum(0)
+        N = 1 if n_best is None else min(checks.whole_number("CRF", "n_best", n_best, 1), K**T)
+        x = np.where(live[..., None], x.reshape(T, B, K), 0)
+        # The N best paths that end in each tag have the places tag · N + rank.
+        best, sources = np.full((B, K * N), -np.inf), np.zeros((T, B, K * N), np.intp)
+        best[:, ::N], moves = x[0] + start, transitions.T.repeat(N, 1)
         for t in range(1, counts.max(initial=0)):
-            arrivals = best[:, None] + transitions.T  # (B, to, from)
-            sources[t], best = arrivals.argmax(2), np.where(live[t], arrivals.max(2) + x[t], best)
-        paths = []
-        for b, (count, totals) in enumerate(zip(counts, best + end, strict=True)):
+            arrivals = best[:, None] + moves  # (B, to, from)
+            chosen = _largest(arrivals, N)
+            totals = np.take_along_axis(arrivals, chosen, 2) + x[t, ..., None]
+            sources[t] = chosen.reshape(B, K * N)
+            best = np.where(live[t, :, None], totals.reshape(B, K * N), best)
+        found: list[Any] = []
+        for b, (count, totals) in enumerate(zip(counts, best + end.repeat(N), strict=True)):
             if count and not totals.max() > -np.inf:
                 raise ValueError(f"CRF: example {b} has no best path: it scores {totals.max()}")
-            path = [int(totals.argmax())] if count else []
+            places = [np.array([at for at in _largest(totals, N) if totals[at] > -np.inf])]
             for t in range(count - 1, 0, -1):
-                path.append(int(sources[t, b, path[-1]]))
-            paths.append(path[::-1])
-        return paths if is_batch else paths[0]
+                places.append(sources[t, b, places[-1]])
+            paths = (np.array(places[::-1]).T // N).tolist() if count else [[]]
+            found.append(paths[0] if n_best is None else paths)
+        return found if is_batch else found[0]
 
     def _real_steps(self, g: Graph, shape: tuple[int, ...], lengths: ArrayLike | None) -> Array:
         """Which steps are no padding, (T, B), once the scores' shape is seen to fit."""
@@ -97,3 +143,16 @@ class CRF(Module):
         T, batch = shape[0], shape[1:-1]
         live = real_steps(g, "CRF", np.full(batch, T) if lengths is None else lengths, T, batch)
         return live if batch else live[:, None]
+
+
+def _largest(x: Array, count: int) -> Array:
+    """The places of the largest along the last axis, in order. Of equals the first comes first."""
+    if count == 1:
+        return np.asarray(x.argmax(-1, keepdims=True))
+    return np.where(np.isnan(x), -np.inf, -x).argsort(kind="stable")[..., :count]  # as in argmax
+
+
+def _require_a_path(through: Array) -> None:
+    """`through` (T, B, K) is −inf for a tag that no path may take at that step."""
+    if (banned := (through == -np.inf).all(2).any(0)).any():
+        raise ValueError(f"CRF: example {banned.argmax()} has no marginals: every path is banned")

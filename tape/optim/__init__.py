@@ -1,6 +1,7 @@
 """Optimizers, gradient clipping and learning-rate schedules.
 
 methods     the optimizers, on the step and the saving and loading in `base`
+soap        one more, which turns each matrix's gradient
 parameters  finding the tensors in `params`, which may come in `groups`
 slots       what an optimizer keeps for one tensor
 settings    the range of every setting
@@ -25,13 +26,16 @@ from tape.optim.methods import (
 from tape.optim.schedules import (
     CosineSchedule,
     LinearSchedule,
+    PlateauSchedule,
     Schedule,
     StepSchedule,
     WarmupSchedule,
 )
+from tape.optim.soap import SOAP
 
 __all__ = [
     "SGD",
+    "SOAP",
     "Adadelta",
     "Adagrad",
     "Adam",
@@ -40,6 +44,7 @@ __all__ = [
     "CosineSchedule",
     "LinearSchedule",
     "Optimizer",
+    "PlateauSchedule",
     "PowerSign",
     "Powerball",
     "RMSprop",

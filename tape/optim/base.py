@@ -14,7 +14,7 @@ from tape.kernels import Array, threads
 from tape.ops import checks
 from tape.optim import states
 from tape.optim.groups import GroupView, ParamGroup, Rates
-from tape.optim.parameters import Params, collect_groups
+from tape.optim.parameters import Named, Params, collect, collect_groups
 from tape.optim.settings import Settings, as_keywords, from_keywords
 from tape.optim.slots import Slot, finite_copy
 
@@ -29,6 +29,7 @@ class Optimizer:
 
     lr: float = 0.0
     _settings: Settings = MappingProxyType({})
+    _defaults: ParamGroup
     _groups: list[ParamGroup]
     _rates: Rates
     _slots: list[Slot]
@@ -36,28 +37,70 @@ class Optimizer:
     def __init__(self, params: Params, lr: float, **settings: object) -> None:
         self.lr, self._name = lr, type(self).__name__
         defaults = self._group(from_keywords(self._name, settings))
-        groups, rates, slots = list[ParamGroup](), list[float](), dict[Tensor, Slot]()
-        for i, (tensors, own) in enumerate(collect_groups(self._name, params)):
-            caller = f"{self._name}, group {i}"
-            if unknown := [key for key in own if key not in ("lr", *settings)]:
-                known = ", ".join(["params", "lr", *settings])
-                raise ValueError(f"{caller}: there is no setting {unknown[0]!r}; use {known}")
-            rates.append(checks.setting(caller, "lr", own.pop("lr", lr), low=0))
-            groups.append(self._group(from_keywords(caller, settings | own)))
-            for tensor, name in tensors.items():
-                if tensor in slots:
-                    raise ValueError(
-                        f"{self._name}: {described(tensor)} is in the parameter groups "
-                        f"{slots[tensor].group} and {i}. A tensor, also a tied one, belongs to one"
-                    )
-                moments = np.zeros((len(groups[i].moments), *tensor.shape), tensor.dtype)
-                slots[tensor] = Slot(tensor, name, i, moments, 0)
+        groups, rates, slots = list[ParamGroup](), list[float](), list[Slot]()
+        for tensors, own in collect_groups(self._name, params):
+            group, rate, more = self._new_group(len(groups), tensors, own, defaults, slots)
+            groups, rates, slots = [*groups, group], [*rates, rate], slots + more
         scaled = Rates(rates, self.lr if self.lr in rates else 0.0)
-        self._adopt(scaled.base, scaled, defaults, groups, list(slots.values()))
+        self._adopt(scaled.base, scaled, defaults, groups, slots)
+
+    def _new_group(
+        self, i: int, tensors: Named, own: dict[str, object], defaults: ParamGroup,
+        earlier: list[Slot],
+    ) -> tuple[ParamGroup, float, list[Slot]]:  # fmt: skip
+        """Group i with its `own` keywords, its rate and its slots."""
+        caller, settings = f"{self._name}, group {i}", as_keywords(defaults.settings)
+        if unknown := [key for key in own if key not in ("lr", *settings)]:
+            known = ", ".join(["params", "lr", *settings])
+            raise ValueError(f"{caller}: there is no setting {unknown[0]!r}; use {known}")
+        rate = checks.setting(caller, "lr", own.pop("lr", self.lr), low=0)
+        group = self._group(from_keywords(caller, settings | own))
+        for slot in earlier:
+            if slot.tensor in tensors:
+                raise ValueError(
+                    f"{self._name}: {described(slot.tensor)} is in the parameter groups "
+                    f"{slot.group} and {i}. A tensor, also a tied one, belongs to one"
+                )
+        slots = [
+            Slot(x, name, i, np.zeros((len(group.moments), *x.shape), x.dtype), 0)
+            for x, name in tensors.items()
+        ]
+        return group, rate, slots
+
+    def add_param_group(self, group: Mapping[str, object]) -> None:
+        """Add a dict with "params" and any settings of their own, such as layers that were frozen.
+
+        Other settings are the constructor's. Its "lr", by default the optimizer's, is its rate now;
+        from then on it is scaled with the optimizer's `lr`, and so follows a schedule.
+
+        >>> sgd = tape.optim.SGD([Tensor(0.0)], lr=1.0)
+        >>> sgd.add_param_group({"params": [Tensor(0.0)], "lr": 0.5})
+        >>> sgd.lr /= 2
+        >>> [group["lr"] for group in sgd.param_groups]
+        [0.5, 0.25]
+        """
+        caller = f"{self._name}.add_param_group"
+        if not isinstance(group, Mapping) or "params" not in group:
+            raise TypeError(f"{caller}: takes a dict with the key 'params', and any settings")
+        tensors, own = collect(caller, [group["params"]]), dict(group)  # type: ignore[list-item]
+        del own["params"]
+        new, rate, slots = self._new_group(
+            len(self._groups), tensors, own, self._defaults, self._slots
+        )
+        if "lr" in group:
+            rates = Rates([*self._rates.at(self.lr), rate], self.lr)
+        else:  # it keeps in step with `lr`, even if that is 0 now
+            rates = Rates([*self._rates.given, self._rates.base], self._rates.base)
+        lr = rates.base if "lr" in group else self.lr
+        self._adopt(lr, rates, self._defaults, [*self._groups, new], self._slots + slots)
 
     def _group(self, s: Settings) -> ParamGroup:
         """A group with the settings `s`, which must suit one another."""
         raise NotImplementedError("Optimizer is a base class; use SGD, Adam or another")
+
+    def _first_extras(self, tensor: Tensor, s: Settings) -> dict[str, Array]:
+        """What it keeps for a tensor beside the moments, as that is before the first step."""
+        return {}
 
     def _adopt(
         self, lr: float, rates: Rates, defaults: ParamGroup, groups: list[ParamGroup],
@@ -67,7 +110,7 @@ class Optimizer:
         settings = (defaults if len(groups) > 1 else groups[0]).settings
         parts = {"_settings": settings, "_rates": rates, "_groups": groups, "_slots": slots}
         with gradients.lock:
-            vars(self).update(as_keywords(settings) | parts, lr=lr)
+            vars(self).update(as_keywords(settings) | parts, lr=lr, _defaults=defaults)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr":
@@ -167,9 +210,10 @@ class Optimizer:
         with gradients.lock:
             state["steps"] = np.array([slot.steps for slot in self._slots], np.int64)
             for i, slot in enumerate(self._slots):
-                names = self._groups[slot.group].moments
-                for name, moment in zip(names, slot.fitted_moments(), strict=True):
-                    state[f"{i}.{name}"] = np.array(moment)
+                group = self._groups[slot.group]
+                kept = dict(zip(group.moments, slot.fitted_moments(), strict=True))
+                kept |= slot.extras or self._first_extras(slot.tensor, group.settings)
+                state |= {f"{i}.{name}": np.array(array) for name, array in kept.items()}
         return state
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
@@ -193,7 +237,9 @@ class Optimizer:
         base = checks.setting(caller, "base_lr", saved["base_lr"], low=0) if count > 1 else lr
         slots = self._loaded_slots(saved, groups)
         saved.require_all_read()
-        self._adopt(lr, Rates(given, base), defaults, groups, slots)
+        self._adopt(
+            lr, Rates(given, base), defaults if count > 1 else self._defaults, groups, slots
+        )
 
     def _loaded_slots(self, saved: states.Reader, groups: list[ParamGroup]) -> list[Slot]:
         slots, size = [], len(self._slots)
@@ -206,14 +252,20 @@ class Optimizer:
                     f"{saved.caller}: {described(slot.tensor)} is in the parameter group "
                     f"{slot.group}, and was saved in {homes[i]}; use the groups that were saved"
                 )
-            moments = []
-            for key in [f"{i}.{name}" for name in groups[slot.group].moments]:
-                moments.append(arrays.real(saved[key]))
-                if moments[-1].shape != slot.tensor.shape:
-                    raise ValueError(
-                        f"{saved.caller}: {key!r} has the shape {moments[-1].shape}, "
-                        f"and is for {described(slot.tensor)}"
-                    )
-            stacked = finite_copy(moments, slot.tensor)
-            slots.append(Slot(slot.tensor, slot.name, slot.group, stacked, steps[i]))
+            tensor, group = slot.tensor, groups[slot.group]
+            moments = [_read(saved, f"{i}.{name}", tensor.shape, tensor) for name in group.moments]
+            extras = {
+                name: _read(saved, f"{i}.{name}", first.shape, tensor).astype(tensor.dtype, "C")
+                for name, first in self._first_extras(tensor, group.settings).items()
+            }
+            stacked = finite_copy(moments, tensor)
+            slots.append(Slot(tensor, slot.name, slot.group, stacked, steps[i], extras))
         return slots
+
+
+def _read(saved: states.Reader, key: str, shape: tuple[int, ...], tensor: Tensor) -> Array:
+    if (array := arrays.real(saved[key])).shape != shape:
+        raise ValueError(
+            f"{saved.caller}: {key!r} has the shape {array.shape}, and is for {described(tensor)}"
+        )
+    return array

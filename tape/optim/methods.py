@@ -1,4 +1,4 @@
-"""The nine optimizers. In their formulas w is a weight, d its gradient and t its count of steps."""
+"""The entrywise optimizers. In formulas w is a weight, d its gradient and t its count of steps."""
 
 import math
 from dataclasses import KW_ONLY, InitVar, dataclass, fields
@@ -12,7 +12,7 @@ from tape.optim.settings import Settings
 
 @dataclass(eq=False, repr=False)
 class _Method(Optimizer):
-    """The arguments that all nine take. A subclass's fields are its further ones."""
+    """The arguments that all optimizers take. A subclass's fields are its further ones."""
 
     params: InitVar[Params]
     lr: float = 1e-3

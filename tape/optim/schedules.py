@@ -1,8 +1,9 @@
 """Learning-rate schedules. Each sets its optimizer's `lr` when it is made and at each `step()`."""
 
 import math
+import sys
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, SupportsFloat
 
 from numpy.typing import ArrayLike
 
@@ -12,6 +13,7 @@ from tape.optim import states
 from tape.optim.settings import Settings, count, in_range
 
 _LEAST = {"warmup": 0, "steps": 1, "every": 1, "position": 0}  # the settings that are counts
+_LEAST |= dict.fromkeys(["patience", "cooldown", "waited", "resting"], 0)
 
 
 class HasRate(Protocol):
@@ -86,14 +88,17 @@ class Schedule:
 
     def step(self) -> None:
         """Set the learning rate of the optimizer's next step."""
+        self._require_alone()
+        position = self.position + 1  # stored last, so that an interrupted call can be repeated
+        self._optimizer.lr, self._state["position"] = self.lr_at(position), position
+
+    def _require_alone(self) -> None:
         if vars(self._optimizer).setdefault("_schedule", self._state) is not self._state:
             raise RuntimeError(
                 f"{self._name}: its optimizer has been given another schedule, and each would "
                 "overwrite the other's rate. Use one: every schedule takes `warmup=`. To run two "
                 "in turn, make the second when the first has ended"
             )
-        position = self.position + 1  # stored last, so that an interrupted call can be repeated
-        self._optimizer.lr, self._state["position"] = self.lr_at(position), position
 
     def state_dict(self) -> dict[str, Array]:
         """The settings and the position, as arrays that `tape.save` can write."""
@@ -168,3 +173,53 @@ class StepSchedule(Schedule):
 
     def _decayed(self, s: Settings, since: float) -> float:
         return s["peak_lr"] * math.pow(s["gamma"], since // s["every"])
+
+
+class PlateauSchedule(Schedule):
+    """The rate is multiplied by `factor` when a loss has stopped falling.
+
+    Call `step(loss)` after each validation. A loss is better if it is below the best so far by more
+    than `threshold` times that one's size. Once more than `patience` in a row are not, the rate is
+    cut, though not below `min_lr`, and the next `cooldown` calls are not counted. Nor are those of
+    a `warmup`. With `mode="max"` it takes a score that should rise.
+
+    >>> sgd = tape.optim.SGD([Tensor(0.0)], lr=1.0)
+    >>> schedule = PlateauSchedule(sgd, factor=0.5, patience=1)
+    >>> [schedule.step(loss) or sgd.lr for loss in (3, 2, 2, 2, 1)]
+    [1.0, 1.0, 1.0, 0.5, 0.5]
+    """
+
+    def __init__(
+        self, optimizer: HasRate, *, mode: str = "min", factor: float = 0.1, patience: int = 10,
+        threshold: float = 1e-4, cooldown: int = 0, min_lr: float = 0.0, warmup: int = 0,
+    ) -> None:  # fmt: skip
+        if mode not in ("min", "max"):
+            raise ValueError(f"PlateauSchedule: mode must be 'min' or 'max', not {mode!r}")
+        super().__init__(
+            optimizer, maximize=mode == "max", factor=factor, patience=patience,
+            threshold=threshold, cooldown=cooldown, min_lr=min_lr, warmup=warmup,
+            lr=getattr(optimizer, "lr", 0), best=sys.float_info.max, waited=0, resting=0,
+        )  # fmt: skip
+
+    def _decayed(self, s: Settings, since: float) -> float:
+        """Later cuts cannot be foreseen."""
+        return s["lr"]
+
+    def step(self, loss: SupportsFloat) -> None:  # type: ignore[override]
+        """Take note of a loss, which may be a tensor, and cut the rate if that is due."""
+        self._require_alone()
+        if not isinstance(loss, SupportsFloat) or getattr(loss, "size", 1) != 1:
+            raise TypeError(f"{self._name}: step takes one number, the loss, not {loss!r}")
+        s = dict(self._state)
+        value, is_warm = float(loss) * (-1 if s["maximize"] else 1), s["position"] >= s["warmup"]
+        if -math.inf < value < s["best"] - s["threshold"] * abs(s["best"]):
+            s["best"], s["waited"] = value, 0
+        elif is_warm and not s["resting"]:
+            s["waited"] += 1
+        s["resting"], s["position"] = max(s["resting"] - 1, 0), s["position"] + 1
+        if is_warm:
+            s["lr"] = self._optimizer.lr  # which may have been assigned to
+        if s["waited"] > s["patience"]:
+            s["lr"] = max(s["lr"] * s["factor"], min(s["lr"], s["min_lr"]))
+            s["waited"], s["resting"] = 0, s["cooldown"]
+        self._adopt(self._name, s)

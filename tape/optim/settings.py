@@ -8,8 +8,9 @@ from tape.ops import checks
 Settings = Mapping[str, float]  # as a state holds them: a switch is 0 or 1, and `betas` are two
 
 _SWITCHES = ("amsgrad", "centered", "maximize", "nesterov")
-_BELOW_ONE = ("beta", "beta1", "beta2", "momentum")
+_BELOW_ONE = ("beta", "beta1", "beta2", "factor", "momentum")
 _UP_TO_ONE = ("dampening", "gamma", "rho")
+_COUNTS = ("max_precond_dim", "precondition_frequency")
 
 
 def count(caller: str, name: str, value: object, *, least: int = 0) -> int:
@@ -21,9 +22,13 @@ def count(caller: str, name: str, value: object, *, least: int = 0) -> int:
 
 
 def in_range(caller: str, name: str, value: object) -> float:
-    """A setting as a float, within the range that goes with its name."""
+    """A setting as a number, within the range that goes with its name."""
     if name in _SWITCHES:
         return float(checks.flag(caller, name, value))
+    if name in _COUNTS:
+        return count(caller, name, value, least=1)
+    if name == "best":  # a loss, of either sign
+        return checks.setting(caller, name, value)
     size = checks.setting(caller, name, value, 0, 1 if name in _UP_TO_ONE else math.inf)
     if name in _BELOW_ONE and size >= 1:
         raise ValueError(f"{caller}: {name} must be below 1, not {value}")

@@ -20,18 +20,22 @@ _LARGE, _PIECES = 1 << 16, 16  # a tensor of so many entries is cut up, for thre
 class Slot:
     """One parameter's state, and the kernel's views of it, which last while its arrays do."""
 
-    __slots__ = ("calls", "data", "grad", "group", "moments", "name", "steps", "tensor")
+    __slots__ = ("calls", "data", "extras", "grad", "group", "moments", "name", "steps", "tensor")
 
-    def __init__(self, tensor: Tensor, name: str, group: int, moments: Array, steps: int) -> None:
+    def __init__(
+        self, tensor: Tensor, name: str, group: int, moments: Array, steps: int,
+        extras: dict[str, Array] | None = None,
+    ) -> None:  # fmt: skip
         self.tensor, self.name, self.group = tensor, name, group
         self.moments, self.steps = moments, steps
+        self.extras = extras or {}  # arrays of other shapes than the tensor's, once it has stepped
         self.calls: list[Callable[[int, float], None]] = []  # which still need the step and the lr
         self.data: Array | None = None  # the arrays that they have views of
         self.grad: Array | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         """Without the calls, since a copied view is no view."""
-        return Slot, (self.tensor, self.name, self.group, self.moments, self.steps)
+        return Slot, (self.tensor, self.name, self.group, self.moments, self.steps, self.extras)
 
     def fitted_moments(self) -> Array:
         """The moments, which follow the tensor to a new shape as long as they are unused."""
@@ -40,8 +44,8 @@ class Slot:
             return self.moments
         return np.zeros((count, *shape), self.moments.dtype)
 
-    def prepare(self, caller: str, group: ParamGroup) -> list[Callable[[], None]]:
-        """Check the tensor and make `calls`. Returns what must follow, if they work on a copy."""
+    def fit(self, caller: str) -> None:
+        """Check that the tensor can be updated, and bring the moments to its shape and dtype."""
         tensor, self.data = self.tensor, None
         require_floats(caller, tensor)
         require_writable(caller, tensor)
@@ -52,10 +56,14 @@ class Slot:
             )
         if moments.dtype != tensor.dtype or not moments.flags.carray:  # it may have come read-only
             moments = finite_copy(moments, tensor)
-        moments = self.moments = workspace.aligned(moments)
+        self.moments = workspace.aligned(moments)
         if not isinstance(tensor.array, np.ndarray):  # arithmetic on a 0-d array gives a scalar
             tensor.data = np.asarray(tensor.array)
-        data = tensor.array
+
+    def prepare(self, caller: str, group: ParamGroup) -> list[Callable[[], None]]:
+        """Check the tensor and make `calls`. Returns what must follow, if they work on a copy."""
+        self.fit(caller)
+        tensor, moments, data = self.tensor, self.moments, self.tensor.array
         work = np.asarray(data) if data.flags.carray else np.array(data, order="C")
         after = [] if data.flags.carray else [lambda: np.copyto(data, work)]
         if isinstance(tensor, SparseTensor):

@@ -21,7 +21,7 @@ def test_every_cell_and_optimizer_is_on_offer():
     assert {name.removesuffix("Cell") + "Cell" for name in classes(CELLS)} == cells | {"MinGRUCell"}
     exported = [getattr(optim, name) for name in optim.__all__]
     methods = {c for c in exported if isinstance(c, type) and issubclass(c, optim.Optimizer)}
-    assert classes(OPTIMIZERS) == {c.__name__ for c in methods - {optim.Optimizer}} | {"Soap"}
+    assert classes(OPTIMIZERS) == {c.__name__ for c in methods - {optim.Optimizer}}
 
 
 @pytest.mark.parametrize("cell", CELLS)

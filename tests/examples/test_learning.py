@@ -21,9 +21,11 @@ def test_seq2seq_reverses_fresh_strings():
 
 def test_seq2seq_ignores_padding():
     model, lengths = seq2seq.Seq2Seq(8, np.random.default_rng(0)), np.array([2])
-    bare, _ = model(Graph(), np.array([[3], [4]]), lengths)
-    padded, _ = model(Graph(), np.array([[3], [4], [9], [9]]), lengths)
-    np.testing.assert_allclose(padded.data[:3], bare.data, atol=1e-6)
+    target, g = np.array([[4], [3], [seq2seq.STOP]]), Graph()
+    bare = model(Graph(), np.array([[3], [4]]), lengths, target)
+    padded = model(g, np.array([[3], [4], [9], [9]]), lengths, target)
+    np.testing.assert_allclose(padded.data, bare.data, atol=1e-6)
+    assert [entry.name for entry in g].count("Decoder") == 1  # the whole loop
 
 
 def test_the_text_classifier_is_right_on_held_out_reviews():

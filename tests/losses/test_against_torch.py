@@ -1,11 +1,13 @@
 """Value, gradient and second derivative against PyTorch, wherever it has the loss."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import tape
-from tape import losses
+from tape import Graph, Tensor, losses
 from tests.losses.table import label, positive, probability, real, sign, value_and_gradient
 
 torch = pytest.importorskip("torch")
@@ -51,6 +53,8 @@ LOGITS, PROBABILITIES = {"from_logits": True}, {"from_logits": False}
 TWINS = [
     ("mse", {}, F.mse_loss, real, real),
     ("mae", {}, F.l1_loss, real, real),
+    ("huber", {}, F.huber_loss, real, real),
+    ("huber", {"delta": 0.3}, partial(F.huber_loss, delta=0.3), real, real),
     ("poisson", {}, poisson, positive, positive),
     ("hinge", {}, hinge, real, sign),
     ("cross_entropy", {}, F.cross_entropy, real, label),
@@ -117,3 +121,17 @@ def test_a_mask_does_the_job_of_ignore_index(smoothing):
 
     options = {"mask": labels >= 0, "label_smoothing": smoothing}
     compare(losses.cross_entropy, twin, real, lambda *_: labels, **options)
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("shape", [SHAPE, (6,), (6, 1), (1, 4)])
+def test_gaussian_nll_with_each_shape_of_variance(shape, full):
+    rng = np.random.default_rng(0)
+    arrays = real(rng, SHAPE), real(rng, SHAPE), positive(rng, shape)
+    g, ours = Graph(), list(map(Tensor, arrays))
+    theirs = [torch.tensor(x, requires_grad=True) for x in arrays]
+    g.backward(found := losses.gaussian_nll(g, *ours, full=full))
+    (wanted := F.gaussian_nll_loss(*theirs, full=full)).backward()
+    assert_allclose(found.item(), wanted.item(), rtol=1e-12)
+    for x, twin in zip(ours, theirs, strict=True):
+        assert_allclose(x.grad, twin.grad.numpy(), rtol=1e-10)

@@ -32,7 +32,7 @@ def expected(case, a, y, weights, mask, reduction):
 
 
 def test_the_table_holds_every_exported_loss():
-    assert {case.name for case in CASES} == set(losses.__all__) - {"ctc"}  # see test_ctc.py
+    assert {case.name for case in CASES} == set(losses.__all__) - {"ctc", "ctc_decode"}
 
 
 @every_loss

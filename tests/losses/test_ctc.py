@@ -207,3 +207,22 @@ def test_a_wrong_shape_or_setting_is_refused(shape, options, message):
 def test_ragged_targets_are_refused_with_the_cure():
     with pytest.raises(ValueError, match="ctc: the rows of labels differ in length; pad them"):
         losses.ctc(Graph(), np.zeros((4, 2, 3)), [[1, 2], [2]], [4, 4], [2, 1])
+
+
+@every_way
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize(("T", "steps"), [(7, [5, 2, 5, 0, 0]), (2, [2, 2, 2, 1, 0])])
+def test_zero_infinity_drops_what_cannot_be_aligned_as_pytorch_does(way, reduction, T, steps):
+    z, options = logits(T, 5, 4), {"zero_infinity": True, "reduction": reduction}
+    expected = pytorch(z, TARGETS, steps, SIZES, **options)
+    assert not expected[1][:, :2].any()
+    for given in TARGETS, TARGETS[REAL]:
+        assert_same(way(z, given, np.array(steps), SIZES, **options), expected)
+
+
+@every_way
+def test_zero_infinity_drops_a_target_whose_paths_are_all_banned(way):
+    z = np.array([[[0, -np.inf], [np.log(0.5)] * 2]])
+    options = {"zero_infinity": True, "reduction": "sum", "normalize": False}
+    ones = np.ones(2, int)
+    assert_same(way(z, ones, ones, ones, **options), (np.log(2), [[[0, 0], [0, -1]]]))

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import tape
 from tape import Graph, Tensor, nn, optim
+from tests.nn.comparing import assert_same_on_every_graph
 
 LENGTHS = np.array([4, 0, 1, 3])
 WEIGHTS = np.array([1.0, 2.0, -3.0, 0.5])  # of each example's loss
@@ -129,3 +130,66 @@ def test_a_banned_path_costs_infinity_and_is_never_decoded():
 def test_a_mistake_is_refused(way, shape, tags, lengths, error, message):
     with pytest.raises(error, match=f"CRF: .*{message}"):
         run(way, problem()[0], np.zeros(shape), np.array(tags), lengths and np.array(lengths))
+
+
+def ranked(crf, scores):
+    """One example's paths that are not banned, best first, and their probabilities."""
+    moves, start, end = (p.data for p in crf.parameters())
+    paths = np.array([*itertools.product(range(crf.num_tags), repeat=len(scores))])
+    totals = scores[np.arange(len(scores)), paths].sum(1) + start[paths[:, 0]] + end[paths[:, -1]]
+    shares = np.exp(totals + moves[paths[:, :-1], paths[:, 1:]].sum(1))
+    order = np.argsort(-shares)[: np.count_nonzero(shares)]
+    return paths[order], shares[order] / shares.sum()
+
+
+@pytest.mark.parametrize(("K", "banned"), [(1, False), (3, False), (3, True)])
+def test_marginals_and_the_n_best_match_enumeration(K, banned):
+    crf, scores, _ = problem(K, banned)
+    scores[np.arange(4)[:, None] >= LENGTHS] = np.nan
+    expected, orders = np.zeros(scores.shape), [[[]]] * 4
+    for b in np.flatnonzero(LENGTHS):
+        paths, shares = ranked(crf, scores[: LENGTHS[b], b])
+        expected[: LENGTHS[b], b], orders[b] = (
+            np.tensordot(shares, np.eye(K)[paths], 1),
+            paths.tolist(),
+        )
+    assert_allclose(crf.marginals(Graph(), scores, LENGTHS).data, expected, atol=1e-14)
+    assert_allclose(crf.marginals(Graph(), scores[:, 0]).data, expected[:, 0], atol=1e-14)
+    for n in 1, 2, 7, 10**12:
+        assert crf.decode(scores, LENGTHS, n_best=n) == [paths[:n] for paths in orders]
+        assert crf.decode(scores[:, 0], n_best=n) == orders[0][:n]
+    assert_same_on_every_graph(crf.marginals, crf, scores, LENGTHS)
+
+
+@pytest.mark.parametrize("banned", [False, True])
+def test_marginals_have_the_gradient_of_finite_differences(banned):
+    crf, scores, _ = problem(banned=banned)
+    xs, rng = {**crf.state_dict(), "x": scores}, np.random.default_rng(3)
+    dy = rng.normal(size=scores.shape)
+
+    def loss(g, xs):
+        twin = crf.with_parameters({name: xs[name] for name in xs if name != "x"})
+        return g.vdot(twin.marginals(g, xs["x"], LENGTHS), dy)
+
+    for name, slope in tape.grad(loss)(xs).items():
+        v = 1e-6 * rng.normal(size=slope.shape)
+        up, down = (tape.value_and_grad(loss)(xs | {name: xs[name] + t * v})[0] for t in (1, -1))
+        assert np.vdot(slope, v) == pytest.approx((up - down) / 2, rel=1e-5, abs=1e-14)
+
+
+def test_marginals_of_a_long_sequence_keep_their_precision_in_float32():
+    crf, scores = nn.CRF(3, rng=0), np.float32(20 + np.random.default_rng(0).normal(size=(500, 3)))
+    single = crf.marginals(Graph(), scores).data
+    assert_allclose(single, crf.astype(np.float64).marginals(Graph(), scores).data, atol=5e-6)
+
+
+def test_an_example_without_a_path_has_no_marginals_and_no_n_best():
+    crf, scores, _ = problem()
+    scores[1, 3] = -np.inf
+    with pytest.raises(ValueError, match="example 3 has no marginals"):
+        crf.marginals(Graph(), scores, LENGTHS)
+    scores[1, 3] = 0, np.nan, 0
+    with pytest.raises(ValueError, match="example 3 has no best path: it scores nan"):
+        crf.decode(scores, LENGTHS, n_best=2)
+    with pytest.raises(ValueError, match="CRF: n_best"):
+        crf.decode(scores, n_best=0)

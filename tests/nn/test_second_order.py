@@ -30,6 +30,7 @@ LAYERS = [
     ("MultiheadAttention", (2, 1), {}),
     ("LayerNormLSTMCell", (2, 3), {"eps": 0.1}),
     ("SLSTMCell", (2, 3), {}),
+    ("MultiheadAttention", (2, 1), {"dropout": 0.3}),
     ("CRF", (2,), {}),
     ("GRUCell", (2, 3), {"reset_after": False}),
     ("NestedLSTMCell", (2, 3), {"multiplicative": True}),

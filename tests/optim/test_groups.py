@@ -203,3 +203,54 @@ def test_a_refused_tensor_in_a_later_group_stops_the_whole_step():
     with pytest.raises(ValueError, match="read-only"):
         sgd.step()
     assert a.item() == 1
+
+
+@pytest.mark.parametrize("own", [{}, {"lr": 0.5, "weight_decay": 0.3}])
+def test_a_group_that_is_added_later_agrees_with_pytorch(own):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    ours = [Tensor(rng.normal(size=3)) for _ in range(2)]
+    theirs = [torch.tensor(w.data) for w in ours]
+    mine = optim.Adam([{"params": ours[:1], "eps": 0.5}], 0.1, betas=(0.5, 0.8))
+    other = torch.optim.Adam([{"params": theirs[:1], "eps": 0.5}], 0.1, betas=(0.5, 0.8))
+    schedules = optim.StepSchedule(mine, 2, 0.5), torch.optim.lr_scheduler.StepLR(other, 2, 0.5)
+    for step in range(9):
+        if step == 3:
+            mine.add_param_group({"params": iter(ours[1:]), **own})
+            other.add_param_group({"params": theirs[1:], "lr": 0.05, **own})  # the rate by now
+        for w, twin in zip(mine.parameters(), theirs, strict=False):
+            w.grad = rng.normal(size=3)
+            twin.grad = torch.tensor(w.grad)
+        for one in mine, other, *schedules:
+            one.step()
+    np.testing.assert_allclose([w.data for w in ours], [w.numpy() for w in theirs], rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_added_group_is_saved_as_if_it_had_been_there_from_the_start(name):
+    a, b, kind = nn.Linear(2, 2), nn.Embedding(3, 2), getattr(optim, name)
+    grown, whole = kind(a, 0.5), kind([{"params": a}, {"params": b, "lr": 0.1}], 0.5)
+    grown.add_param_group({"params": b, "lr": 0.1})
+    np.testing.assert_equal(grown.state_dict(), whole.state_dict())
+
+
+def test_a_group_that_is_added_at_a_rate_of_zero_follows_lr():
+    sgd = optim.SGD([Tensor(1.0)], lr=0.5)
+    sgd.lr = 0
+    sgd.add_param_group({"params": Tensor(1.0)})
+    assert [group["lr"] for group in sgd.param_groups] == [0, 0]
+    sgd.lr = 2
+    assert [group["lr"] for group in sgd.param_groups] == [2, 2]
+
+
+def test_a_wrong_group_is_not_added():
+    sgd = optim.SGD([w := Tensor(1.0)])
+    for group, message in [
+        ([Tensor(1.0)], "takes a dict with the key 'params'"),
+        ({"params": []}, "there are no parameters"),
+        ({"params": [Tensor(1.0), w]}, "in the parameter groups 0 and 1"),
+        ({"params": Tensor(1.0), "betas": (0, 0)}, "no setting 'betas'"),
+        ({"params": Tensor(1.0), "lr": -1}, "group 1: lr"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            sgd.add_param_group(group)
+    assert sgd.parameters() == [w] and len(sgd.param_groups) == 1

@@ -15,6 +15,7 @@ NAMES = [
     "AdamW",
     "PowerSign",
     "AddSign",
+    "SOAP",
 ]
 LIKE_PYTORCH = [
     *[(name, {}) for name in ("SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW")],
@@ -106,7 +107,7 @@ def test_sign_optimizers_compare_with_the_updated_average():
 @pytest.mark.parametrize("name", NAMES)
 def test_decay_is_added_to_the_gradient_first(name):
     start, grad = np.array([2.0, -3, 0]), np.array([-0.6, 0.25, 0])
-    decay = 0 if name == "AdamW" else 0.125
+    decay = 0 if name in ("AdamW", "SOAP") else 0.125
     decayed = run(name, start, [grad], weight_decay=decay, l1_decay=0.5)
     by_hand = run(name, start, [grad + decay * start + [0.5, -0.5, 0]], weight_decay=0)
     np.testing.assert_allclose(decayed, by_hand, rtol=1e-14)

@@ -19,7 +19,7 @@ from tape.charrnn.data.text import Text
 from tape.charrnn.inference.scoring import evaluate, surprise
 from tape.charrnn.network import Floats, Network
 from tape.charrnn.settings import MOST_VALIDATED, OPTIMIZERS
-from tape.charrnn.soap import Soap
+from tape.charrnn.soap import as_state_of
 from tape.parallel import Group
 
 _WARM_UP = 30  # steps
@@ -72,7 +72,7 @@ class Trainer:
         self._parameters = network.parameters()
         build = OPTIMIZERS[s.optimizer].build
         self._optimizer = build(network, lr=s.lr, weight_decay=s.weight_decay)
-        if isinstance(self._optimizer, Soap):
+        if isinstance(self._optimizer, optim.SOAP):
             self._optimizer.agree = ranks.share
         warmup = min(_WARM_UP, s.steps // 10)
         self.lr_at = optim.LinearSchedule(self._optimizer, s.steps, warmup=warmup).lr_at
@@ -158,7 +158,8 @@ class Trainer:
     def load_state(self, groups: dict[str, Arrays]) -> None:
         self.network.load_state_dict(groups["latest"])
         self.best, shape = groups["best"], self.network.zero_state(self.settings.batch_size).shape
-        self._optimizer.load_state_dict(groups["optimizer"])
+        saved = as_state_of(self._optimizer, self.network, groups["optimizer"])
+        self._optimizer.load_state_dict(saved)
         if (state := groups["carried"].get("state")) is None or state.shape != shape:
             raise ValueError(f"it has no carried state of shape {shape}")
         self._state[...] = state[:, self._share]
