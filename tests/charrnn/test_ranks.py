@@ -47,7 +47,7 @@ def test_two_ranks_match_one_process_and_only_the_first_writes(run, launch, opti
     one, two = tape.load("one"), tape.load("two")
     assert one.keys() == two.keys()
     for name in one:
-        atol = 1e-3 if ".axes." in name else 1e-4  # eigenvectors of close values magnify rounding
+        atol = 1e-3 if ".axes" in name else 1e-4  # eigenvectors of close values magnify rounding
         np.testing.assert_allclose(two[name], one[name], atol=atol, err_msg=name)
 
 
