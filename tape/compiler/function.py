@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Collection
 from typing import Any, Generic, NamedTuple, TypeVar, overload
@@ -27,7 +26,7 @@ from tape.recorder.refusal import CompileError, Failure, Refusal
 from tape.recorder.symbolic_graph import TensorSpec
 from tape.recorder.traced_function import Purpose, TracedFunction, loss_in
 from tape.recorder.variants import Variants
-from tape.state.rebinding import rebound
+from tape.state.wrappers import copy_of, global_name
 
 __all__ = ["CompileError", "Compiled", "compile"]
 
@@ -97,9 +96,13 @@ class _Methods:
 class Compiled(Generic[R]):
     """A compiled function. Print it to see its plans. Calls from several threads take turns."""
 
-    def __init__(self, fn: Callable[..., R], like: Graph, backward: bool, strict: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., R], like: Graph, backward: bool, strict: bool,
+        recorder: Callable[[bool, bool], Recorder] = Recorder,
+    ) -> None:  # fmt: skip
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._backward, self._strict = fn, backward, strict
+        self._recorder = recorder  # makes the graph for a recording, from `record` and `training`
         self._like = like  # an empty graph that holds `training` and `rng`
         self._pass = Pass(backward)  # a whole step takes arguments as a new graph would
         self._name, self._warned = name_of(fn), False
@@ -165,7 +168,7 @@ class Compiled(Generic[R]):
 
     def _record(self, call: Signature, leaves: list[Any], pinned: Collection[int] = ()) -> _Plan:
         """The arguments that are `pinned` count as closed over, and all others get stand-ins."""
-        g = Recorder(*call.mode or (self._backward, self._like.training))
+        g = self._recorder(*call.mode or (self._backward, self._like.training))
         values, positions = leaves.copy(), []
         for i, (x, spec) in enumerate(zip(leaves, call.specs, strict=True)):
             if type(spec) is int:  # it came before
@@ -183,11 +186,14 @@ class Compiled(Generic[R]):
         guard.pin(leaves)
         if not guard.pinned.keys().isdisjoint(positions):
             return self._record(call, leaves, {*guard.pinned, *pinned})
+        self._require_worthwhile(g, guard)
+        executable = scanning.Scan(traced, *args[1:]) if call.step else Executable(traced)
+        return _Plan(executable, guard, positions)
+
+    def _require_worthwhile(self, g: Recorder, guard: Guard) -> None:
         if not self._strict and guard.early.cost() > _CHEAP + len(g.program.nodes) * _PER_NODE:
             cure = "Pass that as an argument, or hold it in a Tensor with requires_grad=False"
             raise Refusal("closes over more data than is worth comparing at each call", cure)
-        executable = scanning.Scan(traced, *args[1:]) if call.step else Executable(traced)
-        return _Plan(executable, guard, positions)
 
     def _run_python(
         self, caller: Graph | None, args: tuple[object, ...], named: dict[str, object],
@@ -233,16 +239,10 @@ class Compiled(Generic[R]):
 
     def __deepcopy__(self, memo: dict[int, object]) -> Compiled[R]:
         """A copy records anew. A function that closes over a copied module gets that copy."""
-        fn = copy.deepcopy(self._fn, memo)
-        fn = rebound(fn, memo) if fn is self._fn else fn
-        return self._compiler(copy.deepcopy(self._like.rng, memo))(fn)
+        return self._compiler(copy.deepcopy(self._like.rng, memo))(copy_of(self._fn, memo))
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        name = getattr(self, "__qualname__", "")
-        home: object = sys.modules.get(self.__module__)
-        if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home) is self:
-            return name
-        return self._compiler(self._like.rng), (self._fn,)
+        return global_name(self) or (self._compiler(self._like.rng), (self._fn,))
 
     def _compiler(self, rng: np.random.Generator) -> Callable[[Callable[..., R]], Compiled[R]]:
         """The decorator with our settings."""
