@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,9 @@ class Corpus(Layout):
     bytes: bool
     encoding: str | None
     length: int  # the symbols that are trained on
+    include: list[str] = field(default_factory=list)  # the patterns that chose a folder's files
+    stretches: int = 1  # of a text, each of which has its end held out
+    longest: int = 0  # the characters of a list's longest item
 
 
 @dataclass
@@ -150,6 +153,7 @@ def _upgrade(parts: dict[str, Any], version: int) -> None:
         parts.update(words=[], labels=[])
     if version < 3:  # each of its tables had a header
         text["no_header"] = False
+    parts["text"] = {"include": [], "stretches": 1, "longest": 0} | text
 
 
 def _parsed(parts: dict[str, Any], version: int) -> Header:
@@ -160,6 +164,10 @@ def _parsed(parts: dict[str, Any], version: int) -> Header:
     vocabulary.encode("latin-1" if text.bytes else "utf-8")
     _require(isinstance(start, str) and len(start) == 1 and start in vocabulary, "start")
     _require(2 <= text.characters < 2**62 and 2 <= text.length < 2**62, "text")
+    _require(
+        1 <= text.stretches <= text.characters and 0 <= text.longest <= text.characters, "text"
+    )
+    _require(all(isinstance(glob, str) for glob in text.include), "include")
     _require(not text.lines or start == "\n", "start")
     for name in _SINCE_2:
         _require(isinstance(parts[name], list), name)
@@ -180,7 +188,7 @@ def _record(kind: type[Record], values: dict[str, object]) -> Record:
     """A dataclass from JSON whose values have the types that it declares."""
     types = get_type_hints(kind)
     for key, expected in types.items():
-        _require(isinstance(values[key], list if key == "history" else expected), key)
+        _require(isinstance(values[key], list if get_origin(expected) is list else expected), key)
     return kind(**{key: values[key] for key in types})
 
 

@@ -16,6 +16,7 @@ from typing import Any, AnyStr, NoReturn
 import tape
 from tape import parallel
 from tape.charrnn.data import reading, tables
+from tape.charrnn.data.items import LONG
 from tape.charrnn.data.text import Text, quoted, read_text
 from tape.charrnn.inference.model import USUAL_LENGTH, Model, load
 from tape.charrnn.options import Option, flag, options_of
@@ -114,6 +115,10 @@ def _add_flags(parser: "argparse._ActionsContainer", options: Mapping[str, Optio
         kind = option.types[0]
         if kind is bool:
             parser.add_argument(flag(name), action="store_true", help=option.help)
+        elif option.repeats:
+            parser.add_argument(
+                flag(name), action="append", metavar=option.metavar, help=option.help
+            )
         elif option.choices:
             meaning = f"{option.help}: {', '.join(option.choices)}"
             parser.add_argument(flag(name), type=str.lower, metavar="NAME", help=meaning)
@@ -151,17 +156,20 @@ def _train_as_rank(args: Namespace, group: parallel.Group | None) -> None:
     keywords, ranks = _given(args, _TRAINING | SETTINGS), group or Alone()
     if group and "-" in args.text:
         raise ValueError("standard input reaches only one rank; name a file")
-    raw, encoding = args.bytes, args.encoding
+    raw, encoding, include = args.bytes, args.encoding, keywords.pop("include", None)
     if earlier := earlier_text(args.out, args.resume, args.init_from, ranks):
         raw = raw or earlier.bytes
         encoding = encoding or (earlier.encoding if args.resume else None)
+        if args.resume and any(map(os.path.isdir, args.text)):
+            include = include or earlier.include
     outputs = filter(None, (args.out, args.log, args.plot, args.init_from))
-    text = read_text(*args.text, encoding=encoding, raw=raw, exclude=outputs)
+    text = read_text(*args.text, encoding=encoding, raw=raw, exclude=outputs, include=include)
     model = train(text, args.out, group=group, **keywords)
     if ranks.rank == 0 and not args.quiet:
         with piping():
             print(file=sys.stderr)
-        for sample in model.sample(seed=model.settings.seed, count=10 if model.lines else 1):
+        length, count = (LONG, 10) if model.lines else (USUAL_LENGTH, 1)
+        for sample in model.sample("", length, seed=model.settings.seed, count=count):
             shown = sample.decode(errors="replace") if model.raw else sample
             _write([_on_one_line(shown) if model.lines else shown], end_line=True)
 
@@ -190,9 +198,10 @@ def _sample(args: Namespace) -> None:
 
 
 def _score(args: Namespace) -> None:
-    model = _load(args)
-    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, exclude=[args.model])
-    result: Any = model.score(text, **_given(args, _SCORING))
+    model, keywords = _load(args), _given(args, _SCORING)
+    chosen = {"exclude": [args.model], "include": keywords.pop("include", None)}
+    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, **chosen)
+    result: Any = model.score(text, **keywords)
     if not args.each:
         _print_table(asdict(result), args.json)
         return

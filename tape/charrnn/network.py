@@ -65,7 +65,8 @@ class Network(nn.Module):
 
     The state is one array: the parts of each layer's state, stacked. `masks` (layers, B, H)
     multiply each layer's output at every step; that is dropout. With `lengths`, logits has a row
-    for each step that is no padding, and no other, and the last state is of no use.
+    for each step that is no padding, and no other. The last state is then that of the lanes with no
+    padding; the others' is of no use, and more lanes may follow them.
     """
 
     def __init__(self, shape: Shape, rng: np.random.Generator) -> None:

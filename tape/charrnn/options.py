@@ -24,6 +24,7 @@ class Option(NamedTuple):
     ends: str = "[)"
     choices: Collection[str] = ()
     metavar: str | None = None
+    repeats: bool = False  # whether the flag may be given several times, which makes a list
     types: tuple[type, ...] = ()  # from the annotation. The command reads a flag as the first
 
     def check(self, name: str, value: Any) -> Any:

@@ -108,7 +108,7 @@ def choose(
     lanes, window = next(batch for limit, batch in _BATCHES if n < limit)
     if item is not None:
         if "seq_length" in s:
-            raise ValueError("each item is read whole, so --seq-length cannot go with a list")
+            raise ValueError("the items set the length, so --seq-length cannot go with a list")
         lanes, window = max(8, min(128, 2 * lanes * window // item)), item
     T = default("seq_length", min(length - 1, window))
     B = default("batch_size", max(ranks, min((length - 1) // T, lanes)))

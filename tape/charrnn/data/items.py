@@ -1,7 +1,8 @@
-"""`Items`: a list of short texts, such as names or titles, each perhaps with a label."""
+"""`Items`: a list of texts, such as names, titles or essays, each perhaps with a label."""
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -14,7 +15,9 @@ from tape.charrnn.options import Option
 
 END = "\n"
 BREAK = "\u2028"  # stands for a line break inside an item
-LONGEST, MOST_LABELS, LONGEST_LABEL = 2000, 1000, 200  # characters, labels, characters
+LONG = 2000  # characters, above which an item is read in pieces
+MOST_LABELS, LONGEST_LABEL = 100_000, 200  # labels, characters
+_FENCE = re.compile(r"```+ ?[\w+-]*")  # as Markdown has around a block of code
 _LINES_AT_ONCE = PIECE // 16
 
 Lines = Annotated[bool, Option("items are whole lines, as in a list of names")]
@@ -47,6 +50,7 @@ class Items(Text):
         pieces = (END.join(texts[i : i + _LINES_AT_ONCE]) + END for i in starts)
         super().__init__(pieces, source.name, source.raw, source.encoding)
         self.texts, self.labels, self.files, self.layout = texts, labels, source.files, layout
+        self.folders = source.folders
 
     @property
     def digest(self) -> str:
@@ -72,16 +76,13 @@ def as_items(text: Text, layout: Layout, trusted: bool = False) -> Items:
     texts, labels, known = [], [], {"": ""}
     columns = [one for one in (column, label_column) if one is not None]
     for name, part in text.parts():
+        if not trusted:
+            _refuse_fence(name, part)
         if columns:
             rows = tables.cells(name, part, columns, layout.no_header, trusted)
         else:
             rows = _lines(part, text.raw)
         for line, (item, *label) in rows:
-            if len(item) > LONGEST:
-                raise ValueError(
-                    f"{name}, line {line}: an item has {len(item):,} characters, and the limit is "
-                    f"{LONGEST:,}. Shorten it, or treat the file as one long text"
-                )
             if item:
                 texts.append(item.replace(END, BREAK))
                 labels.append(_label(f"{name}, line {line}", label[0], known) if label else "")
@@ -115,6 +116,18 @@ def _table_in(text: Text) -> str | None:
     return next((name for name, part in text.parts() if tables.looks_like_table(name, part)), None)
 
 
+def _refuse_fence(name: str, text: str) -> None:
+    """What is pasted from a chat or a web page often has a fence as its first and last lines."""
+    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+    for at in start, text.rfind(END, 0, end) + 1:
+        if _FENCE.fullmatch(line := text[at : at + 80].partition(END)[0].strip()):
+            number = text.count(END, 0, at) + 1
+            raise ValueError(
+                f"{name}, line {number}: {line} is a code fence, not data; remove the fences and "
+                "whatever is outside them"
+            )
+
+
 def _lines(text: str, raw: bool) -> Iterator[tuple[int, list[str]]]:
     blanks = " \t\r" if raw else None
     return ((number, [line.strip(blanks)]) for number, line in enumerate(text.split(END), 1))
@@ -139,9 +152,10 @@ def hint(text: Text) -> str | None:
     table = "hint: this looks like a table; --column NAME learns the cells of one column"
     if isinstance(text, Items):
         return table if text.layout.column is None and _table_in(text) else None
-    if tables.are_tables(text.files):
+    start = next(text.pieces())
+    if tables.are_tables(text.files) or tables.looks_like_table("", start):
         return table
-    lines = next(text.pieces()).split(END)[:-1]
+    lines = start.split(END)[:-1]
     odd = sum(not line.strip() or line[0].isspace() or len(line) > 140 for line in lines)
     runs_on = sum(line[:1].islower() and " " in line for line in lines) > 0.3 * len(lines)
     is_wrapped = runs_on and sum(map(len, lines)) > 45 * len(lines)

@@ -46,15 +46,27 @@ class Symbols:
         """The characters in each symbol."""
         return np.array(list(map(len, self.texts)))
 
+    @cached_property
+    def _label_ids(self) -> dict[str, int]:
+        return {label: i for i, label in enumerate(self.labels, len(self))}
+
+    @cached_property
+    def _alike(self) -> dict[str, list[str]]:
+        """The labels that differ only in letter case, under their folded form."""
+        alike: dict[str, list[str]] = {}
+        for label in self.labels:
+            alike.setdefault(label.casefold(), []).append(label)
+        return alike
+
     def first_id(self, label: str | None) -> int:
         """What an item with this label, or with none, starts from. Letter case may differ."""
         if not label:
             return self.id_of[self.start]
-        alike = [one for one in self.labels if one.casefold() == label.casefold()]
+        alike = self._alike.get(label.casefold(), [])
         if label not in alike and len(alike) != 1:
             known = f"its labels are {listed(self.labels)}" if self.labels else "it has none"
             raise ValueError(f"the model has no label {label!r}; {known}")
-        return len(self) + self.labels.index(label if label in alike else alike[0])
+        return self._label_ids[label if label in alike else alike[0]]
 
     def encode(self, text: Text) -> Ids:
         """The ids of a text, all of whose characters are known."""

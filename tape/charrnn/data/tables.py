@@ -13,10 +13,13 @@ from typing import NamedTuple
 from tape.charrnn.data import reading
 
 _SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
-_ABOVE_HEADER = 50  # rows of titles and notes
+_TOP = 50  # rows among which the header is
 _LONGEST_CELL = 2**31 - 1  # the most that `csv` takes on every platform
+_LONGEST_NAME = 500  # characters that a message shows
 _JSON = re.compile(r'\s*\[?\s*\{\s*"')
 _JSON_ARRAY = re.compile(r'\s*\[\s*[\[{"]')
+_SPACED = re.compile(r'"[^"\n]*" "')  # R parts quoted cells by spaces, unless it is told otherwise
+_ROW_NAME = re.compile(r'".*"\n"[^"\n]+"([ \t,;])|.*\n\d+\t')  # under a header: quoted, or a number
 _DELIMITED = re.compile(r"\S[,;\t]\S")  # in prose a space would follow
 _NO_HEADER = "if the table has no header, pass --no-header and number the columns from 1"
 
@@ -25,13 +28,12 @@ Rows = Iterator[tuple[int, list[str]]]  # each with the line on which it starts
 
 class _Row(NamedTuple):
     cells: list[str]
-    delimiter: str
     line: int
     end: int  # an offset in the text
 
     @property
     def width(self) -> int:
-        """Up to the last cell that is filled: a header may leave an index column unnamed."""
+        """Up to the last cell that is filled."""
         return max((i for i, cell in enumerate(self.cells, 1) if cell), default=0)
 
 
@@ -40,7 +42,8 @@ def are_tables(files: list[str]) -> bool:
 
 
 def looks_like_table(name: str, text: str) -> bool:
-    lines = text[: reading.PIECE].splitlines()[:_ABOVE_HEADER]
+    """This decides no reading. It is for a hint, or for an error that asks the user."""
+    lines = text[: reading.PIECE].splitlines()[:_TOP]
     delimited = sum(bool(_DELIMITED.search(line)) for line in lines)
     return are_tables([name]) or bool(_JSON.match(text)) or delimited > max(len(lines) / 2, 1)
 
@@ -49,8 +52,8 @@ def is_read_by(name: str, text: str, column: str) -> bool:
     """Whether this is a table for that column, and not a list that may hold the column's name."""
     if are_tables([name]) or _JSON.match(text):
         return True
-    above, header, below = _header(text, [column])
-    is_placed = not any(row.width for row in above) or _usual_width([header, *below]) > 1
+    _, above, header, below = _header(_mended(text), [column])
+    is_placed = not any(row.width for row in above) or _usual_count([header, *below]) > 1
     return is_placed and _folded(column) in map(_folded, header.cells)
 
 
@@ -71,64 +74,102 @@ def cells(
         return
     if no_header:
         delimiter, width = _shape(name, text)
-        places = [_numbered_place(name, width, column) for column in columns]
-        start, count, names = 0, width, None
+        names, start = [str(number) for number in range(1, width + 1)], 0
+        places = [
+            _place(name, names, column, f", numbered from 1 to {width}") for column in columns
+        ]
     else:
-        above, header, below = _header(text, columns)
+        text = text if trusted else _mended(text)
+        delimiter, above, header, below = _header(text, columns)
         if not header.width:
             raise ValueError(f"{name} has no header row that names its columns")
-        places = [_place(name, header.cells, column, f"; {_NO_HEADER}") for column in columns]
+        names, width, start = header.cells, header.width, header.end
+        places = [_place(name, names, column, f"; {_NO_HEADER}") for column in columns]
         if not trusted:
             _require_header(name, above, header, below, places)
-        delimiter, width, start = header.delimiter, header.width, header.end
-        count, names = len(header.cells), header.cells
     body, first = text[start:], text.count("\n", 0, start) + 1
     # Scripts write tabs, or a single column, without caring for quotes.
     is_loose = delimiter == "\t" and (width > 1 or not name.lower().endswith(".csv"))
-    quoted = not is_loose or _is_quoted(body)
     try:
-        for line, row in _rows(io.StringIO(body), delimiter, first, quoted):
+        for line, row in _rows(io.StringIO(body), delimiter, first, not is_loose or _pair_up(body)):
             if is_loose and not trusted:
                 _require_unjoined(name, line, row, width)
-            if any(row[count:]):
+            if any(row[len(names) :]):
                 raise ValueError(
-                    f"{name}, line {line}: there are more cells than the table's {count} "
-                    f"columns; put quotes around a cell that holds {delimiter!r}"
+                    f"{name}, line {line}: there are more cells than the table's {len(names)} "
+                    f"columns; put quotes around a cell that holds {delimiter!r}, or name every "
+                    "column in the header"
                 )
-            if width == 1 or row != names:  # the header comes again where files were joined
+            if no_header or width == 1 or row != names:  # joined files repeat the header
                 yield line, [row[place] if place < len(row) else "" for place in places]
     except csv.Error as error:
         raise ValueError(f"{name}, {error}") from None
 
 
+def _mended(text: str) -> str:
+    """With a header that has as many cells as the rows, if it is known why it has not."""
+    if found := _ROW_NAME.match(text):  # R gives its row names no header, and writes \" for a quote
+        delimiter, doubled = found[1] or "\t", text.replace('\\"', '""') if found[1] else text
+        header, *rows = (row for row in _top(doubled, delimiter) if row.line == 1 or row.width)
+        if (
+            {len(row.cells) for row in rows}
+            == {max(row.width for row in rows)}
+            == {header.width + 1}
+        ):
+            return f'""{delimiter}{doubled}'
+    if re.match(r"[^,;\t\n]+,\n", text) and _usual_count(_top(text, ",")[1:]) == 1:
+        return text.replace(",\n", "\n")  # one column, with a stray comma after its name
+    return text
+
+
+def _header(text: str, columns: list[str]) -> tuple[str, list[_Row], _Row, list[_Row]]:
+    """The delimiter, and the first rows parted at the header.
+
+    That is the first row to name the columns, unless it is a title: narrower than the table, or one
+    cell with a blank row below it.
+    """
+    wanted, ranked = set(map(_folded, columns)), []
+    for delimiter in " " if _SPACED.match(text) else "\t,;":
+        usual = _usual_count(rows := _top(text, delimiter))
+        for at, (row, after) in enumerate(itertools.pairwise([*rows, rows[-1]])):
+            named = len(wanted.intersection(map(_folded, row.cells)))
+            is_title = row.width == 1 < usual and not (named and after.width)
+            rank = named, min(len(row.cells), usual), bool(row.width) and not is_title, -at
+            ranked.append((rank, (delimiter, rows[:at], row, rows[at + 1 :])))
+    return max(ranked, key=lambda one: one[0])[1]
+
+
 def _require_header(
     name: str, above: list[_Row], header: _Row, below: list[_Row], places: list[int]
 ) -> None:
-    """Refuse a header that may be a row of data, or that has such rows above it."""
+    """Refuse a header that may be a title or a row of data, or that has such rows above it."""
     for cell in (header.cells[place] for place in places):
         if cell in map(str, range(1, len(header.cells) + 1)):
             raise ValueError(
                 f"{name}, line {header.line}: {cell!r} may be a column's name, or data; "
                 f"{_NO_HEADER}, or else give that column a name that is not a number"
             )
-    if header.delimiter == "\t" and header.width > 1:
-        for row in [*above, header]:
-            _require_unjoined(name, row.line, row.cells, header.width)
-    filled = [row for row in below if row.width]
-    has_gaps = any(not row.width and row.line < filled[-1].line for row in below if filled)
-    is_apart = bool(above) and not above[-1].width and not has_gaps
-    counts = [len(row.cells) for row in filled or [header]]
-    is_wide = header.width > 1 and statistics.median_high(counts) > 1
-    notes = [row for row in above if row.width]
-    for row in notes:
-        is_title = sum(map(bool, row.cells)) == 1 and (is_wide or (is_apart and len(notes) == 1))
-        is_narrow = row.width < header.width if is_apart else len(row.cells) < min(counts)
-        if not (is_title or is_narrow):
+    is_wide, (at, *_) = _usual_count(below or [header]) > 1, places
+    for row in below if is_wide and sum(map(bool, header.cells)) == 1 else ():
+        if _folded(header.cells[at]) in map(_folded, row.cells[:at] + row.cells[at + 1 :]):
+            raise ValueError(
+                f"{name}: lines {header.line} and {row.line} both name the column; remove the "
+                "first if it is a title, or else give every column a name in it"
+            )
+    is_wide &= header.width > 1
+    is_apart = [bool(row.width) for row in above] == [True, False] and all(
+        r.width for r in below[:1]
+    )
+    for row in above:
+        is_title = sum(map(bool, row.cells)) == 1 and (is_wide or is_apart)
+        if row.width and not (is_title or (is_wide and len(row.cells) < len(header.cells))):
             raise ValueError(
                 f"{name}: line {header.line} names the column, but line {row.line} above it may "
                 f"be data or the header ({listed(row.cells)}); {_NO_HEADER}, or else remove "
                 "what is above the header"
             )
+    for row in [*above, header]:
+        _require_unjoined(name, row.line, row.cells, 2)
 
 
 def _require_unjoined(name: str, line: int, row: list[str], width: int) -> None:
@@ -143,32 +184,15 @@ def _require_unjoined(name: str, line: int, row: list[str], width: int) -> None:
 
 def _shape(name: str, text: str) -> tuple[str, int]:
     """The delimiter and the number of columns of a table that has no header to show them."""
-    widths, even = {}, []
-    for delimiter in "\t,;":
-        rows = itertools.islice(_top(text.lstrip("\n"), delimiter), _ABOVE_HEADER)
-        counts = [len(row.cells) for row in rows if row.width] or [1]
-        if (width := statistics.median_high(counts)) > 1:
-            widths[delimiter] = width
-            even += [delimiter] * (len(set(counts)) == 1)
-    if not widths:
-        return "," if name.lower().endswith(".csv") else "\t", 1
-    if "\t" in widths:  # cells hold commas and semicolons, but seldom tabs
-        return "\t", widths["\t"]
-    if len(fitting := even or list(widths)) > 1:
+    tabs, commas, semicolons = (_usual_count(_top(text.lstrip("\n"), one)) for one in "\t,;")
+    if tabs > 1 or commas == semicolons == 1:  # cells hold commas and semicolons, but seldom tabs
+        return "," if tabs == 1 and name.lower().endswith(".csv") else "\t", tabs
+    if min(commas, semicolons) > 1:
         raise ValueError(
-            f"{name}: its cells may be parted by commas or by semicolons; add a header row, or "
-            "save it with tabs"
+            f"{name}: its cells may be parted by commas or by semicolons; add a header row in "
+            "place of --no-header, or save it with tabs"
         )
-    return fitting[0], widths[fitting[0]]
-
-
-def _numbered_place(name: str, width: int, column: str) -> int:
-    numbers = [str(number) for number in range(1, width + 1)]
-    if column not in numbers:
-        raise ValueError(
-            f"{name} has no column {column!r}; with --no-header they are numbered from 1 to {width}"
-        )
-    return numbers.index(column)
+    return "," if commas > 1 else ";", max(commas, semicolons)
 
 
 def _rows(file: io.StringIO, delimiter: str, first: int, quoted: bool = True) -> Rows:
@@ -192,66 +216,30 @@ def _rows(file: io.StringIO, delimiter: str, first: int, quoted: bool = True) ->
         yield line, [cell.strip() for cell in row]
 
 
-def _top(text: str, delimiter: str) -> Iterator[_Row]:
+def _top(text: str, delimiter: str) -> list[_Row]:
     """The first rows. One with a stray quote, as a title may have, is taken as it stands."""
-    file, line, start = io.StringIO(text), 1, 0
-    while start < len(text):
+    file, line, start, rows = io.StringIO(text or "\n"), 1, 0, list[_Row]()
+    while start < max(len(text), 1) and len(rows) < _TOP:
         try:
             _, row = next(_rows(file, delimiter, line))
         except csv.Error:
             file.seek(start)
             row = [cell.strip() for cell in file.readline().split(delimiter)]
-        yield _Row(row, delimiter, line, file.tell())
+        rows.append(_Row(row, line, file.tell()))
         line, start = line + text.count("\n", start, file.tell()), file.tell()
+    return rows
 
 
-def _header(text: str, columns: list[str]) -> tuple[list[_Row], _Row, list[_Row]]:
-    """The first rows, parted at the header, with the delimiter that suits them best."""
-    wanted, candidates = set(map(_folded, columns)), []
-    for delimiter in "\t,;":
-        rows = list(itertools.islice(_top(text or "\n", delimiter), _ABOVE_HEADER))
-        named = [
-            {one: i for i, one in enumerate(map(_folded, row.cells)) if one in wanted}
-            for row in rows
-        ]
-        at = _header_among(rows, named)
-        header, below = rows[at], rows[at + 1 :]
-        misfits = sum(row.width > len(header.cells) for row in below)
-        rank = len(named[at]), header.width, -misfits, -at
-        candidates.append((rank, (rows[:at], header, below)))
-    return max(candidates, key=lambda one: one[0])[1]
+def _usual_count(rows: list[_Row]) -> int:
+    return statistics.median_high([len(row.cells) for row in rows if row.width] or [1])
 
 
-def _header_among(rows: list[_Row], named: list[dict[str, int]]) -> int:
-    """The first row that names the most columns, unless it is a title over a wider table.
-
-    `named` has, for each row, the places of the columns that it names.
-    """
-    if not any(named):  # the likeliest, so that an error can list its cells
-        half = _usual_width(rows) / 2
-        return next((i for i, row in enumerate(rows) if row.width > half), 0)
-    most = max(map(len, named))
-    at, *others = (i for i, places in enumerate(named) if len(places) == most)
-    for i in others:
-        is_widest = all(row.width < rows[i].width for row in rows[at:i])
-        may_be_title = sum(map(bool, rows[at].cells)) == 1 or named[i] != named[at]
-        if is_widest and may_be_title and _usual_width(rows[i:]) > rows[at].width:
-            at = i
-    return at
-
-
-def _usual_width(rows: list[_Row]) -> int:
-    return statistics.median_high([row.width for row in rows if row.width] or [0])
-
-
-def _is_quoted(text: str) -> bool:
-    """Whether the quotes among tabs pair up."""
+def _pair_up(text: str) -> bool:
+    """Whether the quotes among tabs do."""
     try:
-        for _ in _rows(io.StringIO(text), "\t", 1) if '"' in text else ():
-            pass
+        return '"' not in text or all(_rows(io.StringIO(text), "\t", 1))
     except csv.Error:
         return False
-    return True
 
 
 def _folded(name: str) -> str:
@@ -263,13 +251,13 @@ def _place(name: str, header: list[str], column: str, cure: str = "") -> int:
     found = found or [i for i, one in enumerate(header) if _folded(one) == _folded(column)]
     if len(found) != 1:
         problem = f"{len(found)} columns called" if found else "no column"
-        names = listed(header)
+        names = listed(" ".join(one.split()) for one in header)  # in a form that can be typed
         raise ValueError(f"{name} has {problem} {column!r}; its columns are {names}{cure}")
     return found[0]
 
 
 def listed(names: Iterable[str], most: int = 30) -> str:
-    shown = [repr(one[:40]) for one in names if one]
+    shown = [repr(one[:_LONGEST_NAME]) + "..." * (len(one) > _LONGEST_NAME) for one in names if one]
     return ", ".join(shown[:most]) + f" and {len(shown) - most:,} more" * (len(shown) > most)
 
 

@@ -8,16 +8,42 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tape.charrnn.data import reading
 from tape.charrnn.data.reading import PIECE
+from tape.charrnn.options import Option
 from tape.files import FilePath
 
 Ids = NDArray[np.integer]
 _SHEETS = ".xlsx", ".xls", ".ods", ".numbers"
+
+Include = Annotated[
+    str | Sequence[str] | None,
+    Option("in a folder, read only such files; may be repeated", metavar="GLOB", repeats=True),
+]
+
+
+class Folders(NamedTuple):
+    """How the folders among a text's paths were read."""
+
+    include: list[str]
+    found: list[str]  # all the files, with those that are not text
+    skipped: list[str]  # those that are not
+    hidden: int  # files and folders
+
+    def note(self) -> str:
+        """What was skipped, if anything was."""
+        count, names = len(self.skipped), ", ".join(self.skipped[:3])
+        kind = "file that is" if count == 1 else "files that are"
+        parts = [f"{count:,} {kind} not text ({names}{', ...' * (count > 3)})"] if count else []
+        if self.hidden:
+            kind = "file or folder" if self.hidden == 1 else "files or folders"
+            parts.append(f"{self.hidden:,} hidden {kind}")
+        return "skipped " + " and ".join(parts) if parts else ""
 
 
 class Text:
@@ -32,6 +58,7 @@ class Text:
     ) -> None:
         self.name, self.raw, self.encoding = name, raw, encoding
         self.files: list[str] = []
+        self.folders: Folders | None = None
         self._ends: list[int] = []  # of each file
         # Until the vocabulary is known the text waits as UTF-8: a `str` with one emoji in it
         # would take four bytes for every character.
@@ -71,11 +98,11 @@ class Text:
             digest.update(piece.encode())
         return digest.hexdigest()
 
-    def passage(self, start: int, end: int) -> "Text":
-        """These characters alone, in the same memory and with the same vocabulary."""
-        passage = copy.copy(self)
-        passage.ids, passage._ends = self.ids[start:end], []
-        return passage
+    def passages(self, spans: Sequence[tuple[int, int]]) -> "Text":
+        """The characters from each start to its end, joined, with the same vocabulary."""
+        joined, parts = copy.copy(self), [self.ids[start:end] for start, end in spans]
+        joined.ids, joined._ends = np.concatenate(parts) if len(parts) > 1 else parts[0], []
+        return joined
 
     def parts(self) -> Iterator[tuple[str, str]]:
         """The name and the text of each file."""
@@ -95,27 +122,62 @@ def read_text(
     encoding: str | None = None,
     raw: bool = False,
     exclude: Iterable[FilePath] = (),
+    include: Include = None,
 ) -> Text:
-    """Read files, folders (but for the files in `exclude`) and "-", standard input, as one text.
+    """Read files, folders and "-", which is standard input, as one text.
 
     Files are UTF-8 unless a byte-order mark or `encoding` says otherwise. Line ends and accents
     are made uniform, and a missing last newline is added. `raw` takes the bytes as they are.
     With no path, this is the language reference that comes with Python.
+
+    A folder is read without what is hidden, models, training logs, the files in `exclude` and,
+    unless `raw`, files that are not text. `include` is a pattern such as "*.py", or several: a file
+    in a folder is then read only if its name or its path there matches one.
     """
+    globs = [include] if isinstance(include, str) else list(include or ())
+    if globs and not any(map(os.path.isdir, paths)):
+        raise ValueError("--include chooses among the files of a folder, and no folder is named")
     if raw and encoding:
         raise ValueError("--bytes decodes nothing, so it cannot go with --encoding")
     if not paths:
         reference = _python_reference()
         name = "the Python language reference"
         return as_text(reference.encode() if raw else reference, raw, name)
-    files = reading.find_files(paths, exclude)
+    files, folders = _find(paths, globs, exclude, encoding, raw)
     if not raw and (sheet := next((one for one in files if one.lower().endswith(_SHEETS)), None)):
         raise ValueError(f"{sheet} is a spreadsheet's own file; save it as CSV")
     name = reading.name_of(files[0]) if len(files) == 1 else f"the text of {len(files)} files"
     ends: list[int] = []
     text = Text(_joined(files, encoding, raw, ends), name, raw, encoding)
-    text.files, text._ends = files, ends
+    text.files, text.folders, text._ends = files, folders, ends
     return text
+
+
+def _find(
+    paths: Iterable[FilePath], globs: list[str], exclude: Iterable[FilePath], encoding: str | None,
+    raw: bool,
+) -> tuple[list[str], Folders | None]:  # fmt: skip
+    """The paths, with each folder replaced by the text files below it."""
+    unwanted = {os.path.realpath(path) for path in exclude}
+    files, found, skipped, hidden = list[str](), list[str](), list[str](), list[int]()
+    for path in [os.fspath(path) for path in paths]:
+        below = texts = [path]
+        if path != "-" and os.path.isdir(path):
+            below, count = reading.files_below(path, globs)
+            below = [file for file in below if os.path.realpath(file) not in unwanted]
+            texts = [file for file in below if raw or reading.is_text(file, encoding)]
+            others = sorted(set(below) - set(texts))
+            if not texts:
+                matching = f" that match --include {' or '.join(globs)}" if globs else ""
+                note = Folders(globs, below, others, count).note()
+                raise ValueError(
+                    f"the folder {path} holds no text files{matching}" + f"; {note}" * bool(note)
+                )
+            skipped += others
+            hidden.append(count)
+        files += texts
+        found += below
+    return files, Folders(globs, found, skipped, sum(hidden)) if hidden else None
 
 
 def _joined(files: list[str], encoding: str | None, raw: bool, ends: list[int]) -> Iterator[str]:
@@ -149,10 +211,14 @@ def refuse_path(caller: str, source: Source) -> None:
         raise ValueError(f"{caller} takes the text itself; to read it, pass read_text({source!r})")
 
 
-def as_text(source: Source, raw: bool | None = None, name: str = "the text") -> Text:
+def as_text(
+    source: Source, raw: bool | None = None, name: str = "the text", include: Include = None
+) -> Text:
     """`source` for a model of bytes (`raw`), of characters, or of whichever it holds (None)."""
     if isinstance(source, os.PathLike):
-        return read_text(source, raw=bool(raw))
+        return read_text(source, raw=bool(raw), include=include)
+    if include:
+        raise ValueError("include needs the Path of a folder; or else pass it to read_text")
     if isinstance(source, str) and raw:
         source = source.encode()
     if isinstance(source, str):

@@ -18,7 +18,8 @@ from tape.charrnn import checkpoint, page
 from tape.charrnn.data import items
 from tape.charrnn.data.batches import dataset
 from tape.charrnn.data.items import BREAK, END, Column, Items, LabelColumn, Layout, Lines, NoHeader
-from tape.charrnn.data.text import Source, Text, as_text, refuse_path, require_known
+from tape.charrnn.data.text import Include, Source, Text, as_text, refuse_path, require_known
+from tape.charrnn.inference.adapting import RATE, evaluate_adapting
 from tape.charrnn.inference.scoring import Score, evaluate
 from tape.charrnn.inference.writing import Picker, Writer
 from tape.charrnn.network import Network
@@ -164,7 +165,7 @@ class Model:
         opening, ending = self._prime(prime, unknown), self._ending(stop)
         unwanted = self._unwanted(unlike, Layout(lines, column, None, no_header), opening)
         if self.lines and length is None:
-            length = max(items.LONGEST - len(opening), 0)
+            length = max(max(items.LONG, self._header.text.longest) - len(opening), 0)
         start, rng = self._writer.choices(opening, label), np.random.default_rng(seed)
         picker = partial(Picker, len(self._symbols), rng, temperature, top_k, top_p)
         shared = picker()  # by items, which are too short to use up a store of noise
@@ -215,12 +216,14 @@ class Model:
     def score(
         self, text: Source, *, lines: bool = ..., column: Column = ..., label_column: Column = ...,
         no_header: bool = ..., each: Literal[False] = ..., unknown: str = ...,
+        include: Include = ..., adapt: bool = ..., adapt_lr: float | None = ...,
     ) -> Score: ...  # fmt: skip
 
     @overload
     def score(
         self, text: Source, *, lines: bool = ..., column: Column = ..., label_column: Column = ...,
         no_header: bool = ..., each: bool, unknown: str = ...,
+        include: Include = ..., adapt: bool = ..., adapt_lr: float | None = ...,
     ) -> Any: ...  # fmt: skip
 
     @checks_options
@@ -234,14 +237,29 @@ class Model:
         no_header: NoHeader = False,
         each: Annotated[bool, Option("each item, best first; with --json, in order")] = False,
         unknown: Unknown = "error",
+        include: Include = None,
+        adapt: Annotated[bool, Option("go on learning from the text that has been scored")] = False,
+        adapt_lr: Annotated[
+            float | None, Option(f"the learning rate of --adapt (default: {RATE})", 0, math.inf)
+        ] = None,
     ) -> Score | list[dict[str, object]]:
         """A `Score` for predicting each character of `text` from those before it.
 
         A list model takes the text as items, as does any model with `lines`, `column` or `each`.
         With `each` the result is a list that has a dict of "text" and "loss" for each item.
+        `include` chooses among the files of a folder, as in `read_text`.
+
+        With `adapt`, a copy of the network learns from each short stretch once that has been
+        scored, at the rate `adapt_lr`. This is dynamic evaluation (Krause et al. 2018), and its
+        loss is not to be compared with an ordinary one. The model itself does not change.
         """
         refuse_path("score", text)
-        text, layout = as_text(text, self.raw), Layout(lines, column, label_column, no_header)
+        if adapt_lr is not None and not adapt:
+            raise ValueError("--adapt-lr is the learning rate of --adapt, and so needs it")
+        text = as_text(text, self.raw, include=include)
+        layout = Layout(lines, column, label_column, no_header)
+        if text.folders and text.folders.skipped:
+            warnings.warn(text.folders.note(), stacklevel=3)
         if not len(text):
             raise ValueError(f"{text.name} is empty: there is nothing to score")
         if self.lines or each or layout.is_list:
@@ -250,9 +268,15 @@ class Model:
             text = items.for_model(text, layout, self._header.text)
         if not len(known := self._known(text, unknown)):
             raise ValueError(f"the model knows no character of {text.name}")
-        nats, characters = evaluate(self.network, dataset(known, self._symbols))
+        data = dataset(known, self._symbols)
+        if adapt:
+            rate = RATE if adapt_lr is None else adapt_lr
+            nats, characters = evaluate_adapting(self.network, data, rate)
+        else:
+            nats, characters = evaluate(self.network, data)
         if not math.isfinite(loss := float(nats.sum() / len(known))):
-            raise FloatingPointError("the model's state overflows on this text")
+            cure = "; try a lower --adapt-lr" if adapt else ""
+            raise FloatingPointError(f"the model's state overflows on this text{cure}")
         if each and isinstance(text, Items):
             pairs = zip(text.texts, (nats / characters).tolist(), strict=True)
             return [{"text": self._spelled(item), "loss": loss} for item, loss in pairs]

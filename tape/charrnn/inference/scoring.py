@@ -1,11 +1,14 @@
 """How surprised a network is by a text or by items, in nats."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tape import Graph, Tensor
 from tape.charrnn.data.batches import Dataset, Minibatch
+from tape.charrnn.data.symbols import Symbols
 from tape.charrnn.network import Floats, Network, State
 
 
@@ -22,8 +25,8 @@ class Score:
 def surprise(
     g: Graph, network: Network, batch: Minibatch, state: State | None, masks: Floats | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The loss at each step that is no padding, and the state to go on from."""
-    if state is None or batch.lengths is not None:
+    """The loss at each step that is no padding, and the last state. None is a state of zeros."""
+    if state is None:
         state = network.zero_state(len(batch.lanes))
     logits, last = network(g, batch.inputs, state, masks, batch.lengths)
     targets = batch.targets if batch.lengths is None else batch.targets[batch.counted]
@@ -32,13 +35,22 @@ def surprise(
 
 def evaluate(network: Network, data: Dataset, most: int | None = None) -> tuple[Floats, Floats]:
     """For each of the lanes of `data.scoring(most)`, its total loss and its characters."""
+    return totals(data.scoring(most), data.symbols, partial(surprise, Graph(record=False), network))
+
+
+def totals(
+    batches: Iterable[Minibatch], symbols: Symbols,
+    read: Callable[[Minibatch, State | None], tuple[Tensor, Tensor]],
+) -> tuple[Floats, Floats]:  # fmt: skip
+    """For each lane, its total loss and its characters. `read` gives a batch's `surprise`."""
     state, sums = None, []
-    for batch in data.scoring(most):
+    for batch in batches:
         with np.errstate(all="ignore"):  # the caller looks at the result
-            losses, state = surprise(Graph(record=False), network, batch, state)
+            losses, last = read(batch, state)
+        going = np.flatnonzero(batch.goes_on)
+        state = last.data.take(going, axis=1) if len(going) else None
         counted = losses.data[batch.counted] if batch.lengths is None else losses.data
         nats = np.bincount(np.nonzero(batch.counted)[1], counted, len(batch.lanes))
-        sizes = data.symbols.sizes[batch.targets]
-        sums.append((batch.lanes, nats, sizes.sum(0, where=batch.counted)))
+        sums.append((batch.lanes, nats, symbols.sizes[batch.targets].sum(0, where=batch.counted)))
     lanes, nats, characters = map(np.concatenate, zip(*sums, strict=True))
     return np.bincount(lanes, nats).astype(float), np.bincount(lanes, characters).astype(float)

@@ -17,11 +17,11 @@ _OVERHEAD = 150e6  # bytes for loading the kernels, and for a validation's windo
 _RESERVED = 150e6  # addresses that threads and BLAS take without using memory
 
 
-def training_bytes(settings: Settings, vocabulary: int) -> int:
+def training_bytes(settings: Settings, vocabulary: int, labels: int = 0) -> int:
     """About how much memory training takes, the text and Python aside."""
     s, cell = settings, CELLS[settings.cell]
     per_character = s.layers * s.hidden * (cell.kept + 2) + 2 * s.embedding + 4 * vocabulary + 16
-    weights = s.shape(vocabulary).weight_count()
+    weights = s.shape(vocabulary, labels).weight_count()
     floats = _COPIES * weights
     if s.optimizer == "soap":  # the moves; axes and covariances, also in a save; one float64 QR
         floats += 3 * weights + 8 * max(s.hidden, s.embedding) ** 2
@@ -50,12 +50,12 @@ def available_bytes() -> float:
     return max(left, 0)
 
 
-def require_memory(settings: Settings, vocabulary: int, ranks: int) -> None:
+def require_memory(settings: Settings, vocabulary: int, labels: int, ranks: int) -> None:
     """For one rank's share of each batch."""
     if settings.batch_size < ranks:
         raise ValueError(f"--batch-size {settings.batch_size} cannot be shared among {ranks} ranks")
     share = replace(settings, batch_size=-(-settings.batch_size // ranks))
-    needed, available = training_bytes(share, vocabulary) + _OVERHEAD, available_bytes()
+    needed, available = training_bytes(share, vocabulary, labels) + _OVERHEAD, available_bytes()
     if needed > available:
         raise MemoryError(
             f"these settings and {vocabulary:,} kinds of character need about {needed / 1e9:,.2f} "

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from tape.charrnn.data.items import Items, hint, spelled
+from tape.charrnn.data.items import LONG, Items, hint, spelled
 from tape.charrnn.inference.model import Model
 from tape.charrnn.options import flag
 from tape.charrnn.training.trainer import Trainer
 from tape.files import FilePath
 
 _SILENCE = 10.0  # the most seconds between plain lines
-_NOVELTY_SYMBOLS = 10_000  # that are written to see how many items are new
+_NOVELTY_CHARACTERS = 10_000  # that are written to see how many items are new
 _OVERFIT = 0.05  # nats by which the last validation is worse than the best
 
 
@@ -47,6 +47,8 @@ class Reporter:
         trainer, s, step = self._trainer, self._settings, self._progress.step
         text, held, labels = trainer.text, trainer.held, self._model.labels
         unit, share = "bytes" if text.raw else "characters", f"the last {held:,}"
+        if (stretches := trainer.header.text.stretches) > 1:
+            share = f"{held:,}, from {stretches:,} places,"
         size = f"{len(text):,} {unit} of {len(text.vocabulary):,} kinds"
         if isinstance(text, Items):
             labelled = f" with {len(labels):,} labels" if labels else ""
@@ -54,6 +56,8 @@ class Reporter:
         reason = ", as it is too short" if s.val_fraction else ""
         share = f"{share} are held out" if held else f"none is held out{reason}"
         self.say(f"text: {text.name}, {size}; {share}")
+        if text.folders and (note := text.folders.note()):
+            self.say(printable(note))
         if not step and (advice := hint(text)):
             self.say(advice)
         epochs, weights = trainer.header.epochs(s.steps), trainer.network.shape.weight_count()
@@ -115,9 +119,9 @@ class Reporter:
 
     def say_novelty(self) -> None:
         if not self._quiet and isinstance(items := self._trainer.text, Items):
-            count = max(20, min(1000, _NOVELTY_SYMBOLS // self._settings.seq_length))
-            samples = self._model.sample(seed=self._settings.seed, count=count)
-            known = {spelled(one, items.raw) for one in items.texts}
+            count = max(20, min(1000, _NOVELTY_CHARACTERS * len(items.texts) // len(items)))
+            samples = self._model.sample("", LONG, seed=self._settings.seed, count=count)
+            known = {spelled(one[:LONG], items.raw) for one in items.texts}
             share = sum(one not in known for one in samples) / count
             self.say(f"{share:.0%} of {count:,} samples are new; the rest are in the list")
 

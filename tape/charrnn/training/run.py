@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import tape
 from tape.charrnn import checkpoint
 from tape.charrnn.data.items import Column, LabelColumn, Layout, Lines, NoHeader
-from tape.charrnn.data.text import Source, as_text, refuse_path
+from tape.charrnn.data.text import Include, Source, as_text, refuse_path
 from tape.charrnn.inference.model import Model
 from tape.charrnn.options import Option, checks_options
 from tape.charrnn.settings import checked
@@ -47,6 +47,7 @@ def train(
     column: Column = None,
     label_column: LabelColumn = None,
     no_header: NoHeader = False,
+    include: Include = None,
     epochs: Annotated[
         float | None, Option("passes over the text, in place of --steps", 0, 1e9, "()")
     ] = None,
@@ -81,7 +82,10 @@ def train(
         out, init_from, log, plot, quiet = None, None, None, None, True
 
     earlier = earlier_text(out, resume, init_from, ranks)
-    text, outputs = as_text(text, earlier.bytes if earlier else None), Outputs(out, log, plot)
+    if resume and earlier and isinstance(text, os.PathLike) and os.path.isdir(text):
+        include = include or earlier.include
+    text = as_text(text, earlier.bytes if earlier else None, include=include)
+    outputs = Outputs(out, log, plot)
     with outputs.claimed(text.files, resume, force):
         path = out if resume else init_from
         saved = ranks.share(None if path is None else checkpoint.read(path))

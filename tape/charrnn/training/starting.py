@@ -3,6 +3,7 @@
 Each way refuses what it must before a large array is made or a file is touched.
 """
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -11,10 +12,10 @@ import numpy as np
 
 from tape.charrnn import checkpoint
 from tape.charrnn.checkpoint import Checkpoint, Corpus, Header, Progress
-from tape.charrnn.data.batches import dataset, split, symbol_counts
+from tape.charrnn.data.batches import dataset, split, stretches_for, symbol_counts
 from tape.charrnn.data.items import Items, Layout, as_items, for_model
 from tape.charrnn.data.symbols import Symbols, commonest_words
-from tape.charrnn.data.text import Text, require_known
+from tape.charrnn.data.text import Text, read_text, require_known
 from tape.charrnn.network import Network
 from tape.charrnn.options import flag
 from tape.charrnn.settings import DEFAULTS, choose, steps_for
@@ -47,7 +48,8 @@ def new_run(
         raise ValueError(f"{text.name} {found}; training needs at least 2 characters")
 
     given = {**DEFAULTS, **given}
-    training, held_out = split(text, given["val_fraction"], given["seed"])
+    stretches = stretches_for(text, given["val_fraction"])
+    training, held_out = split(text, given["val_fraction"], given["seed"], stretches)
     if given["words"] and not parent:
         if text.raw:
             raise ValueError("bytes make no words, so --words cannot go with --bytes")
@@ -62,12 +64,14 @@ def new_run(
         s = replace(s, lr=float(f"{s.lr * _FINE_TUNING:.2g}"))
     corpus = Corpus(
         characters=len(text), sha256=text.digest, bytes=text.raw, encoding=text.encoding,
-        length=data.length, **asdict(text.layout if isinstance(text, Items) else Layout()),
+        length=data.length, include=text.folders.include if text.folders else [],
+        stretches=stretches, longest=max(map(len, text.texts)) if isinstance(text, Items) else 0,
+        **asdict(text.layout if isinstance(text, Items) else Layout()),
     )  # fmt: skip
     header = Header(symbols, s, corpus, Progress())
     if ranks.share(corpus.sha256) != corpus.sha256:
         raise ValueError(f"rank {ranks.rank} has read another text than rank 0")
-    require_memory(s, len(symbols), ranks.size)
+    require_memory(s, len(symbols), len(symbols.labels), ranks.size)
     network = Network(header.shape, np.random.default_rng(s.seed))
     if parent:
         rows = [symbols.id_of[one] for one in old.texts] + [*map(symbols.first_id, old.labels)]
@@ -87,7 +91,7 @@ def resumed_run(
     if not groups["latest"]:
         raise ValueError(f"{path} holds the best weights alone; to train further, use --init-from")
     require_known(text, header.symbols.characters, cure)
-    if (text.digest, len(text)) != (header.text.sha256, header.text.characters):
+    if not _is_known(text, header.text):
         raise ValueError(f"{text.name} is not the text that {path} was started on{cure}")
     s, changes = header.settings, dict(given)
     if epochs := changes.pop("epochs", None):
@@ -101,8 +105,8 @@ def resumed_run(
             f"{path} is already at step {header.progress.step:,}, "
             f"so the run cannot end at step {s.steps:,}"
         )
-    require_memory(s, len(header.symbols), ranks.size)
-    training, held_out = split(text, s.val_fraction, s.seed)
+    require_memory(s, len(header.symbols), len(header.symbols.labels), ranks.size)
+    training, held_out = split(text, s.val_fraction, s.seed, header.text.stretches)
     data = dataset(training, header.symbols)
     trainer = Trainer(header, network, text, data, held_out, ranks)
     with checkpoint.blaming(path):
@@ -110,17 +114,36 @@ def resumed_run(
     return trainer
 
 
-def _as_before(text: Text, layout: Layout, before: Layout) -> Text:
-    """The text or the items of a resumed run. What is not said again is as it was."""
-    if not before.is_list:
-        if layout.is_list:
-            raise ValueError("this run learns one long text; to make it a list, use --init-from")
-        return text
+def _as_before(text: Text, layout: Layout, before: Corpus) -> Text:
+    """The text or the items of a resumed run. What is not said again is as it was.
+
+    The run has the digest of the right reading. So it may be one that a new run would refuse, or
+    one of all of a folder's files, which an `--encoding` can decode even if they are not text.
+    """
+    if layout.is_list and not before.is_list:
+        raise ValueError("this run learns one long text; to make it a list, use --init-from")
     if layout.column is None or str(layout.column) == before.column:
         layout = replace(layout, column=before.column, no_header=before.no_header)
     if layout.label_column is None:
         layout = replace(layout, label_column=before.label_column)
-    return as_items(text, layout, trusted=True)  # the run has the digest of the right reading
+
+    def read(text: Text, trusted: bool) -> Text:
+        return as_items(text, layout, trusted) if before.is_list else text
+
+    for trusted in False, True:
+        with contextlib.suppress(ValueError):
+            if _is_known(found := read(text, trusted), before):
+                return found
+    if text.encoding and text.folders and text.folders.skipped:
+        with contextlib.suppress(ValueError):
+            whole = read_text(*text.folders.found, encoding=text.encoding)
+            if _is_known(found := read(whole, True), before):
+                return found
+    return read(text, False)  # which raises if it cannot be read; the caller says if it differs
+
+
+def _is_known(text: Text, before: Corpus) -> bool:
+    return (text.digest, len(text)) == (before.sha256, before.characters)
 
 
 def _extended(old: Symbols, text: Text) -> Symbols:

@@ -24,7 +24,7 @@ from tape.parallel import Group
 
 _WARM_UP = 30  # steps
 _CLIP = 1.0
-_FORGET = 1 / 64  # the chance that a lane starts a step from zeros, as sampling will
+_FORGET = 1 / 64  # the chance that a passage starts a step from zeros, as sampling will
 _HOPELESS = 1000.0  # nats per character
 _POINTS = 200  # on the curve of the training loss
 
@@ -81,7 +81,9 @@ class Trainer:
         """Take one step. Returns its loss, and whether any rank has had `signals`."""
         s, step, share = self.settings, self.progress.step, self._share
         rng = np.random.default_rng([s.seed, step + 1])
-        self._state[:, rng.random(s.batch_size)[share] < _FORGET] = 0
+        forgets = rng.random(s.batch_size)[share] < _FORGET
+        if not self.header.text.lines:
+            self._state[:, forgets] = 0
         masks = None
         if s.dropout:
             kept = rng.random((s.layers, s.batch_size, s.hidden), np.float32) >= s.dropout
@@ -111,11 +113,11 @@ class Trainer:
     def _learn(self, batch: Minibatch, masks: Floats | None) -> tuple[float, int]:
         """Add a batch's gradient. Returns its total loss, and its characters."""
         g, masks = Graph(), None if masks is None else masks[:, batch.lanes]
-        losses, last = surprise(g, self.network, batch, self._state, masks)
+        mine = batch.lanes - (self._share.start or 0)
+        losses, last = surprise(g, self.network, batch, self._state.take(mine, axis=1), masks)
         symbols = self._state.shape[1] * self.settings.seq_length  # of this rank, on average
         g.backward(total := g.sum(losses), 1 / symbols)
-        if batch.lengths is None:
-            self._state = last.data.copy()
+        self._state[:, mine] = np.where(batch.goes_on[:, None], last.data[:, : len(mine)], 0)
         return total.item(), int(self.header.symbols.sizes[batch.targets[batch.counted]].sum())
 
     def record(self) -> dict[str, float] | None:
