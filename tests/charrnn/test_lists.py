@@ -95,9 +95,15 @@ def test_one_column_with_commas_and_tabs_with_stray_quotes():
         ("word,\nthe,1\nword,2\nof,3\n", "the|word|of"),
         ("word,\nthe,\nword,a note\nof,\nto,\n", "the|word|of|to"),
         ("id,word,\n1,the,\n2,word,a note\n", "the|word"),
+        ("word,\nthe,\nword,x\nof,y\n", "the|word|of"),
+        ("word,\nword,x\nof,y\n", "word|of"),
+        ("word,\nthe\nword\na,b,c\n", "the|word|a,b,c"),
+        ("word,\nhello, world\nof,\nto\nin\non\n", "hello, world|of|to|in|on"),
+        ('"word",""\n"the","x"\n"of","y"\n', "the|of"),
+        ("word\t\n1\tx\n2\ty\n", "1|2"),
+        ("word\tn\n1\t2\t\n3\t4\t\n", "1|3"),
         ("word\nthe\nword\nof\n", "the|word|of"),
         ("word\nthe\nmy, word\nof\nto\n", "the|my, word|of|to"),
-        ("Word,,\n,,\nid,word,n\n1,the,2\n2,word,3\n", "the|word"),
         ("Word\nword;n\nthe;2\n", "the"),
         ("Word,a list\nDate,today\n\nid,word,n\n1,the,2\n", "the"),
         ("My list\n\nword\nthe\n", "the"),
@@ -122,6 +128,12 @@ def test_the_header_is_told_from_titles_and_from_items(content, expected):
         ("1,the\n2,of\n\n3,word\n4,to\n", "line 4 names.*--no-header"),
         ("the\nof\n\nword\nto\n", "line 4 names.*--no-header"),
         ("the\nword, my\nto\n", "line 2 names.*--no-header"),
+        ("Word,,\nid,word,n\n1,the,2\n", "lines 1 and 2 both name the column"),
+        ("Word,,\n,,\nid,word,n\n1,the,2\n2,word,3\n", "lines 1 and 3 both name the column"),
+        ("word,\n\nthe,\nword,x\n", "lines 1 and 4 both name the column"),
+        ("the\n\nword\n\nof\n", "line 3 names.*--no-header"),
+        ("id,word\n1,Lee, Ann\n2,Li, Bo\n", "line 2: there are more cells"),
+        ("word\tn\nann\t3\tx\nbo\t4\ty\n", "line 2: there are more cells.*row names"),
         ("1,the\n2,of\n", "no column 'word'.*--no-header"),
         ('word\tn\n"Hello\t1\nmiddle\t2\nis 5"\t3\n', "line 2: quotes join several lines"),
         ('word\tn\tm\n"Hello\t1\nis 5"\t3\n', "line 2: quotes join several lines"),
@@ -157,13 +169,61 @@ def test_a_number_is_a_place_with_no_header_and_else_a_name_that_is_no_place():
 
 
 @pytest.mark.parametrize("delimiter", ",\t")
-def test_only_the_cells_in_use_have_a_limit(delimiter):
+def test_a_cell_may_be_of_any_length(delimiter):
     limit = csv.field_size_limit()
     text = as_text(f'name,body\n"a""n","{"x" * 200_000}"\nbo,y\n'.replace(",", delimiter))
     assert as_items(text, "name").texts == ['a"n', "bo"]
-    with pytest.raises(ValueError, match="line 2: an item has 200,000 characters"):
-        as_items(text, "body")
+    assert as_items(text, "body").texts == ["x" * 200_000, "y"]
     assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("delimiter", " \t,;")
+def test_the_header_of_rs_write_table_is_one_cell_short(delimiter):
+    content = '"text"|"tag"|"n"\n"1"|"a, b"|"x"|3\n"two"|"say \\"ñ\\""|"y"|NA\n'
+    found = as_items(as_text(content.replace("|", delimiter)), "text", "tag")
+    assert list(zip(found.texts, found.labels, strict=True)) == CLEAN[:2]
+    vector = as_text(f'"x"\n"1"{delimiter}"a b"\n"2"{delimiter}"c"\n')
+    assert as_items(vector, "x").texts == ["a b", "c"]
+
+
+def test_rs_rows_may_be_numbered_without_quotes_among_tabs():
+    assert as_items(as_text("name\tn\n1\tann\t3\n2\tbo\t4\n"), "name").texts == ["ann", "bo"]
+
+
+def test_the_long_names_in_an_error_can_be_pasted(run, refused):
+    question = "What is the name that you gave your first pet,\n and\u00a0why did you choose it?"
+    Path("t.csv").write_text(f'id,"{question}"\n1,rex\n2,tom\n', "utf-8")
+    name = refused("train t.csv --out m --column pet").split("'")[-2]
+    assert "2 items" in run("train t.csv --out m --steps 1 --hidden 4 --column", name).err
+    assert tables.listed(["x" * 501]).endswith("x'...")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        ("\n```\nann\nbo\n```\n", "--lines", "line 2: ``` is a code fence"),
+        ("Here they are:\n```text\nann\n```", "--lines", "line 4: ``` is a code fence"),
+        ('```json\n{"a": "x"}\n```\n', "--column a", "line 1: ```json is a code fence"),
+        ("```csv\na,b\nx,y\n```\n", "--column a", "line 1: ```csv is a code fence"),
+        ('# a note\n{"a": "x"}\n', "--column a", "line 1: this is not one JSON object"),
+    ],
+)
+def test_what_is_pasted_around_the_data_is_named_by_its_line(refused, content, options, words):
+    Path("t.txt").write_text(content)
+    assert words in refused(f"train t.txt --out m {options}")
+
+
+def test_a_fence_within_a_cell_is_text():
+    assert as_items(as_text('a,b\n"see\n```\nx\n```",1\n'), "a").texts[0].count("```") == 2
+
+
+def test_thousands_of_labels_train_and_can_be_asked_for():
+    table = "name,who\n" + "".join(f"ab,Author {i}\n" for i in range(20_000))
+    model = charrnn.train(table, column="name", label_column="who", hidden=4, steps=2, quiet=True)
+    assert len(model.labels) == 20_000
+    odds = np.exp(by_hand(model, "b", "Author 19999")[0] - by_hand(model, "a", "Author 19999")[0])
+    chances = model.probabilities(label="author 19999")
+    assert chances["b"] / chances["a"] == pytest.approx(odds, rel=1e-4)
 
 
 def test_each_file_has_its_own_header(tmp_path):
@@ -187,11 +247,11 @@ def test_each_file_has_its_own_header(tmp_path):
         ("a,b\n1,2\n3,4,5\n6,7\n", "--column a", "line 3: there are more cells"),
         ('{"a": "x"}\n[1]\n', "--column a", "line 2: this is not one JSON object"),
         ("a,b\n,2\n", "--column a", "no items in the column 'a'"),
-        ("a\n" + "x" * 2001, "--lines", "line 2: an item has 2,001 characters"),
+        ("a,b\nx," + "y" * 201, "--column a --label-column b", "up to 200 characters"),
         (
-            "a,b\n" + "".join(f"x,{i}\n" for i in range(1001)),
+            "a,b\n" + "".join(f"x,{i}\n" for i in range(100_001)),
             "--column a --label-column b",
-            "1,000",
+            "line 100002: there may be 100,000",
         ),
         ("a\nb\n", "--label-column a", "needs --column"),
         ("a\nb\n", "--lines --seq-length 5", "--seq-length cannot go with a list"),
@@ -264,8 +324,14 @@ def test_a_run_on_a_list_says_what_share_is_new_and_a_text_gets_a_hint(run, file
     result = run("train names.txt --lines --out m --hidden 16 --steps 60")
     assert "300 items" in result.err and "% of 1,000 samples are new" in result.err.splitlines()[-2]
     assert "hint" not in result.err and len(result.out.splitlines()) == 10
-    for name, flag in ("names.txt", "--lines"), ("names.csv", "--column"):
-        assert run(f"train {name} --out m --force --steps 1").err.count(flag) == 1
+    Path("table.txt").write_text(TABLE, "utf-8")
+    for name, flag in (
+        ("names.txt", "--lines"),
+        ("names.csv", "--column"),
+        ("table.txt", "--column"),
+    ):
+        err = run(f"train {name} --out m --force --steps 1").err
+        assert err.count(flag) == err.count("hint") == 1
     assert items.hint(charrnn.read_text()) is None
 
 
@@ -365,10 +431,16 @@ def test_a_run_on_a_table_that_is_now_refused_still_resumes(folder, monkeypatch)
     assert charrnn.train(table, "m", resume=True, steps=2, quiet=True).info()["step"] == 2
 
 
+def test_a_run_that_took_a_later_row_for_the_header_still_resumes(folder):
+    charrnn.train("id,word\n1,the\n2,of\n", "m", column="word", hidden=8, steps=1, quiet=True)
+    table = "Word,\nid,word\n1,the\n2,of\n"
+    assert charrnn.train(table, "m", resume=True, steps=2, quiet=True).info()["step"] == 2
+
+
 def test_an_item_is_not_cut_unless_a_length_is_given():
     model = charrnn.train("aaaa\n" * 9, lines=True, hidden=8, steps=1, quiet=True)
     model.network.read_out.bias.data[model.vocabulary.index("\n")] = -100
-    assert (len(model.sample()), len(model.sample(length=500))) == (items.LONGEST, 500)
+    assert (len(model.sample()), len(model.sample(length=500))) == (items.LONG, 500)
 
 
 def test_a_wide_beam_finds_the_likeliest_items(labelled):

@@ -51,8 +51,10 @@ def test_two_ranks_match_one_process_and_only_the_first_writes(run, launch, opti
         np.testing.assert_allclose(two[name], one[name], atol=atol, err_msg=name)
 
 
-def test_two_ranks_match_one_process_on_a_table_with_labels_and_words(run, two_ranks, words):
-    rows = (f"{line},{len(line) % 3}\n" for line in words.splitlines())
+@pytest.mark.parametrize("long", [0, 3], ids=["whole items", "pieces"])
+def test_two_ranks_match_one_process_on_a_table_with_labels_and_words(run, two_ranks, words, long):
+    lines = words.splitlines() + [words.replace("\n", " ") * n for n in range(2, 2 + long)]
+    rows = (f"{line},{len(line) % 3}\n" for line in lines)
     Path("t.csv").write_text("text,kind\n" + "".join(rows), "utf-8")
     line = "train t.csv --column text --label-column kind --words 4 --hidden 16 --batch-size 5"
     line += " --dropout 0.2 --threads 1 --steps 40"

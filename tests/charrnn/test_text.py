@@ -76,6 +76,16 @@ def test_a_flaw_in_unicode_text_is_not_blamed_on_its_encoding(refused, data, cau
     assert cause in line and "cp1252" not in line
 
 
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\n"])
+def test_another_encoding_is_not_guessed_and_its_line_is_shown(refused, monkeypatch, end):
+    Path("mac.txt").write_bytes(f"one{end}two{end}a café noir{end}four".encode("mac-roman"))
+    line = refused("train mac.txt --out m")
+    assert r"line 3 reads 'a caf\x8e noir'" in line and "--encoding" in line and "1252" not in line
+    assert "café" in str(read_text("mac.txt", encoding="mac-roman"))
+    monkeypatch.setattr(reading, "PIECE", 4)  # so that a piece ends inside a line's end
+    assert "line 3 reads" in refused("train mac.txt --out m")
+
+
 def test_an_encoding_can_be_given_and_a_mark_overrules_it(folder):
     Path("a").write_bytes(b"a\x92b\n")
     Path("b").write_bytes("日\n".encode("utf-16"))

@@ -233,7 +233,7 @@ def stretches_for(text: Text, val_fraction: float) -> int:
 
 
 def training_length(characters: int, val_fraction: float) -> int:
-    """The characters that are not held out. A text that is too short to split is trained on whole."""
+    """The characters that are not held out. A text too short to split is trained on whole."""
     length = int(characters * (1 - val_fraction))
     if length < 2 and val_fraction > 0.5:
         raise ValueError(f"--val-fraction {val_fraction} leaves nothing of the text to train on")

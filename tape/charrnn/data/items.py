@@ -63,7 +63,7 @@ class Items(Text):
         return Items(texts, labels, self, self.layout)
 
 
-def as_items(text: Text, layout: Layout, trusted: bool = False) -> Items:
+def as_items(text: Text, layout: Layout, trial: int = 0) -> Items:
     """A text's lines, or the cells of a column (see `tables.cells`). Blank ones are left out."""
     column = None if layout.column is None else str(layout.column)
     label_column = None if layout.label_column is None else str(layout.label_column)
@@ -76,10 +76,10 @@ def as_items(text: Text, layout: Layout, trusted: bool = False) -> Items:
     texts, labels, known = [], [], {"": ""}
     columns = [one for one in (column, label_column) if one is not None]
     for name, part in text.parts():
-        if not trusted:
+        if not trial:
             _refuse_fence(name, part)
         if columns:
-            rows = tables.cells(name, part, columns, layout.no_header, trusted)
+            rows = tables.cells(name, part, columns, layout.no_header, trial)
         else:
             rows = _lines(part, text.raw)
         for line, (item, *label) in rows:

@@ -49,7 +49,7 @@ def files_below(folder: str, include: Sequence[str]) -> tuple[list[str], int]:
 
 
 def is_text(path: str, given: str | None) -> bool:
-    """Whether a file starts as text does. Text in the wrong encoding is text, and an error later."""
+    """Whether a file starts as text does. One in the wrong encoding does, and fails later."""
     with open(path, "rb") as file:
         block = file.read(PIECE)
     try:

@@ -58,12 +58,12 @@ def is_read_by(name: str, text: str, column: str) -> bool:
 
 
 def cells(
-    name: str, text: str, columns: list[str], no_header: bool = False, trusted: bool = False
+    name: str, text: str, columns: list[str], no_header: bool = False, trial: int = 0
 ) -> Rows:
     """The cells of these columns, row by row. With `no_header` the columns are numbers, from 1.
 
-    A table that can be read in two ways is refused, unless it is `trusted`: the caller then has a
-    digest of the right reading.
+    A table that can be read in several ways is refused. A caller that has a digest of the right
+    reading can try each of them, as `trial` 1, 2 and so on.
     """
     if _JSON_ARRAY.match(text):
         raise ValueError(f"{name} is a JSON array; save it as JSON Lines, one object to a line")
@@ -75,30 +75,30 @@ def cells(
     if no_header:
         delimiter, width = _shape(name, text)
         names, start = [str(number) for number in range(1, width + 1)], 0
-        places = [
-            _place(name, names, column, f", numbered from 1 to {width}") for column in columns
-        ]
+        places = [_place(name, names, one, f", numbered from 1 to {width}") for one in columns]
     else:
-        text = text if trusted else _mended(text)
-        delimiter, above, header, below = _header(text, columns)
-        if not header.width:
-            raise ValueError(f"{name} has no header row that names its columns")
+        text = text if trial else _mended(text)
+        delimiter, above, header, below = _header(text, columns, max(trial - 1, 0))
         names, width, start = header.cells, header.width, header.end
-        places = [_place(name, names, column, f"; {_NO_HEADER}") for column in columns]
-        if not trusted:
+        if not width:
+            raise ValueError(f"{name} has no header row that names its columns")
+        if _folded(columns[0]) not in map(_folded, names) and '\n{"' in text:
+            next(_json_cells(name, text, columns))  # its error names the line above the JSON
+        places = [_place(name, names, one, f"; {_NO_HEADER}") for one in columns]
+        if not trial:
             _require_header(name, above, header, below, places)
     body, first = text[start:], text.count("\n", 0, start) + 1
     # Scripts write tabs, or a single column, without caring for quotes.
     is_loose = delimiter == "\t" and (width > 1 or not name.lower().endswith(".csv"))
     try:
         for line, row in _rows(io.StringIO(body), delimiter, first, not is_loose or _pair_up(body)):
-            if is_loose and not trusted:
+            if is_loose and not trial:
                 _require_unjoined(name, line, row, width)
             if any(row[len(names) :]):
                 raise ValueError(
                     f"{name}, line {line}: there are more cells than the table's {len(names)} "
-                    f"columns; put quotes around a cell that holds {delimiter!r}, or name every "
-                    "column in the header"
+                    f"columns; put quotes around a cell that holds {delimiter!r}, or give every "
+                    "column a name in the header, even one of row names"
                 )
             if no_header or width == 1 or row != names:  # joined files repeat the header
                 yield line, [row[place] if place < len(row) else "" for place in places]
@@ -111,32 +111,30 @@ def _mended(text: str) -> str:
     if found := _ROW_NAME.match(text):  # R gives its row names no header, and writes \" for a quote
         delimiter, doubled = found[1] or "\t", text.replace('\\"', '""') if found[1] else text
         header, *rows = (row for row in _top(doubled, delimiter) if row.line == 1 or row.width)
-        if (
-            {len(row.cells) for row in rows}
-            == {max(row.width for row in rows)}
-            == {header.width + 1}
-        ):
+        sizes = {max([row.width for row in rows], default=0), *(len(row.cells) for row in rows)}
+        if sizes == {header.width + 1} and header.cells[-1]:
             return f'""{delimiter}{doubled}'
     if re.match(r"[^,;\t\n]+,\n", text) and _usual_count(_top(text, ",")[1:]) == 1:
         return text.replace(",\n", "\n")  # one column, with a stray comma after its name
     return text
 
 
-def _header(text: str, columns: list[str]) -> tuple[str, list[_Row], _Row, list[_Row]]:
+def _header(
+    text: str, columns: list[str], nth: int = 0
+) -> tuple[str, list[_Row], _Row, list[_Row]]:
     """The delimiter, and the first rows parted at the header.
 
-    That is the first row to name the columns, unless it is a title: narrower than the table, or one
-    cell with a blank row below it.
+    That is the first row that names the columns and is as wide as the table. `nth` passes over so
+    many likelier rows.
     """
     wanted, ranked = set(map(_folded, columns)), []
     for delimiter in " " if _SPACED.match(text) else "\t,;":
         usual = _usual_count(rows := _top(text, delimiter))
-        for at, (row, after) in enumerate(itertools.pairwise([*rows, rows[-1]])):
+        for at, row in enumerate(rows):
             named = len(wanted.intersection(map(_folded, row.cells)))
-            is_title = row.width == 1 < usual and not (named and after.width)
-            rank = named, min(len(row.cells), usual), bool(row.width) and not is_title, -at
+            rank = named, min(len(row.cells) if named else row.width, usual), -at
             ranked.append((rank, (delimiter, rows[:at], row, rows[at + 1 :])))
-    return max(ranked, key=lambda one: one[0])[1]
+    return sorted(ranked, key=lambda one: one[0], reverse=True)[nth % len(ranked)][1]
 
 
 def _require_header(
@@ -151,15 +149,15 @@ def _require_header(
             )
     is_wide, (at, *_) = _usual_count(below or [header]) > 1, places
     for row in below if is_wide and sum(map(bool, header.cells)) == 1 else ():
-        if _folded(header.cells[at]) in map(_folded, row.cells[:at] + row.cells[at + 1 :]):
+        others = row.cells[:at] + row.cells[at + 1 :] if below[0].width else row.cells
+        if row.width > 1 and _folded(header.cells[at]) in map(_folded, others):
             raise ValueError(
                 f"{name}: lines {header.line} and {row.line} both name the column; remove the "
                 "first if it is a title, or else give every column a name in it"
             )
     is_wide &= header.width > 1
-    is_apart = [bool(row.width) for row in above] == [True, False] and all(
-        r.width for r in below[:1]
-    )
+    filled = [bool(row.width) for row in [*above, header, *below[:1]]]
+    is_apart = filled == [True, False, True, True]  # one line, and a blank one that is no habit
     for row in above:
         is_title = sum(map(bool, row.cells)) == 1 and (is_wide or is_apart)
         if row.width and not (is_title or (is_wide and len(row.cells) < len(header.cells))):

@@ -4,7 +4,7 @@ Each way refuses what it must before a large array is made or a file is touched.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from tape.charrnn.training.trainer import Ranks, Trainer
 
 _ARCHITECTURE = ("cell", "layers", "hidden", "embedding", "words")
 _FREE_ON_RESUME = ("steps", "val_every", "save_every", "threads")
+_TRIALS = 8  # readings of a table that a resumed run tries
 _FINE_TUNING = 0.3  # times the usual learning rate, which would wipe out what the weights know
 _FEW_EPOCHS = 6  # runs of many more validate worse if they start from the symbols' counts
 
@@ -127,19 +128,21 @@ def _as_before(text: Text, layout: Layout, before: Corpus) -> Text:
     if layout.label_column is None:
         layout = replace(layout, label_column=before.label_column)
 
-    def read(text: Text, trusted: bool) -> Text:
-        return as_items(text, layout, trusted) if before.is_list else text
+    def read(text: Text, trial: int) -> Text:
+        return as_items(text, layout, trial) if before.is_list else text
 
-    for trusted in False, True:
-        with contextlib.suppress(ValueError):
-            if _is_known(found := read(text, trusted), before):
-                return found
-    if text.encoding and text.folders and text.folders.skipped:
-        with contextlib.suppress(ValueError):
-            whole = read_text(*text.folders.found, encoding=text.encoding)
-            if _is_known(found := read(whole, True), before):
-                return found
-    return read(text, False)  # which raises if it cannot be read; the caller says if it differs
+    def sources() -> Iterator[Text]:
+        yield text
+        if text.encoding and text.folders and text.folders.skipped:
+            with contextlib.suppress(ValueError):
+                yield read_text(*text.folders.found, encoding=text.encoding)
+
+    for source in sources():
+        for trial in range(_TRIALS if layout.column else 2):
+            with contextlib.suppress(ValueError):
+                if _is_known(found := read(source, trial), before):
+                    return found
+    return read(text, 0)  # which raises if it cannot be read; the caller says that it differs
 
 
 def _is_known(text: Text, before: Corpus) -> bool:
