@@ -16,7 +16,6 @@ from typing import Any, AnyStr, NoReturn
 import tape
 from tape import parallel
 from tape.charrnn.data import reading, tables
-from tape.charrnn.data.items import LONG
 from tape.charrnn.data.text import Text, quoted, read_text
 from tape.charrnn.inference.model import USUAL_LENGTH, Model, load
 from tape.charrnn.options import Option, flag, options_of
@@ -168,8 +167,8 @@ def _train_as_rank(args: Namespace, group: parallel.Group | None) -> None:
     if ranks.rank == 0 and not args.quiet:
         with piping():
             print(file=sys.stderr)
-        length, count = (LONG, 10) if model.lines else (USUAL_LENGTH, 1)
-        for sample in model.sample("", length, seed=model.settings.seed, count=count):
+        count = 10 if model.lines else 1
+        for sample in model.sample("", USUAL_LENGTH, seed=model.settings.seed, count=count):
             shown = sample.decode(errors="replace") if model.raw else sample
             _write([_on_one_line(shown) if model.lines else shown], end_line=True)
 

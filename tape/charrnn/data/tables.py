@@ -132,7 +132,8 @@ def _header(
         usual = _usual_count(rows := _top(text, delimiter))
         for at, row in enumerate(rows):
             named = len(wanted.intersection(map(_folded, row.cells)))
-            rank = named, min(len(row.cells) if named else row.width, usual), -at
+            count = len(row.cells) if named else 2 * row.width - 1  # for an error, half will do
+            rank = named, min(count, usual), -at
             ranked.append((rank, (delimiter, rows[:at], row, rows[at + 1 :])))
     return sorted(ranked, key=lambda one: one[0], reverse=True)[nth % len(ranked)][1]
 

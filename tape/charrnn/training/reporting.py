@@ -55,6 +55,7 @@ class Reporter:
             size, share = f"{len(text.texts):,} items{labelled}, {size}", f"{held:,} items"
         reason = ", as it is too short" if s.val_fraction else ""
         share = f"{share} are held out" if held else f"none is held out{reason}"
+        share = "1 item is held out" if held == 1 and isinstance(text, Items) else share
         self.say(f"text: {text.name}, {size}; {share}")
         if text.folders and (note := text.folders.note()):
             self.say(printable(note))
