@@ -20,9 +20,9 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 PROJECTOR, PHONE = (1280, 720), (390, 844)
-LISTENER = "<script>const errors = []; onerror = (message) => errors.push(message);</script>"
+LISTENER = "<script nonce=test>const errors = []; onerror = (text) => errors.push(text);</script>"
 DRIVER = """
-<script>
+<script nonce=test>
 const press = (key) =>
   document.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
 const all = (selector) => [...document.querySelectorAll(selector)];
@@ -53,6 +53,7 @@ HOST = """<!doctype html><output></output>
 def browse(tmp_path):
     def run(g, script, size=PROJECTOR, link="", inline=False, **options):
         page = g.to_html(**options).replace("<body>", "<body>" + LISTENER)
+        page = page.replace("script-src ", "script-src 'nonce-test' ", 1)
         page += DRIVER.replace("BODY", script)
         (tmp_path / "page.html").write_text(page, encoding="utf-8")
         sandboxed = f'sandbox="allow-scripts" srcdoc="{html.escape(page)}"'

@@ -1,8 +1,6 @@
-"use strict";
 // The network, and the odds of what follows a text. Whatever runs the network is a generator that
 // yields after each layer, so that its caller can let the browser draw. No state is ever changed.
 
-const facts = JSON.parse(document.getElementById("facts").textContent);
 const { symbols, hidden: H } = facts;
 const idOf = new Map(symbols.map((symbol, id) => [symbol, id]));
 const characterCount = [...facts.vocabulary].length;

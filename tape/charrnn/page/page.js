@@ -8,16 +8,7 @@ const SLICE = 8; // milliseconds of work before the browser gets its turn
 const NAMES = new Map([[" ", "space"], ["\t", "tab"], ["\n", "new line"]]);
 if (facts.lines) NAMES.set("\n", "end").set("\u2028", "new line");
 
-const byId = (id) => document.getElementById(id);
-const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const toBytes = (text) => Array.from(new TextEncoder().encode(text), (b) => String.fromCharCode(b));
-
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
-}
 
 // A name for a symbol that would not show as it is, or else undefined.
 function nameOf(symbol) {

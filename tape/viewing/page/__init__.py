@@ -1,13 +1,12 @@
 """One HTML page that steps through the tape. Its scripts draw what `facts.py` gathers."""
 
 import html
-import json
 import os
 from pathlib import Path
-from string import Template
 
 from numpy.typing import ArrayLike
 
+from tape import pages
 from tape.core import Tensor
 from tape.plain_graph import PlainGraph
 from tape.viewing.page.facts import gather
@@ -54,15 +53,7 @@ def to_html(
     """
     limit = _MOST_ENTRIES if limit is None else limit
     facts = gather(g, choose_part(g, start, limit, _MOST_TENSORS), output, grad)
-    # With no "<" in the data, no name can end the script element that holds it.
-    data = json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c")
-    page = Template(_read("page.html")).substitute(
-        css=_read("page.css"), js="\n".join(map(_read, _SCRIPTS)), data=data
-    )
+    page = pages.build(__name__, "tape: step by step", _SCRIPTS, facts)
     if path is not None:
         Path(path).write_text(page, encoding="utf-8")
     return Page(page)
-
-
-def _read(name: str) -> str:
-    return Path(__file__).with_name(name).read_text("utf-8")

@@ -166,7 +166,7 @@ function drawOverview() {
   const canvas = byId("overview"), pen = canvas.getContext("2d"), style = getComputedStyle(canvas);
   [canvas.width, canvas.height] = [2 * canvas.clientWidth, 2 * canvas.clientHeight];
   const across = canvas.width / drawing.width, down = canvas.height / drawing.height;
-  const [plain, accent, ink] = ["--arrow", "--accent", "--ink"].map((name) => style.getPropertyValue(name));
+  const [plain, accent, ink] = ["--edge", "--accent", "--ink"].map((name) => style.getPropertyValue(name));
   for (const { node: { classList }, x, y, width, height } of drawing.boxes) {
     const isOpen = classList.contains("open");
     pen.fillStyle = !isOpen && (classList.contains("lit") || classList.contains("current")) ? accent : plain;

@@ -1,22 +1,7 @@
 // The tape as objects that point to each other, and what is known of it at each step.
-// Users' text reaches the page only as text nodes and as attributes.
 
-const byId = (id) => document.getElementById(id);
 const unique = (things) => [...new Set(things)];
-const counted = (count, word) => `${count} ${word}${count === 1 ? "" : "s"}`;
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
-}
-
-function button(className, onclick, ...children) {
-  return Object.assign(element("button", className, ...children), { onclick });
-}
-
-const facts = JSON.parse(byId("facts").textContent);
 const { ops, tensors, tree } = facts;
 const pictures = facts.pictures.map(([norm, largest, columns, cells, block]) =>
   ({ norm, largest, columns, cells, block }));
