@@ -8,6 +8,7 @@ training/   a run, whose default optimizer is in `soap`
 inference/  writing and scoring text
 checkpoint  the model file
 page/       a model as one web page
+inspection/ a web page about what a model does on a text
 """
 
 from tape.charrnn.data.text import Text, read_text

@@ -33,6 +33,7 @@ _ITEMS = 20  # that a list model writes unless told otherwise
 
 _TRAINING = options_of(train)
 _SAMPLING, _SCORING = options_of(Model.streams), options_of(Model.score)
+_INSPECTING = options_of(Model.inspect)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,7 +71,7 @@ def _parse(argv: Sequence[str]) -> Namespace:
         parser.set_defaults(run=run)
         if name != "train":
             parser.add_argument("model", metavar="MODEL", help="a file from `tape train`")
-        if name in ("train", "sample", "score"):
+        if name in ("train", "sample", "score", "inspect"):
             parser.add_argument("--encoding", metavar="NAME", help="of files that are not UTF-8")
         return parser
 
@@ -95,6 +96,11 @@ def _parse(argv: Sequence[str]) -> Namespace:
     new.add_argument("text", nargs="+", metavar="TEXT", help=sources)
     new.add_argument("--json", action="store_true", help="print JSON")
     _add_flags(new, _SCORING | threads)
+
+    new = command("inspect", _inspect, "write a web page that shows what a model does on a text")
+    new.add_argument("text", nargs="+", metavar="TEXT", help=sources)
+    new.add_argument("--out", required=True, metavar="PAGE.html", help="the page to write")
+    _add_flags(new, _INSPECTING | threads)
 
     new = command("info", _info, "describe a model file")
     new.add_argument("--json", action="store_true", help="print one JSON object")
@@ -203,6 +209,14 @@ def _score(args: Namespace) -> None:
     else:
         result.sort(key=lambda one: one["loss"])
         _write(f"{one['loss']:.4f}\t{_on_one_line(one['text'])}\n" for one in result)
+
+
+def _inspect(args: Namespace) -> None:
+    model, keywords = _load(args), _given(args, _INSPECTING)
+    if args.label:
+        keywords["label"] = "".join(reading.clean([str(_typed(args.label, "--label", False))]))
+    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, exclude=[args.model])
+    model.inspect(text, args.out, **keywords)
 
 
 def _info(args: Namespace) -> None:

@@ -96,16 +96,10 @@ class Network(nn.Module):
             ids, state = ids[:, wider], state[:, wider]
             masks = None if masks is None else masks[:, wider]
         x = ids if cell.fused else self.embedding(g, ids)
-        for depth, layer in enumerate(self.layers):
-            rows = range(depth * cell.states, (depth + 1) * cell.states)
-            parts = tuple(g.index(state, slice(i, i + 1) if cell.fused else i) for i in rows)
-            first = parts if cell.states > 1 else parts[0]
-            if cell.fused:
-                table = None if depth else self.embedding.weight
-                x, last = layer(g, x, first, lengths, table=table)
-            else:
-                x, last = nn.Recurrent(layer)(g, x, first)
-            lasts += last if cell.states > 1 else [last]
+        for depth in range(len(self.layers)):
+            table = self.embedding.weight if cell.fused and not depth else None
+            x, last = self.layer(g, depth, x, state, lengths, table)
+            lasts += last
             if lengths is not None and depth == len(self.layers) - 1:
                 steps, lanes = np.nonzero(np.arange(len(x))[:, None] < lengths)
                 x = g.lookup(g.reshape(x, (-1, x.shape[-1])), steps * x.shape[1] + lanes)
@@ -113,6 +107,24 @@ class Network(nn.Module):
             if masks is not None:
                 x = g.mul(x, g.index(masks, depth))
         return self.read_out(g, x), g.concat(lasts, axis=0) if cell.fused else g.stack(lasts)
+
+    def layer(
+        self, g: Graph, depth: int, x: Tensor | Ids, state: State, lengths: Ids | None = None,
+        table: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:  # fmt: skip
+        """One layer's outputs for x (T, B, features), and the parts of its last state.
+
+        `state` is that of all layers. A fused layer also takes ids as x, with their `table`.
+        """
+        cell, layer = CELLS[self.shape.cell], self.layers[depth]
+        rows = range(depth * cell.states, (depth + 1) * cell.states)
+        parts = tuple(g.index(state, slice(i, i + 1) if cell.fused else i) for i in rows)
+        first = parts if cell.states > 1 else parts[0]
+        if cell.fused:
+            y, last = layer(g, x, first, lengths, table=table)
+        else:
+            y, last = nn.Recurrent(layer)(g, x, first)
+        return y, last if cell.states > 1 else (last,)
 
     def expect(self, counts: NDArray[np.intp]) -> None:
         """Set the read-out's bias to predict each symbol by its count, plus one."""

@@ -10,7 +10,8 @@ import shutil
 import subprocess
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-KEYS = {"Tab": 9, "Enter": 13, "Escape": 27, " ": 32, "ArrowUp": 38, "ArrowDown": 40, "Home": 36}
+KEYS = {"Tab": 9, "Enter": 13, "Escape": 27, " ": 32, "End": 35, "Home": 36}
+KEYS |= {"ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
 
 
 class Browser:
@@ -92,8 +93,19 @@ class Browser:
             self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **event)
             self.call("Input.dispatchKeyEvent", type="keyUp", **event)
 
-    def click(self, selector):
-        box = self.value(f"document.querySelector({selector!r}).getBoundingClientRect().toJSON()")
+    def texts(self, selector):
+        return self.value(f"[...document.querySelectorAll({selector!r})].map((x) => x.textContent)")
+
+    def point(self, selector):
+        """Move the mouse to the middle of an element."""
+        found = f"document.querySelector({selector!r})"
+        self.value(f"{found}.scrollIntoView({{ block: 'nearest' }})")
+        box = self.value(f"{found}.getBoundingClientRect().toJSON()")
         at = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", **at)
+        return at
+
+    def click(self, selector):
+        at = self.point(selector)
         for kind in ("mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **at)

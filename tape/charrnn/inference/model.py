@@ -14,7 +14,7 @@ import numpy as np
 
 import tape
 from tape import files
-from tape.charrnn import checkpoint, page
+from tape.charrnn import checkpoint, inspection, page
 from tape.charrnn.data import items
 from tape.charrnn.data.batches import dataset
 from tape.charrnn.data.items import BREAK, END, Column, Items, LabelColumn, Layout, Lines, NoHeader
@@ -280,6 +280,40 @@ class Model:
                     file.write(page.html(self.network, facts).encode())
             case _:
                 raise ValueError(f"{path} must end in .safetensors, .onnx or .html")
+
+    @checks_options
+    def inspect(
+        self,
+        text: Source,
+        out: FilePath,
+        *,
+        reach: inspection.Reach = 100,
+        label: Annotated[str | None, Option("the label of items that have none")] = None,
+        lines: Lines = False,
+        column: Column = None,
+        label_column: LabelColumn = None,
+        no_header: NoHeader = False,
+        unknown: Unknown = "error",
+        force: Annotated[bool, Option("overwrite the page if it exists")] = False,
+    ) -> None:
+        """Write to `out` an offline web page about the first 2,000 characters of `text`.
+
+        It shows what the model expected at each, what its units held, and which of the `reach`
+        symbols before it the prediction rests on. The text is read as by `score`. `force`
+        overwrites a file, but never a model or the text.
+        """
+        refuse_path("inspect", text)
+        text, layout = as_text(text, self.raw), Layout(lines, column, label_column, no_header)
+        inspection.check_destination(out, text, force)
+        if len(text) and (self.lines or layout.is_list):
+            text = items.for_model(text, layout, self._header.text)
+        known = self._known(opening := inspection.opening(text, self._symbols), unknown)
+        html = inspection.html(
+            self.network, self._symbols, known, total=len(text),
+            skipped=len(opening) - len(known), label=label, reach=reach,
+        )  # fmt: skip
+        with files.atomic_write(out) as file:
+            file.write(html.encode())
 
     @cached_property
     def _writer(self) -> Writer:

@@ -1,4 +1,4 @@
-"""One offline web page that holds a model: `network.js` runs it, and `page.js` shows it."""
+"""One offline web page that holds a model: `network.js` runs it, `text.js` and `page.js` show it."""
 
 import base64
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from tape import nn, pages
 from tape.charrnn.network import Network
 
 CELLS = ("lstm", "gru", "rnn")
+_SCRIPTS = "symbols.js", "network.js", "text.js", "page.js"
 
 
 def html(network: Network, facts: Mapping[str, object]) -> str:
@@ -25,7 +26,7 @@ def html(network: Network, facts: Mapping[str, object]) -> str:
         "layers": [_packed(layer) for layer in network.layers],
         "readOut": _packed(network.read_out),
     }
-    return pages.build(__name__, "A network that writes", ["network.js", "page.js"], facts)
+    return pages.build(__name__, "A network that writes", _SCRIPTS, facts)
 
 
 def _packed(layer: nn.Module) -> dict[str, str]:

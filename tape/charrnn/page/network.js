@@ -7,12 +7,6 @@ const characterCount = [...facts.vocabulary].length;
 const hasWords = symbols.length > characterCount;
 const notLetter = /([^\p{L}\p{M}\p{N}])/u;
 
-function unpack(base64) {
-  const text = atob(base64), bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new Float32Array(bytes.buffer);
-}
-
 function linear(packedWeight, packedBias) {
   const weight = unpack(packedWeight), bias = unpack(packedBias);
   return (x) => {
@@ -127,9 +121,20 @@ function probabilities(options) {
   return [...sums].filter(([, p]) => p > 0).sort((a, b) => b[1] - a[1]);
 }
 
+// Numbers between 0 and 1 that a seed, which is any text, fixes: a counter through MurmurHash3's mixer.
+function generator(seed) {
+  const mix = (x) => {
+    x = Math.imul(x ^ (x >>> 16), 0x85ebca6b);
+    x = Math.imul(x ^ (x >>> 13), 0xc2b2ae35);
+    return (x ^ (x >>> 16)) >>> 0;
+  };
+  let counter = [...seed].reduce((hash, one) => mix(hash + one.codePointAt(0)), 0);
+  return () => (mix(counter = (counter + 0x9e3779b9) >>> 0) + 0.5) / 2 ** 32;
+}
+
 // The largest of log + temperature · Gumbel noise is a draw from softmax(log / temperature).
-function draw(options, temperature) {
-  const noise = () => -Math.log(-Math.log(Math.random() || 0.5));
+function draw(options, temperature, random) {
+  const noise = () => -Math.log(-Math.log(random()));
   const scores = options.map(({ log }) => log + temperature * noise());
   return options[scores.indexOf(largest(scores))];
 }

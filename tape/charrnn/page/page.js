@@ -1,27 +1,10 @@
-// The controls, the text and the bars. The model's symbols and labels reach them only as text nodes.
+// The controls and the bars, and the jobs that they start.
 
 const BARS = 12;
 const LONGEST_ITEM = 2000; // characters
 const LONGEST_RUN = 10000; // characters, after which Start must be pressed again
 const PACE = facts.lines ? 20 : 10; // milliseconds from one symbol to the next
 const SLICE = 8; // milliseconds of work before the browser gets its turn
-const NAMES = new Map([[" ", "space"], ["\t", "tab"], ["\n", "new line"]]);
-if (facts.lines) NAMES.set("\n", "end").set("\u2028", "new line");
-
-const toBytes = (text) => Array.from(new TextEncoder().encode(text), (b) => String.fromCharCode(b));
-
-// A name for a symbol that would not show as it is, or else undefined.
-function nameOf(symbol) {
-  const hex = symbol.codePointAt(0).toString(16).toUpperCase();
-  if (NAMES.has(symbol)) return NAMES.get(symbol);
-  if (facts.bytes) return /^[^!-~]$/.test(symbol) ? `0x${hex.padStart(2, "0")}` : undefined;
-  if (/^[\p{C}\p{Z}\p{DI}\u2800]$/u.test(symbol)) return `U+${hex.padStart(4, "0")}`;
-}
-
-function shown(symbol) {
-  const name = nameOf(symbol);
-  return name ? element("span", "name", name) : element("bdi", "", symbol.replace(/^\p{M}/u, "◌$&"));
-}
 
 // Jobs are generators, and run in turn. One that yields a number waits that many milliseconds.
 let jobs = [], timer = null;
@@ -43,41 +26,50 @@ function schedule(job) {
 }
 
 // The prime and the place after it; where the text has got to, and its ways on; the item's length.
-let prime, primed, place, options = [], length, decoder;
-let writing = null; // the job that writes, if it is to go on
+let prime, primed, place, options = [], length, random;
+let hasGrown = false; // whether the passage or the item is more than its prime
+let writing = null, priming = null; // the job that writes, if it is to go on; the one that primes
 
-function write(text, className) {
-  length += [...text].length;
-  if (facts.bytes) {
-    text = decoder.decode(Uint8Array.from(text, (byte) => byte.charCodeAt(0)), { stream: true });
-  }
-  text.split("\n").forEach((part, index) => {
-    if (index) newLine();
-    if (!part) return;
-    const line = byId("text").lastChild;
-    if (line.lastChild?.className !== className) line.append(element("span", className, ""));
-    line.lastChild.firstChild.appendData(facts.lines ? part.replaceAll("\u2028", "\n") : part);
-  });
+// A model with words may spell one out, or stop after what could be the start of one. So the odds
+// that it draws from need not be those of the text as it stands. To show those, what was drawn
+// since the place `settled` is read again. Drawing keeps its own way, so that a seed repeats.
+let settled, unread = "", shownOptions = [];
+
+function* settle() {
+  if (!unread) return;
+  [settled, unread] = [yield* read(settled, unread), ""];
+  shownOptions = yield* choices(settled);
 }
 
-function newLine() {
-  byId("text").append(Object.assign(element("div", "line"), { dir: "auto" }));
-}
-
-function beginItem() {
-  [place, length] = [primed, 0];
+function beginText(keepsLast) {
+  openText(keepsLast);
   write(prime, "given");
+  [place, settled, unread, length, hasGrown] = [primed, primed, "", [...prime].length, false];
 }
 
 // Add text, which leads to the place `next`.
 function* add(text, className, next) {
-  const room = facts.lines ? LONGEST_ITEM - length : Infinity;
-  const ends = facts.lines && (text === "\n" || [...text].length >= room);
-  write([...text].slice(0, room).join(""), className);
-  if (ends && (text !== "\n" || !room)) write("\n");
-  if (ends) beginItem();
-  else place = yield* next;
-  options = yield* choices(place);
+  const room = facts.lines ? LONGEST_ITEM - length : Infinity, characters = [...text];
+  const isEnd = facts.lines && text === "\n";
+  if (!isEnd) write(characters.slice(0, room).join(""), className);
+  [length, hasGrown] = [length + characters.length, true];
+  if (isEnd || characters.length >= room) beginText(true);
+  else {
+    place = yield* next;
+    if (hasWords && className === "drawn") unread += text;
+    else settled = place;
+  }
+  shownOptions = options = yield* choices(place);
+}
+
+function* addDrawn() {
+  const { text, id, from } = draw(options, byId("temperature").valueAsNumber, random);
+  yield* add(text, "drawn", feed(from, [id]));
+  return text;
+}
+
+function* finishItem() {
+  while (facts.lines && hasGrown) yield* addDrawn();
 }
 
 function* readPrime() {
@@ -96,19 +88,18 @@ function* readPrime() {
   prime = (facts.lines ? known.slice(0, LONGEST_ITEM) : known).join("");
   const label = byId("label").value;
   primed = yield* read(yield* begin(label ? Number(label) : null), prime);
-  decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-  byId("text").replaceChildren();
-  newLine();
-  beginItem();
-  options = yield* choices(place);
+  shownOptions = options = yield* choices(primed);
+  const seed = byId("seed").value.trim(), chosen = String(Math.floor(Math.random() * 1e6));
+  byId("chosen-seed").textContent = seed ? "" : chosen;
+  random = generator(seed || chosen);
+  beginText(hasGrown);
+  priming = null;
 }
 
 function* keepWriting() {
   for (let count = 0; writing === jobs[0]; ) {
     const due = performance.now() + PACE;
-    const { text, id, from } = draw(options, byId("temperature").valueAsNumber);
-    yield* add(text, "drawn", feed(from, [id]));
-    const isNewItem = facts.lines && place === primed;
+    const text = yield* addDrawn(), isNewItem = !hasGrown;
     count += text.length + (isNewItem ? prime.length : 0);
     if (count >= LONGEST_RUN && (isNewItem || !facts.lines)) setWriting(false, "Paused");
     yield Math.max(1, due - performance.now());
@@ -116,12 +107,14 @@ function* keepWriting() {
 }
 
 function* pick(text) {
-  yield* add(text, "given", read(place, text));
+  yield* settle();
+  yield* add(text, "given", read(settled, text));
   byId("status").replaceChildren("Added ", shown(text));
 }
 
 function setWriting(on, status = on ? "Writing…" : "Stopped") {
   if (on && !writing) schedule(writing = keepWriting());
+  if (!on && writing) schedule(settle());
   if (on) following = true;
   else writing = null;
   byId("start").textContent = on ? "Stop" : "Start";
@@ -129,10 +122,25 @@ function setWriting(on, status = on ? "Writing…" : "Stopped") {
   document.body.classList.toggle("writing", on);
 }
 
-function reset() {
+function stop() {
+  if (!writing) return;
+  schedule(finishItem());
+  setWriting(false);
+}
+
+// Begin again from the prime, the label and the seed. What has been written stays.
+function restart() {
   setWriting(false, "");
-  [jobs, primed, following, scrolledTo] = [[], null, true, 0];
-  schedule(readPrime());
+  jobs = jobs.slice(0, jobs[0] === priming ? 0 : 1); // any other job ends the step that it is in
+  following = true;
+  schedule(finishItem());
+  schedule(priming = readPrime());
+}
+
+function clear() {
+  [jobs, writing, hasGrown, scrolledTo] = [[], null, false, 0];
+  box.replaceChildren();
+  restart();
 }
 
 // The bars stay and only their contents change, so that the keyboard's focus is never lost.
@@ -148,15 +156,17 @@ const bars = Array.from({ length: BARS }, () => {
   };
   return bar;
 });
-const percent = (p) => (p < 0.0005 ? "<0.1%" : `${(100 * p).toFixed(1)}%`);
 let frame = null, drawnOptions = null, following = true, scrolledTo = 0;
 
 function requestDrawing() {
   frame ??= requestAnimationFrame(() => {
     frame = null;
-    for (const id of ["text", "odds"]) byId(id).setAttribute("aria-busy", !primed);
-    if (options.length && options !== drawnOptions) drawOdds(probabilities(drawnOptions = options));
-    const box = byId("text"), end = box.scrollHeight - box.clientHeight;
+    for (const id of ["text", "odds"]) byId(id).setAttribute("aria-busy", priming !== null);
+    if (shownOptions.length && shownOptions !== drawnOptions) {
+      drawOdds(probabilities(drawnOptions = shownOptions));
+    }
+    if (facts.lines) byId("text-name").textContent = counted(itemCount(), "item");
+    const end = box.scrollHeight - box.clientHeight;
     // Keep to the end of the text, unless the reader has scrolled back.
     if (box.scrollTop < Math.min(scrolledTo, end) - 2) following = false;
     else if (box.scrollTop > end - 60) following = true;
@@ -182,21 +192,23 @@ function showTemperature() {
   byId("degrees").textContent = byId("temperature").valueAsNumber.toFixed(2);
 }
 
-const stop = () => writing && setWriting(false);
-byId("start").onclick = () => setWriting(!writing);
-byId("clear").onclick = byId("prime").oninput = reset;
+byId("start").onclick = () => (writing ? stop() : setWriting(true));
+byId("clear").onclick = clear;
+byId("copy").onclick = () => (byId("status").textContent = copyText());
+byId("prime").oninput = byId("seed").oninput = restart;
 byId("label").onchange = () => {
   const was = writing;
-  reset();
+  restart();
   if (was) setWriting(true);
 };
 byId("temperature").oninput = showTemperature;
-byId("prime").onkeydown = (event) => {
+byId("prime").onkeydown = byId("seed").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   setWriting(true);
 };
-byId("odds").addEventListener("focusin", stop); // bars that keep moving cannot be chosen from
+// Bars that keep moving cannot be chosen from. The item stays open, for the reader to go on with.
+byId("odds").addEventListener("focusin", () => writing && setWriting(false));
 byId("odds").onkeydown = (event) => {
   const move = { ArrowUp: -1, ArrowDown: 1 }[event.key];
   if (!move) return;
@@ -213,10 +225,7 @@ if (facts.labels.length) {
   byId("label").append(new Option("(none)", ""),
     ...facts.labels.map((label, index) => new Option(label.trim() || "(blank)", index)));
 }
-if (facts.lines) {
-  document.body.classList.add("list");
-  byId("text-name").textContent = "Items";
-}
+document.body.classList.toggle("list", facts.lines);
 document.body.classList.toggle("words", hasWords);
 showTemperature();
-reset();
+restart();
