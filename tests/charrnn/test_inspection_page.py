@@ -1,4 +1,4 @@
-"""The page of `tape inspect` in headless Chromium, against numbers from `by_hand.py`."""
+"""The page of `tape inspect` in headless Chromium, against numbers from `reference.py`."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 from tape import charrnn
 from tape.charrnn import inspection
 from tape.charrnn.network import CELLS
-from tests.charrnn import by_hand
+from tests.charrnn import reference
 from tests.charrnn.chromium import CHROMIUM, Browser
 
 pytestmark = pytest.mark.skipif(not CHROMIUM or os.name != "posix", reason="needs Chromium")
@@ -99,14 +99,14 @@ def fill(tab, **values):
 
 
 def assert_prediction(tab, at, model, ids, reach=100):
-    odds, shares = by_hand.prediction(model.network, ids, reach)
+    odds, shares = reference.prediction(model.network, ids, reach)
     assert tab.value(f"sharesAt({at})") == pytest.approx(shares, rel=3e-3, abs=1e-7)
     assert tab.value(f"chanceAt({at})") == pytest.approx(odds[ids[-1]], rel=1e-3)
 
 
 def assert_units(tab, model, ids, levels=256):
     found = np.array(tab.value("Array.from({ length: UNITS }, (_, unit) => valuesOf(unit))"))
-    kinds, layers = tab.texts("#kind option"), by_hand.units(model.network, ids)
+    kinds, layers = tab.texts("#kind option"), reference.units(model.network, ids)
     assert sorted(kinds) == sorted(layers[0])
     expected = np.concatenate([layer[kind].T for layer in layers for kind in kinds])
     half_step = np.ptp(expected, axis=1, keepdims=True) / (levels - 1) / 2
@@ -126,7 +126,7 @@ def test_a_click_shows_what_was_expected_and_what_that_rests_on(visit, plain):
     tab, ids = visit(plain, TEXT, reach=15), ids_of(plain, TEXT)
     tab.click(place(2, 4))
     at = TEXT.index("reel") + 4
-    odds, shares = by_hand.prediction(plain.network, ids[: at + 1], 15)
+    odds, shares = reference.prediction(plain.network, ids[: at + 1], 15)
     assert tab.texts("#chosen mark") == ["l"] and tab.texts(".came .symbol") == ["l came"]
     assert figures(tab, "#expected .figure") == pytest.approx(-np.sort(-100 * odds)[:6], abs=0.11)
     order = np.argsort(-shares)[:5]
@@ -150,7 +150,7 @@ def test_a_prediction_that_is_certain_to_rounding_still_has_its_shares(visit, tr
     model = charrnn.load(trained)
     model.network.read_out.weight.data *= 4
     ids = ids_of(model, "hello")
-    assert 1e-13 < 1 - by_hand.prediction(model.network, ids)[0][ids[-1]] < 1e-7
+    assert 1e-13 < 1 - reference.prediction(model.network, ids)[0][ids[-1]] < 1e-7
     assert_prediction(visit(model, "hello"), 5, model, ids)
 
 
@@ -191,7 +191,9 @@ def test_the_units_that_follow_a_feature_are_found(visit, marked, feature, patte
     assert tab.value("state.feature.values") == [0, *values]
     correlations = {
         f"layer {depth}, {kind} {index}": np.corrcoef(unit[1:], values)[0, 1]
-        for depth, layer in enumerate(by_hand.units(marked.network, ids_of(marked, MARKED * 2)), 1)
+        for depth, layer in enumerate(
+            reference.units(marked.network, ids_of(marked, MARKED * 2)), 1
+        )
         for kind, units in layer.items()
         for index, unit in enumerate(units.T)
     }
@@ -207,7 +209,7 @@ def test_any_unit_can_be_picked_and_bad_input_changes_nothing(visit, marked):
     tab = visit(marked, MARKED)
     tab.click("[value=units]")
     fill(tab, layer=1, kind=tab.texts("#kind option").index("forget gate"), index=7)
-    expected = by_hand.units(marked.network, ids_of(marked, MARKED))[1]["forget gate"][:, 7]
+    expected = reference.units(marked.network, ids_of(marked, MARKED))[1]["forget gate"][:, 7]
     tab.click(place(1, 4))
     assert figures(tab, "#value b") == pytest.approx([expected[3]], abs=0.003)
     for index in (12, -1, 1.5, ""):

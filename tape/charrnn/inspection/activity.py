@@ -93,10 +93,9 @@ def _gates(network: Network, depth: int, x: Floats, state: Floats) -> list[Float
     """Take each of a layer's steps again, all in one batch, and read the gates off the tape."""
     name, g = network.shape.cell, Graph()
     cell = _TWINS.get(name, CELLS[name].build)(x.shape[1], network.shape.hidden, rng=0)
-    weights = network.layers[depth].state_dict()
-    if name in _TWINS:
-        weights = {key.removesuffix("_l0"): values for key, values in weights.items()}
-    cell.load_state_dict(weights)
+    prefix, suffix = f"layers.{depth}.", "_l0" if name in _TWINS else ""
+    weights = network.state_dict()
+    cell.load_state_dict({key: weights[prefix + key + suffix] for key in cell.named_parameters()})
     if CELLS[name].fused and name not in _TWINS:  # it takes a sequence
         x, state = x[None], state[:, None]
     cell(g, Tensor(x), tuple(state) if len(state) > 1 else state[0])

@@ -1,4 +1,4 @@
-"""One offline web page that holds a model: `network.js` runs it, `text.js` and `page.js` show it."""
+"""One offline web page that holds a model: `network.js` runs it, and the other scripts show it."""
 
 import base64
 from collections.abc import Mapping

@@ -9,8 +9,9 @@ PLAIN = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "rnn": nn.RNNCell}
 PARTS = {"slstm": ["cell", "normaliser", "stabiliser"]}
 
 
-def weights_of(layer):
-    return {k.removesuffix("_l0"): v.astype(float) for k, v in layer.state_dict().items()}
+def weights_of(network, prefix):
+    mine = {k: v for k, v in network.state_dict().items() if k.startswith(prefix)}
+    return {k.removeprefix(prefix).removesuffix("_l0"): v.astype(float) for k, v in mine.items()}
 
 
 def cell_of(name, w, hidden):
@@ -31,12 +32,12 @@ def cell_of(name, w, hidden):
 
 def forward(network, ids):
     """The tape, the embeddings, the log-odds after the last id, and each step's (x, state)."""
-    g, shape, out = Graph(), network.shape, weights_of(network.read_out)
+    g, shape, out = Graph(), network.shape, weights_of(network, "read_out.")
     xs = embedded = [Tensor(row, dtype=float) for row in network.embedding.weight.data[ids]]
     layers = []
-    for layer in network.layers:
-        cell, state, steps = cell_of(shape.cell, weights_of(layer), shape.hidden), None, []
-        inputs, xs = xs, []
+    for depth in range(shape.layers):
+        cell = cell_of(shape.cell, weights_of(network, f"layers.{depth}."), shape.hidden)
+        inputs, xs, state, steps = xs, [], None, []
         for x in inputs:
             h, state = cell(g, x, state)
             xs.append(h)
@@ -56,11 +57,13 @@ def prediction(network, ids, reach=100):
 def units(network, ids):
     """For each layer, a dict of each kind's values (T, H)."""
     name, found = network.shape.cell, []
-    for layer, steps in zip(network.layers, forward(network, ids)[3], strict=True):
+    for depth, steps in enumerate(forward(network, ids)[3]):
         x, new = np.array([x for x, _ in steps]), np.stack([state for _, state in steps], axis=1)
         old = np.concatenate([0 * new[:, :1], new[:, :-1]], axis=1)
         parts = zip(["hidden state", *PARTS.get(name, ["cell", "inner cell"])], new, strict=False)
-        found.append(dict(parts) | gates(name, weights_of(layer), x, old, new))
+        found.append(
+            dict(parts) | gates(name, weights_of(network, f"layers.{depth}."), x, old, new)
+        )
     return found
 
 
