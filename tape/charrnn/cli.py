@@ -224,7 +224,8 @@ def _inspect(args: Namespace) -> None:
     model, keywords = _load(args), _given(args, _INSPECTING)
     if args.label:
         keywords["label"] = "".join(reading.clean([str(_typed(args.label, "--label", False))]))
-    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, exclude=[args.model])
+    chosen = {"exclude": [args.model], "include": keywords.pop("include", None)}
+    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, **chosen)
     model.inspect(text, args.out, **keywords)
 
 

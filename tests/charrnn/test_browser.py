@@ -175,6 +175,12 @@ def test_an_item_ends_at_its_limit(visit, labelled):
     assert tab.texts(".line") == ["🙂" * 1998 + "co", "🙂" * 1998 + "c"]
 
 
+def test_a_model_of_longer_items_may_write_one_as_long(visit, train):
+    tab = visit(train("ab" * 1100 + "\n", lines=True, steps=1))
+    fill(tab, prime="a" * 2300)
+    assert tab.texts(".line") == ["a" * 2200]
+
+
 def test_bytes_are_encoded_going_in_and_decoded_coming_out(visit, train):
     model = train("año 日本 🙂 tape\n".encode() * 200, steps=200)
     tab = visit(model)

@@ -94,6 +94,18 @@ def test_a_long_list_is_cut_between_items(trained, folder):
     assert facts("a.html")["reach"] == 6
 
 
+def test_an_item_that_is_longer_than_a_page_is_cut(trained, folder):
+    charrnn.load(trained).inspect("hello" * 500 + "\ntape\n", "a.html", lines=True, reach=2)
+    assert symbols("a.html")[1:] == [*"hello"] * 400
+
+
+def test_a_folder_is_read_as_by_score(run, trained, folder):
+    Path("a.md").write_text("tape\n")
+    Path("b.md").write_bytes(b"\x89PNG\0\xff")
+    assert "skipped" in run("inspect --out a.html --include *.md", trained, ".").err
+    assert symbols("a.html")[1:] == [*"tape\n"]
+
+
 def test_a_large_models_page_stays_under_10_mb(words, folder):
     model = charrnn.train(words, layers=8, hidden=200, steps=1, batch_size=1, quiet=True)
     model.inspect(words * 2, "a.html", reach=1)

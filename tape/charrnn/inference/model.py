@@ -300,6 +300,7 @@ class Model:
                     metadata={name: json.dumps(value) for name, value in facts.items()},
                 )  # fmt: skip
             case ".html":
+                facts["longest"] = max(items.LONG, self._header.text.longest)
                 with files.atomic_write(path) as file:
                     file.write(page.html(self.network, facts).encode())
             case _:
@@ -318,6 +319,7 @@ class Model:
         label_column: LabelColumn = None,
         no_header: NoHeader = False,
         unknown: Unknown = "error",
+        include: Include = None,
         force: Annotated[bool, Option("overwrite the page if it exists")] = False,
     ) -> None:
         """Write to `out` an offline web page about the first 2,000 characters of `text`.
@@ -327,8 +329,11 @@ class Model:
         overwrites a file, but never a model or the text.
         """
         refuse_path("inspect", text)
-        text, layout = as_text(text, self.raw), Layout(lines, column, label_column, no_header)
+        text = as_text(text, self.raw, include=include)
+        layout = Layout(lines, column, label_column, no_header)
         inspection.check_destination(out, text, force)
+        if text.folders and text.folders.skipped:
+            warnings.warn(text.folders.note(), stacklevel=3)
         if len(text) and (self.lines or layout.is_list):
             text = items.for_model(text, layout, self._header.text)
         known = self._known(opening := inspection.opening(text, self._symbols), unknown)

@@ -19,7 +19,7 @@ from tape.charrnn.data.items import Items
 from tape.charrnn.data.symbols import Symbols
 from tape.charrnn.data.text import Text
 from tape.charrnn.inspection import activity, gradients, packing
-from tape.charrnn.inspection.excerpt import LONGEST, excerpt_of, opening
+from tape.charrnn.inspection.excerpt import excerpt_of, opening
 from tape.charrnn.network import Network
 from tape.charrnn.options import Option
 from tape.files import FilePath
@@ -76,7 +76,7 @@ def html(
         "words": bool(symbols.words), "cell": network.shape.cell, "layers": network.shape.layers,
         "hidden": network.shape.hidden, "parameters": network.shape.weight_count(),
         "symbols": {i: names[i] for i in used}, "firstLabel": len(symbols), "kinds": kinds,
-        "total": total, "skipped": skipped, "longest": LONGEST, "reach": reach,
+        "total": total, "skipped": skipped, "reach": reach,
     }  # fmt: skip
     room = MOST_BYTES - len(json.dumps(facts).replace("<", "\\u003c"))
     count, bits = packing.plan(room, len(excerpt.ids), len(units), reach, seen.expected.shape[1])

@@ -38,7 +38,7 @@ def opening(text: Text, symbols: Symbols) -> Text:
         ends = np.cumsum([len(item) + 1 for item in text.texts[:LONGEST]])
         return text.select([True] * max(1, int((ends <= LONGEST).sum())))
     end = LONGEST + (LONGEST_WORD if symbols.words else 0)  # a word that is cut reads as another
-    return Text([str(text.passage(0, end))], text.name, text.raw)
+    return Text([next(text.pieces())[:end]], text.name, text.raw)
 
 
 def excerpt_of(text: Text, symbols: Symbols, label: str | None) -> Excerpt:

@@ -93,7 +93,7 @@ const VIEWS = {
     tell(at) {
       const error = stepOf(state.unit) / 2;
       const digits = Math.min(6, Math.max(0, Math.ceil(-Math.log10(error || 1e-3))));
-      byId("value").replaceChildren("At ", nameAt(at), " it is ",
+      byId("value").replaceChildren(`At the marked ${noun} it is `,
         element("b", "", signed(state.values[at], digits)), error ? ` ± ${brief(error)}` : "");
     },
   },

@@ -1,7 +1,6 @@
 // The controls and the bars, and the jobs that they start.
 
 const BARS = 12;
-const LONGEST_ITEM = 2000; // characters
 const LONGEST_RUN = 10000; // characters, after which Start must be pressed again
 const PACE = facts.lines ? 20 : 10; // milliseconds from one symbol to the next
 const SLICE = 8; // milliseconds of work before the browser gets its turn
@@ -49,7 +48,7 @@ function beginText(keepsLast) {
 
 // Add text, which leads to the place `next`.
 function* add(text, className, next) {
-  const room = facts.lines ? LONGEST_ITEM - length : Infinity, characters = [...text];
+  const room = facts.lines ? facts.longest - length : Infinity, characters = [...text];
   const isEnd = facts.lines && text === "\n";
   if (!isEnd) write(characters.slice(0, room).join(""), className);
   [length, hasGrown] = [length + characters.length, true];
@@ -69,7 +68,10 @@ function* addDrawn() {
 }
 
 function* finishItem() {
-  while (facts.lines && hasGrown) yield* addDrawn();
+  if (!facts.lines || !hasGrown) return;
+  byId("status").textContent = "Finishing the item…";
+  while (hasGrown) yield* addDrawn();
+  byId("status").textContent = writing ? "Writing…" : "Stopped";
 }
 
 function* readPrime() {
@@ -85,7 +87,7 @@ function* readPrime() {
     kinds.length > 8 ? " …" : "",
   ] : []));
   const known = all.filter((one) => idOf.has(one));
-  prime = (facts.lines ? known.slice(0, LONGEST_ITEM) : known).join("");
+  prime = (facts.lines ? known.slice(0, facts.longest) : known).join("");
   const label = byId("label").value;
   primed = yield* read(yield* begin(label ? Number(label) : null), prime);
   shownOptions = options = yield* choices(primed);
@@ -222,8 +224,8 @@ byId("about").textContent = `${facts.cell.toUpperCase()} ${facts.layers.length}�
 byId("odds").append(...bars.map(({ item }) => item));
 if (facts.labels.length) {
   byId("labelling").hidden = false;
-  byId("label").append(new Option("(none)", ""),
-    ...facts.labels.map((label, index) => new Option(label.trim() || "(blank)", index)));
+  byId("label").append(new Option("(none)", ""));
+  facts.labels.forEach((label, index) => byId("label").append(new Option(label.trim() || "(blank)", index)));
 }
 document.body.classList.toggle("list", facts.lines);
 document.body.classList.toggle("words", hasWords);
