@@ -113,6 +113,11 @@ def test_a_large_models_page_stays_under_10_mb(words, folder):
     assert facts("a.html")["squeezed"] and facts("a.html")["units"]["bits"] == 4
 
 
+def test_the_sizes_that_the_docs_give():
+    assert packing.plan(9_890_000, 2001, units=2 * 5 * 512, reach=100, expected=6) == (2001, 5)
+    assert 1750 < packing.plan(9_890_000, 2001, units=3 * 5 * 512, reach=100, expected=6)[0] < 1850
+
+
 def test_a_model_too_large_for_any_page_is_refused():
     with pytest.raises(ValueError, match="cannot hold"):
         packing.plan(9_900_000, 2001, units=1_000_000, reach=100, expected=6)

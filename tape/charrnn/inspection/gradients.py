@@ -1,6 +1,6 @@
 """Which earlier symbols a prediction rests on: the length of its gradient at their embeddings.
 
-That is the "connectivity" of Madsen (Distill, 2019), for the log-probability in place of the logit.
+This follows the "connectivity" of Madsen (Distill, 2019). We differentiate the log-probability.
 Each prediction needs a backward pass of its own, so each gets a lane of a batch. The lane starts
 from the true state some way back, which makes the gradient exact as far as it is followed.
 """
