@@ -11,7 +11,7 @@ from tape.core import Entry, Tensor, arrays, lending, long_sums
 from tape.kernels import Array, threads
 from tape.lazy.cache import Cache
 from tape.lazy.pending import Pending, SharedSpec
-from tape.lazy.plans import LoggedCall, WholePlan, calls_in
+from tape.lazy.plans import LoggedCall, Sighting, WholePlan, calls_in
 from tape.lazy.recipes import Recipe
 from tape.machine import Regions
 from tape.machine.batch import Batch
@@ -64,15 +64,23 @@ class Execution:
         self._seeds: dict[int, Array] | None = None  # once it has run backward
         self._is_stale = False
 
+    def digest(self) -> int:
+        """Of its ops and their constants."""
+        words, recipes = self._log.words, self._log.cache.recipes
+        names = frozenset(recipes[word].name for word in recipes.keys() & set(words))
+        return hash((names, len(words), self._log.pool))
+
     def _calls(self) -> list[LoggedCall]:
         return list(calls_in(self._log.words, self._log.cache.recipes))
 
-    def forward(self) -> dict[int, Array]:
+    def forward(self, may_be_planned: bool) -> dict[int, Array]:
         """The values of the results that are held, but for any whose call Ctrl-C has cut short."""
         log = self._log
         specs = {source.slot: source.form for source in log.sources}
         facts = len(log.pool), threads.chosen, *log.held, *specs.items()
-        seen, is_due = log.cache.history.see(log.words, *facts)
+        seen, is_due = Sighting(None), False
+        if may_be_planned:
+            seen, is_due = log.cache.history.see(log.words, *facts)
         self._seen = seen
         if (plan := seen.plan) is None:
             batch = self.batch()
