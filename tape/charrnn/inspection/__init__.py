@@ -74,7 +74,7 @@ def html(
     facts = {
         "name": os.path.basename(text.name), "lines": isinstance(text, Items), "bytes": text.raw,
         "words": bool(symbols.words), "cell": network.shape.cell, "layers": network.shape.layers,
-        "hidden": network.shape.hidden, "parameters": network.shape.weight_count(),
+        "hidden": network.shape.hidden,
         "symbols": {i: names[i] for i in used}, "firstLabel": len(symbols), "kinds": kinds,
         "total": total, "skipped": skipped, "reach": reach,
     }  # fmt: skip
