@@ -8,7 +8,7 @@
     batching      each primitive on a batch of examples, for `vmap`
     foreign       calls of Python and of hand-written kernels, which a program repeats
 
-    formulas, products, moving, along and normalizing hold the array functions that ops call.
+    formulas, products, moving, along, sorting and normalizing hold the ops' array functions.
 
 Each of those chooses a kernel for plain arrays, and comes down to primitives on traced ones.
 """
@@ -21,6 +21,7 @@ from tape.tracing.along import (
     dot,
     first_largest,
     largest,
+    running_product,
     running_total,
     scan,
     summed_to,
@@ -68,4 +69,5 @@ from tape.tracing.moving import (
     take_rows,
 )
 from tape.tracing.products import add_product, product
+from tape.tracing.sorting import sorting_order
 from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels
