@@ -7,7 +7,7 @@ The names below have no graph to hang on.
 listing    `print(g)`, laid out by `columns`
 stepping   the backward pass, one closure at a time
 diagrams   text for Graphviz and Mermaid, of a `part` of the tape
-page/      the HTML page, which alone knows some ops by name, to show their arguments
+page/      the HTML page, which alone knows some ops by name
 restoring  putting back what closures changed when they ran for a look
 debugging  stopping at a NaN or a write
 plots      the gradient's norm by time step

@@ -114,3 +114,17 @@ def lstm(modules=False, steps=3, size=4, **options):
         loss = g.softmax_cross_entropy(logits, 2)
     loss.name = "loss"
     return g, leaves, loss
+
+
+def vanishing(steps=30, name=None):
+    """A plain RNN with 16 units and no first state, and a loss on its last."""
+    rng = np.random.default_rng(0)
+    W, U = Tensor(rng.normal(size=(16, 16)) / 5, name="W"), Tensor(rng.normal(size=(16, 3)))
+    with Graph() as g:
+        h, hs = None, []
+        for x in rng.normal(size=(steps, 3)):
+            h = g.tanh(U @ x if h is None else W @ h + U @ x)
+            h.name = name
+            hs.append(h)
+        loss = g.sum((h - 3) ** 2)
+    return g, W, hs, loss

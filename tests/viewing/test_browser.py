@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 from tape import Graph, Tensor
-from tests.viewing.samples import HOSTILE, lstm, named, square_plus
+from tests.viewing.recurrences import written
+from tests.viewing.samples import HOSTILE, lstm, named, square_plus, vanishing
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
@@ -36,6 +37,13 @@ const find = (text) => {
   document.activeElement.dispatchEvent(new Event("input"));
   press("Enter");
 };
+const pick = (menu, test) => {
+  menu.focus();
+  menu.selectedIndex = [...menu.options].findIndex((option) => test(option.text));
+  menu.dispatchEvent(new Event("change"));
+};
+const drawn = () =>
+  all(".bars").map((row) => [...row.children].map((bar) => Number(bar.title.split(": ").at(-1))));
 onload = () => {
   let found;
   try { found = (() => { BODY })(); } catch (error) { errors.push(error.stack); }
@@ -215,10 +223,111 @@ def test_a_call_its_formula_and_the_key_are_shown_and_boxes_take_the_focus(brows
         return { key, heading, rule, marked, sources, stop: box.tabIndex, link: location.hash };
     """
     found = browse(g, script)
-    assert "? is not known" in found["key"] and "lookup(E, ids=[40])" in found["heading"]
+    assert "? is not known" in found["key"] and "lookup(E)" in found["heading"]
+    assert "its closure keeps rows=[40]" in found["heading"]
     assert found["rule"] and found["marked"] == 3 and found["sources"] == 0
     assert found["stop"] == 0 and found["link"] == "#6/0"
 
 
 def test_an_empty_tape_says_so(browse):
     assert "The tape is empty" in browse(Graph(), 'press("End"); return texts("h1")[0];')
+
+
+def test_the_curve_is_the_states_and_the_reader_can_pick_another_by_keyboard(browse):
+    script = """
+        const first = drawn(), about = texts(".curve h3"), menu = all("#follow")[0];
+        const heights = all(".bar span").map((bar) => place(bar).height);
+        pick(menu, (text) => text.startsWith("add"));
+        press("ArrowRight");
+        const picked = drawn(), kept = [document.activeElement.id, texts("#counter")[0][0]];
+        pick(menu, (text) => text.startsWith("Follow"));
+        all(".bar")[0].focus();
+        press("ArrowUp"); press("ArrowUp");
+        const walked = texts("h1 .chip")[0];
+        find("matmul1@7");
+        click("button", "Plot it");
+        return { first, about, heights, picked, kept, walked, last: texts(".curve h3") };
+    """
+    g, _, hs, loss = vanishing()
+    found = browse(g, script)
+    g.backward(loss)
+    states = [np.linalg.norm(h.grad) for h in hs]
+    sums = [np.linalg.norm(entry.outputs[0].grad) for entry in g if entry.name == "add"]
+    assert found["first"] == [pytest.approx(states, rel=1e-3)]
+    assert np.corrcoef(found["heights"], np.log(states))[0, 1] > 0.999
+    assert found["picked"] == [pytest.approx(x, rel=1e-3) for x in (sums, states)]
+    assert "result of tanh" in found["about"][0] and "matmul with W" in found["last"][0]
+    assert found["kept"] == ["follow", "0"] and found["walked"] == "tanh@3"
+
+
+@pytest.mark.parametrize("seed", range(1000, 1006))
+def test_the_bars_of_a_random_recurrence_are_pythons_gradients(browse, seed):
+    made = written(seed)
+    opened, doubts = browse(made.g, 'return [drawn(), texts(".doubt").join()];')
+    made.g.backward(made.loss)
+    if "does not know" in doubts:
+        assert not made.is_regular
+        return
+    assert len(opened) == len(made.states)
+    for state in made.states:
+        expected = pytest.approx([np.linalg.norm(x.grad) for x in state], rel=1e-3)
+        assert expected in [bars[-len(state) :] for bars in opened]
+
+
+@pytest.mark.parametrize("size", [PROJECTOR, PHONE])
+def test_one_entry_of_a_weight_is_followed_through_every_share_to_its_sum(browse, size):
+    script = """
+        find("W");
+        pick(all("#entry")[0], (text) => text === "[3, 5]");
+        const rows = all(".sum tbody tr").map((row) => [...row.children].map((x) => x.textContent));
+        const total = texts(".entry h2 b")[0], map = all(".share .heat")[0], box = place(map);
+        const at = { clientX: box.left + box.width * 0.9, clientY: box.top + box.height * 0.1 };
+        map.dispatchEvent(new MouseEvent("click", at));
+        const { scrollWidth, clientWidth } = all("#panel")[0];
+        return { rows, total, clicked: all("#entry")[0].value, fits: scrollWidth <= clientWidth };
+    """
+    g, W, _, loss = vanishing()
+    found = browse(g, script, size)
+    sums = [float(W.grad[3, 5]) for entry in g.backward_steps(loss) if entry.inputs[0] is W]
+    sources, shares, totals = zip(*found["rows"], strict=True)
+    assert sources == tuple(f"matmul1@{t}" for t in range(30, 1, -1))
+    assert list(map(float, shares)) == pytest.approx(np.diff([0, *sums]), rel=1e-3, abs=1e-12)
+    assert list(map(float, totals)) == pytest.approx(sums, rel=1e-3)
+    assert found["total"] == f"= {totals[-1]}" and found["clicked"] == "[1, 14]" and found["fits"]
+
+
+@pytest.mark.parametrize("parts", [8, 20])
+def test_every_result_of_a_split_can_be_reached(browse, parts):
+    g = Graph()
+    g.sum(g.split(Tensor(np.ones(parts)), parts)[-1])
+    script = """
+        const listed = (selector) => texts(selector).filter((x) => x.startsWith("split.")).length;
+        const before = listed(".row .name"), offer = texts(".more")[0];
+        click(".more", "more");
+        const after = listed(".row .name"), focused = document.activeElement.textContent;
+        press("ArrowRight");
+        all("h1 .chip").find((chip) => chip.textContent.includes("more"))?.click();
+        return [before, offer, after, focused, listed("h1 .chip")];
+    """
+    assert browse(g, script) == [5, f"▾ {parts - 5} more", parts, "▴ fewer", parts]
+
+
+def test_a_gradient_of_one_entry_keeps_its_sign(browse):
+    with Graph() as g:
+        h, w = Tensor([[-1.0]], name="h0"), Tensor([[-2.0]], name="w")
+        for _ in range(5):
+            h = h @ w
+    numbers, bars = browse(g, 'return [texts(".box .number"), drawn()];')
+    assert numbers[0] == "-1∇-32" and bars == [[-32, 16, -8, 4, -2, 1]]
+
+
+def test_a_states_name_stays_text_in_the_curves_the_menus_and_the_sum(browse):
+    g, W, _, _ = vanishing(5, name=HOSTILE[2])
+    W.name = HOSTILE[1][:50]
+    script = """
+        find("</script");
+        return [document.title, all("img").length, texts(".curve b, #follow, .entry h2").join()];
+    """
+    title, images, words = browse(g, script, inline=True)
+    assert title != "broken" and images == 0
+    assert words.count(HOSTILE[2]) == 2 and words.count(W.name) == 2

@@ -1,7 +1,7 @@
 """What the page is told. test_browser.py holds what it then shows."""
 
+import base64
 import html
-import json
 import re
 from types import SimpleNamespace
 
@@ -12,38 +12,16 @@ import tape
 from tape import Graph, Tensor, nn, optim
 from tape.sparse import SparseTensor
 from tests.ops.table import CASES, graph
+from tests.viewing.reading import facts, numbers, outline, states, tensor
 from tests.viewing.samples import chain, long_sum, lstm, recurrence, square_plus
 
 SVG = "http://www.w3.org/2000/svg"  # the name of a namespace, which nothing fetches
-
-
-def facts(g, **options):
-    return json.loads(re.search(r'application/json">(.*?)</script>', g.to_html(**options))[1])
-
-
-def tensor(page, label):
-    (found,) = [x for x in page["tensors"] if x["label"] == label]
-    return found
-
-
-def numbers(page, picture):
-    return [float(cell) for cell in page["pictures"][picture][3].split()]
 
 
 def history(page, label, what="total"):
     """The first number of a tensor's gradient, or of the share, after each share has come."""
     mine = [share[2 if what == "total" else 1] for share in tensor(page, label)["shares"]]
     return [None if one is None else numbers(page, one)[0] for one in mine]
-
-
-def outline(group):
-    """The titles of the groups in a group, and None for each op."""
-    return [x["title"] if isinstance(x, dict) else None for x in group["children"]]
-
-
-def states(page):
-    labels = [x["label"] for x in page["tensors"]]
-    return [[at if at is None else labels[at] for at in x["tensors"]] for x in page["states"]]
 
 
 def test_the_page_is_the_same_before_during_and_after_backward():
@@ -163,6 +141,7 @@ def test_after_an_update_no_gradient_is_made_up():
         lambda g, w: g.matmul(w, [1, 2]),  # here w's gradient does not depend on w
         lambda g, w: g.lookup(w, [1]),
         lambda g, w: g.mean(w, 0),
+        lambda g, w: g.transpose(w),
         lambda g, w: g.record("mine", w.data**2, (w,), lambda dy: w.accumulate(2 * w.data * dy)),
     ],
 )
@@ -187,6 +166,9 @@ def test_no_op_seems_to_have_moved_or_shows_our_source(case):
     case.run(g, *map(Tensor, case.arrays(np.float32)))
     page = facts(g)
     assert page["replayed"] or not len(g)
+    for y in list(g)[-1].outputs[:1] if len(g) else ():
+        g.backward(y, np.ones(y.shape))
+        assert not any("moved" in note for note in facts(g)["notes"])
     assert not any(source for _, source in page["rules"])
 
 
@@ -257,7 +239,7 @@ def test_a_step_starts_before_its_weight_and_the_first_may_lack_ops():
     page = facts(g)
     steps = [[page["ops"][at]["name"] for at in x["children"]] for x in page["tree"]["children"]]
     assert [(step[0], step[-2:]) for step in steps] == [("index", ["sum", "add"])] * 4
-    assert states(page) == [[None, "h@1", "h@2", "h@3", "h@4"]]
+    assert states(page) == [["h@1", "h@2", "h@3", "h@4"]]
 
 
 def test_stacked_cells_share_their_steps_and_two_loops_stay_apart():
@@ -314,13 +296,13 @@ def test_a_heat_map_loses_no_entry_that_is_not_zero():
     assert marked == {500 // height: {"l"}, 999 // height: {"y"}}
 
 
-def test_a_call_has_its_ids_labels_and_axes():
-    g = Graph()
+def test_a_call_shows_what_its_closure_keeps_under_the_closures_own_names():
+    g, power = Graph(), 3
     rows = g.lookup(Tensor(np.ones((5, 3))), [[4, 1], [0, 2]])
-    g.softmax_cross_entropy(g.index(g.sum(rows, 1), np.s_[:, 1:]), [1, 0])
-    assert [op["settings"] for op in facts(g)["ops"]] == [
-        ["ids=[[4, 1], [0, 2]]"], ["axis=(1,)"], ["key=(:, 1:)"], ["target=[1, 0]"],
-    ]  # fmt: skip
+    y = g.index(rows, np.s_[:, 1:])
+    g.record("cube", y.data**power, (y,), lambda dy: y.accumulate(power * y.data**2 * dy))
+    kept = [op["kept"] for op in facts(g)["ops"]]
+    assert kept == [["rows=[[4, 1], [0, 2]]"], ["key=(:, 1:)"], ["power=3"]]
 
 
 def test_inputs_have_roles_only_where_the_signature_leaves_no_doubt():
@@ -331,12 +313,23 @@ def test_inputs_have_roles_only_where_the_signature_leaves_no_doubt():
     assert [op["roles"] for op in facts(g)["ops"]] == [["x", "weight", "bias"], []]
 
 
-def test_a_call_says_which_arguments_the_tape_has_not_kept():
-    g, x = Graph(), Tensor(np.ones((2, 3)))
-    g.einsum("ab,cb->ac", g.leaky_relu(x, 0.25), g.dropout(g.reshape(x, (-1, 3)), 0.5))
-    assert [op["settings"] for op in facts(g)["ops"]] == [
-        ["negative_slope=0.25"], ["shape=(2, 3)"], ["p=?"], ["equation='ab,cb->ac'"],
-    ]  # fmt: skip
+def test_a_value_that_cannot_be_checked_after_backward_is_marked_as_the_present_one():
+    g, w, b = Graph(), Tensor([1, 2], name="w"), Tensor([3, 4], name="b")
+    loss = g.vdot(g.softmax(w), b)
+    assert not tensor(facts(g), "w")["mayBeNewer"]
+    g.backward(loss)
+    assert [tensor(facts(g), name)["mayBeNewer"] for name in "wb"] == [True, False]
+
+
+@pytest.mark.parametrize(("size", "steps"), [(16, 30), (64, 20)])
+def test_a_weights_shares_add_up_entry_by_entry(size, steps):
+    g, leaves, loss = lstm(size=size, steps=steps)
+    exact, U = tensor(facts(g), "U")["exact"], leaves["U"]
+    stepped = [U.grad.flatten() for e in g.backward_steps(loss) if e.inputs[0] is U]
+    shares = np.frombuffer(base64.b64decode(exact["shares"]), "<f4").reshape(steps, -1)
+    assert (exact["entries"] is None) == (size == 16) and shares.shape[1] >= 1024
+    expected = np.array(stepped)[:, exact["entries"] or slice(None)]
+    np.testing.assert_allclose(shares.cumsum(0), expected, atol=1e-5 * np.abs(U.grad).max())
 
 
 @pytest.mark.parametrize("lazy", [False, True])

@@ -1,4 +1,12 @@
-"""One HTML page that steps through the tape. Its scripts draw what `facts.py` gathers."""
+"""One HTML page that steps through the tape. Its scripts draw what `facts.py` gathers.
+
+flow      which entry made each tensor and which read it
+loops     the recurrences in that flow; `repetition` finds one's steps and states, for
+          `folding`, `names` and `curves`
+calls     an entry's rule, and what its closure keeps
+dry_run   each share of each gradient, as `pictures` and, for single entries, `exact`
+moved     whether the weights are still those of the forward pass
+"""
 
 import html
 import os
@@ -14,7 +22,16 @@ from tape.viewing.part import choose_part
 
 _MOST_ENTRIES = 3000  # unless more are asked for
 _MOST_TENSORS = 500  # inputs of one entry, and likewise results
-_SCRIPTS = "model.js", "layout.js", "drawing.js", "arrays.js", "panel.js", "strip.js", "page.js"
+_SCRIPTS = (
+    "model.js",
+    "layout.js",
+    "drawing.js",
+    "arrays.js",
+    "sums.js",
+    "panel.js",
+    "strip.js",
+    "page.js",
+)
 
 
 class Page(str):

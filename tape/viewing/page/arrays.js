@@ -23,7 +23,7 @@ function colour(shade) {
   return [...(shade < 0 ? NEGATIVE : POSITIVE), shade && 40 + 215 * Math.abs(shade)];
 }
 
-function heatMap(picture, tallest) {
+function heatMap(picture, tallest, entry) {
   const { columns, block } = picture;
   picture.pixels ??= new ImageData(new Uint8ClampedArray(shades(picture).flatMap(colour)), columns);
   const rows = picture.pixels.height, widest = Math.max(112, 1.4 * tallest);
@@ -38,23 +38,41 @@ function heatMap(picture, tallest) {
       ? `From row ${row * block[0]}, column ${column * block[1]}: the largest of ${block.join(" × ")}`
       : `Row ${row}, column ${column}: ${picture.cells.split(" ")[row * columns + column]}`;
   };
+  const map = element("div", "map", canvas);
+  if (entry) {
+    const [high, wide] = block ?? [1, 1], width = entry.tensor.shape.at(-1);
+    const mark = map.appendChild(element("span", "mark"));
+    entry.marks.push((index) => {
+      mark.style.left = `${(100 * (Math.floor((index % width) / wide) + 0.5)) / columns}%`;
+      mark.style.top = `${(100 * (Math.floor(index / width / high) + 0.5)) / rows}%`;
+    });
+    canvas.onclick = ({ offsetX, offsetY }) => {
+      const row = Math.floor((offsetY / canvas.clientHeight) * rows) * high;
+      entry.pickNear(row, Math.floor((offsetX / canvas.clientWidth) * columns) * wide);
+    };
+  }
   const key = element("small", "", `norm ${rounded(picture.norm)}\nmax ±${rounded(picture.largest)}`);
-  return element("div", "mapped", canvas, key);
+  return element("div", "mapped", map, key);
 }
 
 // `room` has the most numbers that are printed, and the height of the tallest heat map.
+// If it has an `entry` that the reader follows, that is marked, and a click picks another.
 function figure(className, caption, picture, room, missing = "not known") {
   const made = element("figure", className, element("figcaption", "", caption));
   const cells = picture?.cells.split(" ");
   if (!picture) {
     made.append(element("small", "", missing));
   } else if (picture.block || cells.length > room.numbers) {
-    made.append(heatMap(picture, room.height));
+    made.append(heatMap(picture, room.height, room.entry));
   } else {
     const grid = element("div", "numbers", ...cells.map((cell) => element("span", "", cell)));
     grid.style.setProperty("--columns", picture.columns);
     grid.classList.toggle("vector", cells.length === picture.columns);
     made.append(grid);
+    [...(room.entry ? grid.children : [])].forEach((cell, at) => {
+      room.entry.marks.push((index) => cell.classList.toggle("marked", index === at));
+      cell.onclick = () => room.entry.pickNear(Math.floor(at / picture.columns), at % picture.columns);
+    });
   }
   return made;
 }

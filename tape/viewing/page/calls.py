@@ -1,4 +1,4 @@
-"""What an entry's closure tells of the call that made it: the rule, and the other arguments."""
+"""What is known of the call behind an entry: its rule, and what its closure keeps."""
 
 import contextlib
 import functools
@@ -10,21 +10,18 @@ from typing import Any, get_args
 import numpy as np
 
 from tape import callers, ops
-from tape.core import Entry, Tape, Tensor, validation
-from tape.plain_graph import PlainGraph
+from tape.core import Entry, Tensor
 from tape.state import references
 from tape.viewing.debugging import bare_closure
-from tape.viewing.labels import largest_finite, number, printable
+from tape.viewing.labels import number, printable
 
 _OPS: dict[str, Callable[..., Any]] = {name: vars(ops)[name] for name in vars(ops)["__all__"]}
 _HOMES = "tape.ops.", "tape.core.", "tape.lazy."  # of their closures; not of a compiled function's
-# What closures call an argument once it has been checked.
-_KEPT_AS = dict(axis="axes", axes="order", ids="rows", target="labels", condition="first")
-_MOST_SHOWN = 12  # entries of an argument
+_MOST_SHOWN = 12  # entries of a value
 
 
 class OpCall:
-    """The call behind an entry. The tape keeps no arguments, so they are read from the closure."""
+    """The call behind an entry. The tape keeps its tensors, and none of its other arguments."""
 
     def __init__(self, entry: Entry) -> None:
         self.entry, self.closure = entry, inspect.unwrap(bare_closure(entry))
@@ -58,59 +55,15 @@ class OpCall:
         """Whether it is a fused layer on a batch (T, B, D), whose steps are not on the tape."""
         return self.op in (ops.rnn, ops.gru, ops.lstm) and self.entry.inputs[0].ndim == 3
 
-    def settings(self) -> list[str]:
-        """The ids, labels, axes and such, each as `name=value`, or `name=?` if it was not kept."""
-        kept = self._arguments() if self.is_built_in else references.variables(self.closure)
-        needed = [p for p in self.parameters if p.default is p.empty]
-        lost = [p.name for p in needed if p.name not in kept and not _holds_tensors(p.annotation)]
-        told = [f"{name}={text}" for name, value in kept.items() if (text := _spelled(value))]
-        return told + [f"{name}=?" for name in lost]
+    def takes_only_tensors(self) -> bool:
+        return all(_holds_tensors(p.annotation) for p in self.parameters)
 
-    def gives_same_result(self) -> bool | None:
-        """Compute it again, from the inputs as they are now. None if the call cannot be told."""
-        inputs, y = [x.data for x in self.entry.inputs], self.entry.outputs[0].data
-        if self.op is None or not (roles := self.roles()):
-            return None
-        arguments = self._arguments() | dict(zip(roles, inputs, strict=True))
-        if {p.name for p in self.parameters} - {*arguments, "keepdims", "bias"}:
-            return None
-        try:
-            again = self.op(PlainGraph(record=False), **arguments).data.reshape(y.shape)
-        except (TypeError, ValueError, IndexError):
-            return None
-        scale = max(largest_finite(y), largest_finite(inputs[0]))
-        return np.allclose(again, y, rtol=0, atol=2e-6 * scale, equal_nan=True)
-
-    def _arguments(self) -> dict[str, object]:
-        """Those arguments of one of our ops that are no tensors and can still be told."""
-        kept, names = references.variables(self.closure), [p.name for p in self.parameters]
-        inputs, outputs = self.entry.inputs, self.entry.outputs
-        kept["shape"] = outputs[0].shape
-        if "keepdims" in names and "y" in kept:  # a reduction keeps its result, with every axis
-            sizes = zip(inputs[0].shape, np.shape(kept["y"]), strict=False)
-            axes = tuple(axis for axis, (old, new) in enumerate(sizes) if old != new)
-            kept["axes"] = axes if outputs[0].ndim else None
-        if self.op is ops.einsum and "terms" in kept:
-            kept["equation"] = f"{','.join(kept['terms'])}->{kept['result']}"
-        if self.op is ops.split and "axis" in kept:
-            kept["sizes"] = [y.shape[kept["axis"]] for y in outputs]
-        kept = {name: kept[alias] for name, alias in _KEPT_AS.items() if alias in kept} | kept
-        found = {name: kept[name] for name in names if name in kept}
-        return {name: x for name, x in found.items() if x is None or _spelled(x)}
-
-
-def moved_leaves(tape: Tape, calls: list[OpCall]) -> tuple[set[Tensor], set[Tensor]]:
-    """The leaves that may not hold the values that `calls` used, and those that we cannot tell.
-
-    Nothing counts an update by hand, `w.data -= ...`. It shows when the op is computed again.
-    """
-    known = set(validation.changed_leaves(tape))
-    verdicts: dict[bool | None, set[Tensor]] = {True: set(), False: set(), None: set()}
-    for call in calls:
-        leaves = {x for x in call.entry.inputs if x.is_leaf}
-        if leaves and not leaves & known:
-            verdicts[call.gives_same_result()] |= {x for x in leaves if x.requires_grad} or leaves
-    return known | verdicts[False], verdicts[None] - verdicts[True]
+    def kept(self) -> list[str]:
+        """The closure's ids, axes and such, each as `variable=value`. We read nothing into them."""
+        if self.is_built_in and not self.closure.__module__.startswith("tape.ops."):
+            return []  # a lazy or compiled closure keeps only its own workings
+        variables = references.variables(self.closure).items()
+        return [f"{name}={text}" for name, value in variables if (text := _spelled(value))]
 
 
 @functools.cache
@@ -123,7 +76,7 @@ def _holds_tensors(annotation: object) -> bool:
 
 
 def _spelled(value: object, depth: int = 3) -> str | None:
-    """A plain value as one would type it. Arrays of floats are saved work, and not arguments."""
+    """A plain value as one would type it. Arrays of floats are saved work, and are left out."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iub":
         if value.size <= _MOST_SHOWN:
             return str(value.tolist())

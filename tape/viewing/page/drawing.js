@@ -8,7 +8,9 @@ const titleOf = (group) =>
 const shortened = (text) => Math.min(26, [...text].length);
 
 // The tensors that a box lists. An op whose one result goes by the op's name needs no title.
-const rowsOf = (item) => (item.outputs ?? [item]).filter((x, i) => i < MOST_ROWS || x === view.chosen);
+const isCut = (item) => item.outputs?.length > MOST_ROWS + 1;
+const rowsOf = (item) => (item.outputs ?? [item])
+  .filter((x, i) => i < MOST_ROWS || x === view.chosen || !isCut(item) || view.inFull.has(item));
 const isNamedAfter = ({ name, outputs }) => outputs.length === 1 && outputs[0].label.startsWith(name);
 const hasTitle = (item) => item.children || (item.outputs && !isNamedAfter(item));
 const isStacked = (item) => !item.children && rowsOf(item).length === 1;
@@ -17,13 +19,16 @@ function measure(item) {
   const rows = rowsOf(item), stacked = isStacked(item);
   const title = item.children ? titleOf(item) : hasTitle(item) ? item.name : "";
   const letters = rows.map((x) =>
-    (stacked ? Math.max(x.shape.length ? 9 : 14, shortened(x.label)) : shortened(x.label) + 10));
-  const hasNumbers = item.kind !== "constant" || !item.shape.length;
+    (stacked ? Math.max(sizeOf(x.shape) === 1 ? 16 : 9, shortened(x.label)) : shortened(x.label) + 11));
+  const hasNumbers = item.kind !== "constant" || sizeOf(item.shape) === 1;
   const top = title ? LINE : 0, size = stacked && hasNumbers ? 2 * LINE - 4 : LINE;
   return {
     width: 14 + LETTER * Math.max(shortened(title), ...letters),
-    height: top + rows.length * size,
-    exits: new Map(rows.map((x, index) => [x, top + (index + 0.5) * size])),
+    height: top + (rows.length + isCut(item)) * size,
+    exits: new Map([
+      ...(item.outputs ?? []).map((x) => [x, top + (rows.length + 0.5) * size]), // unless it has a row
+      ...rows.map((x, index) => [x, top + (index + 0.5) * size]),
+    ]),
   };
 }
 
@@ -46,6 +51,10 @@ function drawBox(item) {
     const node = box.appendChild(button(isStacked(item) ? "row stacked" : "row", pick, name, number));
     node.title = tensor.label;
     drawing.rows.push({ tensor, node, numbers, box, hasRoom: isStacked(item) });
+  }
+  if (isCut(item) && !isOpen) {
+    const rest = view.inFull.has(item) ? "▴ fewer" : `▾ ${item.outputs.length - rowsOf(item).length} more`;
+    item.more = box.appendChild(button("row more", () => listInFull(item), rest));
   }
   return box;
 }
@@ -78,8 +87,8 @@ function build() {
 // A value and a gradient, each as a number or a norm. An array has room for only one of them.
 function brief(tensor, hasRoom) {
   if (tensor.maker && !isComputed(tensor.maker)) return ["", ""];
-  const size = (picture) => (picture ? rounded(tensor.shape.length ? picture.norm : picture.cells) : "?");
-  const grad = gradientNow(tensor), isScalar = !tensor.shape.length;
+  const size = (picture) => (picture ? rounded(magnitude(tensor, picture)) : "?");
+  const grad = gradientNow(tensor), isScalar = sizeOf(tensor.shape) === 1;
   const showsValue = grad ? hasRoom && isScalar : isScalar || tensor.kind !== "constant";
   const sum = grad ? `∇${size(grad.picture)}${grad.partial ? "…" : ""}` : "";
   return [showsValue ? size(tensor.value) : "", sum];

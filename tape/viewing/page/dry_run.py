@@ -13,6 +13,7 @@ from tape.kernels import Array
 from tape.viewing.debugging import bare_closure
 from tape.viewing.labels import largest_finite, printable
 from tape.viewing.page.calls import OpCall
+from tape.viewing.page.exact import ExactShares
 from tape.viewing.page.pictures import Pictures
 from tape.viewing.part import Part
 from tape.viewing.restoring import restoring
@@ -42,6 +43,7 @@ class DryRun:
         self._rounded_off: dict[Tensor, Array] = {}  # from each sum so far
         self.output: Tensor | None = None  # None if there is no backward pass to show
         self.shares: dict[Tensor, list[Share]] = defaultdict(list)  # in the order of their coming
+        self.exact = ExactShares(part)  # which counts only if it has `replayed`
         self.ran: set[Source] = set()  # the sources that a gradient reaches
         self.gradients: dict[Tensor, Array] = {}  # as they end
         self.replayed = False  # if not, those are what the tensors hold now
@@ -134,6 +136,7 @@ class DryRun:
 
     def _note(self, source: Source, added: dict[Tensor, Array]) -> None:
         for x, dx in added.items():
+            self.exact.add(x, dx)
             share = self._pictures.add(dx)
             total = self._pictures.add(x.grad) if self.shares[x] else share
             self.shares[x].append(Share(source, share, total))

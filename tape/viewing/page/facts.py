@@ -7,10 +7,14 @@ from tape.callers import some_of
 from tape.core import Entry, Tensor
 from tape.plain_graph import PlainGraph
 from tape.viewing.labels import is_number, norm, number, printable
-from tape.viewing.page import names
-from tape.viewing.page.calls import OpCall, moved_leaves
+from tape.viewing.page.calls import OpCall
+from tape.viewing.page.curves import curves, doubts
 from tape.viewing.page.dry_run import DryRun
+from tape.viewing.page.flow import Flow
 from tape.viewing.page.folding import Span, fold
+from tape.viewing.page.loops import find_loops
+from tape.viewing.page.moved import moved_leaves
+from tape.viewing.page.names import Names
 from tape.viewing.page.pictures import Pictures
 from tape.viewing.part import Part
 
@@ -20,9 +24,10 @@ Facts = dict[str, object]  # which becomes JSON
 @np.errstate(all="ignore")
 def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | None) -> Facts:
     entries = list(g)
-    root, loops = fold(entries, g.module_calls)
-    paths = names.module_paths(module for module, _, _ in g.module_calls)
-    labels = names.tensor_labels(entries, loops, paths)
+    flow = Flow(entries, g.module_calls)
+    loops, unknown = find_loops(flow)
+    names = Names(flow, loops, (module for module, _, _ in g.module_calls))
+    paths, labels = names.paths, names.labels
     ids = {x: index for index, x in enumerate(part.kinds)}
     first = min(part.entries, default=0)
     pictures = Pictures(side=32 if len(part.entries) <= 300 else 12)
@@ -45,7 +50,9 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
             "kind": "number" if is_number(x) else kind,
             "shape": x.shape,
             "value": None if x in moved else pictures.add(x.data),
+            "mayBeNewer": x in untold,
             "shares": run.shares[x],
+            "exact": run.exact.of(x) if run.replayed else None,
         }
 
     def op(position: int, entry: Entry) -> Facts:
@@ -54,7 +61,7 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
             "inputs": [ids[x] for x in entry.inputs],
             "outputs": [ids[x] for x in entry.outputs],
             "roles": calls[position].roles(),
-            "settings": calls[position].settings(),
+            "kept": calls[position].kept(),
             "rule": rules.setdefault(calls[position].rule(), len(rules)),
             "ran": position - first in run.ran,
         }
@@ -71,10 +78,14 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
             "children": [group(x) if x.children else x.start - first for x in inside],
         }
 
-    states = [
-        {"name": name, "tensors": [None if x is None else ids.get(x) for x in state]}
-        for loop in loops
-        for name, state in zip(names.state_names(loop), loop.states, strict=True)
+    drawn = [
+        {
+            "name": curve.name,
+            "about": curve.about,
+            "tensors": [ids[x] for x in curve.tensors if x in ids],
+            "isShown": curve.is_shown,
+        }
+        for curve in curves(flow, loops, names)
     ]
     fused = dict.fromkeys(entries[at].inputs[0] for at in part.entries if calls[at].is_recurrent())
     norms = {x: map(norm, run.gradients[x]) for x in fused if x in run.gradients}
@@ -85,8 +96,9 @@ def gather(g: PlainGraph, part: Part, output: Tensor | None, grad: ArrayLike | N
         "replayed": run.replayed,
         "tensors": [tensor(x) for x in ids],
         "ops": [op(position, entry) for position, entry in part.entries.items()],
-        "tree": group(root),
-        "states": states,
+        "tree": group(fold(flow, [loop for loop in loops if loop.is_certain])),
+        "curves": [curve for curve in drawn if curve["tensors"]],
+        "doubts": doubts(loops, unknown, names),
         "sequences": [(ids[x], list(map(number, by_step))) for x, by_step in norms.items()],
         "rules": list(rules),
         "pictures": list(pictures.found),

@@ -1,6 +1,7 @@
 // The tape as objects that point to each other, and what is known of it at each step.
 
 const unique = (things) => [...new Set(things)];
+const sizeOf = (shape) => shape.reduce((size, length) => size * length, 1);
 
 const { ops, tensors, tree } = facts;
 const pictures = facts.pictures.map(([norm, largest, columns, cells, block]) =>
@@ -10,7 +11,7 @@ const pictures = facts.pictures.map(([norm, largest, columns, cells, block]) =>
 const TURN = ops.length + 1, LAST = facts.output === null ? ops.length : TURN + ops.length;
 const backwardStep = (op) => TURN + ops.length - op.index;
 const opAt = (step) => ops[step < TURN ? step - 1 : TURN + ops.length - step];
-const view = { now: 0, chosen: null, open: new Set([tree]) };
+const view = { now: 0, chosen: null, open: new Set([tree]), inFull: new Set() };
 
 tensors.forEach((tensor, index) => {
   const shares = tensor.shares.map(([source, added, total]) => ({
@@ -58,6 +59,9 @@ function gradientNow(tensor) {
   if (!come.length) return null;
   return { picture: come.at(-1).total, partial: come.length < tensor.shares.length };
 }
+
+// An array of one entry as that entry, with its sign, and any other as its norm.
+const magnitude = (tensor, picture) => (sizeOf(tensor.shape) === 1 ? picture.cells : picture.norm);
 
 // The tensors and ops that a tensor's gradient passes on its way from the output.
 function pathsTo(tensor) {

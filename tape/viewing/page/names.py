@@ -1,15 +1,97 @@
 """The page's names for modules and tensors, which say where in the model each belongs."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from tape.core import Entry, Tensor
+from tape.core import Tensor
 from tape.state.members import ModuleBase, members
 from tape.viewing.labels import distinct, label_tensors, printable, result_names
-from tape.viewing.page.folding import Loop
+from tape.viewing.page.flow import Flow
+from tape.viewing.page.repetition import Loop, Series
 
 
-def module_paths(called: Iterable[object]) -> dict[int, str]:
+class Names:
+    """A parameter goes by its path, and a result with no name by its op. `h@2` is h in step 2."""
+
+    def __init__(self, flow: Flow, loops: list[Loop], called: Iterable[object]) -> None:
+        self._flow, self.paths = flow, _module_paths(called)
+        layers: dict[str, set[int]] = defaultdict(set)  # in which each name is given
+        for y in flow.makers:
+            if y.name and id(flow.layer(y)) in self.paths:
+                layers[y.name].add(id(flow.layer(y)))
+        self._ambiguous = {layer for found in layers.values() if len(found) > 1 for layer in found}
+
+        self.in_loop: dict[Tensor, str] = {}  # of the results of each last step, without its number
+        seen = Counter[str]()
+        for loop in loops:
+            by_op = self._by_op(loop.steps[-1])
+            for last in dict.fromkeys([*loop.states, *loop.series]):
+                self.in_loop[last] = distinct(self._given(loop.series[last]) or by_op[last], seen)
+
+        # Each kind of name replaces those before it: the op's, a loop's, the user's, and a path.
+        folded = [loop for loop in loops if loop.is_certain]
+        times = {
+            at: f"@{time}"
+            for loop in folded
+            for time, step in enumerate(loop.steps, 1)
+            for at in step
+        }
+        names = self._by_op(at for at in range(len(flow.entries)) if at not in times)
+        for at, time in times.items():
+            names |= result_names(flow.entries[at], printable(flow.entries[at].name) + time)
+        in_steps = {
+            x: f"{self.in_loop[last]}@{time}"
+            for loop in folded
+            for last in (*loop.series, *loop.states)
+            for time, x in enumerate(loop.series[last])
+            if x is not None and (time or x not in flow.makers)
+        }
+        names |= in_steps
+        given = {x: printable(x.name) for x in (*flow.readers, *flow.makers) if x.name}
+        bearers = Counter(given.values())
+        for x, name in given.items():
+            if bearers[name] == 1:
+                names[x] = name
+            elif x not in in_steps:
+                at = flow.makers[x] if x in flow.makers else flow.readers[x][0]
+                names[x] = self.with_layer(x, name) + times.get(at, "")
+        names |= {x: self.paths[id(x)] for x in flow.readers if id(x) in self.paths}
+        self.labels = label_tensors(flow.entries, names, constant="const")  # `c0` is like a state
+
+    def with_layer(self, x: Tensor, name: str) -> str:
+        """Where layers give the same names, each name goes with the path of its own."""
+        layer = id(self._flow.layer(x))
+        return f"{self.paths[layer]}.{name}" if layer in self._ambiguous else name
+
+    def _given(self, series: Series) -> str:
+        """The user's name for like tensors: h, if all are h, or h1 and h2, or they start as h0."""
+        first, *later = series
+        named = [x for x in later if x is not None and x.name]
+        if named:
+            name, is_shared = printable(named[-1].name), named[0].name == named[-1].name
+            return self.with_layer(named[-1], name if is_shared and named[1:] else stem(name))
+        if first is None or not first.name or first in self._flow.makers:
+            return ""
+        return re.sub(r"(?<=.)_?(0|₀|\[0\]|\(0\))$", "", printable(first.name))
+
+    def _by_op(self, positions: Iterable[int]) -> dict[Tensor, str]:
+        """`mul2` is the result of the second `mul` among these entries."""
+        entries = [self._flow.entries[at] for at in positions]
+        totals, counts = Counter(printable(entry.name) for entry in entries), Counter[str]()
+        names: dict[Tensor, str] = {}
+        for entry in entries:
+            counts[op := printable(entry.name)] += 1
+            names |= result_names(entry, f"{op}{counts[op]}" if totals[op] > 1 else op)
+        return names
+
+
+def stem(name: str) -> str:
+    """A name without the number at its end."""
+    return re.sub(r"(?<=.)[_ ]?[\[(]?[0-9₀-₉]+[\])]?$", "", name)
+
+
+def _module_paths(called: Iterable[object]) -> dict[int, str]:
     """The path of each module and parameter, by its id. Outermost modules go by their class."""
     modules = {id(module): module for module in called if isinstance(module, ModuleBase)}
     parts = {key: list(members(module)) for key, module in modules.items()}
@@ -26,41 +108,3 @@ def module_paths(called: Iterable[object]) -> dict[int, str]:
         for path, member in parts[root]:
             paths.setdefault(id(member), printable(path if is_whole_model else f"{name}.{path}"))
     return paths
-
-
-def state_names(loop: Loop) -> list[str]:
-    """Each state's name, without the number of a step: h, if it starts as h0."""
-    names = []
-    for count, state in enumerate(loop.states, 1):
-        given = [x.name for x in [*state[1:], state[0]] if x is not None and x.name]
-        name = printable(given[0]).rstrip("0123456789₀₁₂₃₄₅₆₇₈₉_[]() ") if given else ""
-        names.append(name or ("state" if len(loop.states) == 1 else f"state{count}"))
-    return names
-
-
-def tensor_labels(
-    entries: list[Entry], loops: list[Loop], paths: dict[int, str]
-) -> dict[Tensor, str]:
-    """A parameter goes by its path, and a result with no name by its op. `h@2` is h in step 2."""
-    times = [""] * len(entries)
-    for step in (step for loop in loops for step in loop.steps):
-        times[step.start : step.stop] = [f"@{step.step}"] * (step.stop - step.start)
-
-    # Each kind of name replaces those before it: the op's, a state's, the user's, and a path.
-    names: dict[Tensor, str] = {}
-    first_times: dict[Tensor, str] = {}
-    ops = [(printable(entry.name), time) for entry, time in zip(entries, times, strict=True)]
-    totals, counts = Counter(ops), Counter[tuple[str, str]]()
-    for entry, (op, time) in zip(entries, ops, strict=True):
-        counts[op, time] += 1
-        stem = f"{op}{counts[op, time]}" if totals[op, time] > 1 else op
-        names |= {y: name + time for y, name in result_names(entry, stem).items()}
-        first_times |= {x: time for x in (*entry.inputs, *entry.outputs) if x not in first_times}
-    for loop in loops:
-        for name, state in zip(state_names(loop), loop.states, strict=True):
-            names |= {x: f"{name}@{t}" for t, x in enumerate(state) if x is not None}
-    given = {x: printable(x.name) for x in first_times if x.name}
-    bearers = Counter(given.values())
-    names |= {x: name + first_times[x] if bearers[name] > 1 else name for x, name in given.items()}
-    names |= {x: paths[id(x)] for x in first_times if id(x) in paths}
-    return label_tensors(entries, names, constant="const")  # `c0` would look like a state

@@ -59,6 +59,12 @@ function toggle(group) {
   group.handle.focus({ preventScroll: true });
 }
 
+function listInFull(item) {
+  if (!view.inFull.delete(item)) view.inFull.add(item);
+  show(item, true);
+  item.more.focus();
+}
+
 function foldAll() {
   const unfold = groups.some((group) => !view.open.has(group));
   view.open = new Set([tree, ...(unfold ? groups : [])]);
@@ -124,11 +130,13 @@ for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
 addEventListener("keydown", (event) => {
   const action = keys[event.key] ?? keys[event.key.toLowerCase()];
   if (!action || event.altKey || event.ctrlKey || event.metaKey) return;
+  if (event.target.matches?.("select") && event.key !== "Escape") return; // which has keys of its own
   event.preventDefault();
   action();
 });
 byId("slider").max = LAST;
 byId("slider").oninput = (event) => go(Number(event.target.value));
+byId("follow").onchange = (event) => follow(curves[event.target.selectedIndex - 1]);
 byId("search").oninput = search;
 byId("finder").onkeydown = searchKey;
 byId("view").onscroll = followView;

@@ -12,17 +12,22 @@ const FINISHED = facts.replayed ? "gradient" : "gradient held now";
 const chip = (tensor) => button("chip", () => choose(tensor), tensor.label);
 const listed = (things) => things.flatMap((thing, index) => (index ? [", ", thing] : [thing]));
 const shapeOf = ({ shape }) => (shape.length ? `(${shape.join(", ")}${shape.length === 1 ? "," : ""})` : "scalar");
-const valueOf = (x, room) => figure("value", "value", x.value, room, "left out: it may have moved");
+const valueOf = (x, room) =>
+  figure("value", x.mayBeNewer ? "value held now" : "value", x.value, room, "left out: it may have moved");
 
+// The first few tensors, and a button for the rest.
 function chips(list) {
-  const shown = list.slice(0, 8).map((x) => (x.kind === "number" ? x.label : chip(x)));
-  return list.length > 8 ? [...shown, `… ${list.length} in all`] : shown;
+  const all = list.map((x) => (x.kind === "number" ? x.label : chip(x)));
+  if (list.length <= 8) return all;
+  const more = button("chip", () => {
+    more.replaceWith(...listed(all.slice(7)));
+    all[7].focus?.();
+  }, `… ${list.length - 7} more`);
+  return [...all.slice(0, 7), more];
 }
 
-function call(op) {
-  const inside = listed([...chips(op.inputs), ...op.settings]);
-  return [...listed(chips(op.outputs)), ` = ${op.name}(`, ...inside, ")"];
-}
+const call = (op) => [...listed(chips(op.outputs)), ` = ${op.name}(`, ...listed(chips(op.inputs)), ")"];
+const keptBy = (op) => (op.kept.length ? `its closure keeps ${op.kept.join(", ")}` : "");
 
 function card(heading, remark, ...figures) {
   const title = element("h2", "", ...heading, " ", element("small", "", remark));
@@ -57,6 +62,7 @@ function opStory(op, room) {
     phase: isBackward ? "backward" : "forward",
     heading: call(op),
     place: [placeOf(op), `entry ${facts.first + op.index}`].filter(Boolean).join(" › "),
+    kept: keptBy(op),
     words: skipped ? "No gradient came this way, so this closure does not run." : words,
     cards: isBackward
       ? [...results, ...inputs, ...(source && !skipped ? [element("pre", "", source)] : [])]
@@ -65,7 +71,8 @@ function opStory(op, room) {
 }
 
 // A chosen tensor shows the finished pass, whatever the step.
-function tensorStory(x, room) {
+function tensorStory(x, space) {
+  const entry = x.exact && followedEntry(x), room = { ...space, entry };
   const shares = x.shares.slice(0, MOST_CARDS).map((share) => {
     const { op } = share, isAhead = view.now > 0 && arrival(share) > view.now;
     const step = op && button("chip", () => go(backwardStep(op)), op.name);
@@ -80,15 +87,19 @@ function tensorStory(x, room) {
   const grad = x.shares.length ? [figure("grad changed", finished, x.grad, room)] : [];
   const onward = x.maker ? " It goes on to the inputs above." : "";
   const lacking = facts.output === null ? "" : "No gradient comes to it.";
+  const own = card([x.label], shapeOf(x), valueOf(x, room), ...grad), curve = curveOf(x);
+  if (curve) own.append(button("chip plot", () => follow(curve), "Plot it by step"));
+  entry?.show();
   return {
     phase: x.kind,
     heading: x.maker ? call(x.maker) : [x.label],
     place: x.maker ? placeOf(x.maker) : "",
+    kept: x.maker ? keptBy(x.maker) : "",
     words: x.shares.length
       ? `The gradient of ${x.label} comes from ${facts.output} by the lit paths, ` +
         `in ${counted(x.shares.length, "share")}.${onward}`
       : lacking,
-    cards: [card([x.label], shapeOf(x), valueOf(x, room), ...grad), ...shares],
+    cards: [own, ...(entry ? [entry.card] : []), ...shares],
   };
 }
 
@@ -109,7 +120,7 @@ function wholeStory() {
     (found.length ? [card([title], "", element("div", "chips", ...found.map(chip)))] : []);
   const key = (className, sign, meaning) => [element("b", className, sign), element("span", "", meaning)];
   const legend = element("div", "legend",
-    ...key("value", "0.5", "a value; of an array, its norm"),
+    ...key("value", "0.5", "a value; of several entries, their norm"),
     ...key("grad", "∇0.5", "a gradient; ∇0.5… is a sum so far, and ? is not known"),
     ...key("", "h@2", "h in time step 2"),
     ...key("", "▸", "a layer or a time step, which unfolds on a click"),
@@ -144,7 +155,7 @@ function tell() {
     const [rule, ...more] = story.words.split("\n\n");
     const words = element("p", "", [rule, ...more.slice(0, 1)].join(" ").replaceAll("`", ""));
     words.title = story.words;
-    const phase = element("span", "phase", story.phase), place = element("small", "", story.place ?? "");
+    const phase = element("span", "phase", story.phase), place = element("small", "", [story.place, story.kept].filter(Boolean).join("; "));
     panel.replaceChildren(
       element("h1", "", phase, ...story.heading, " ", place), words, element("div", "cards", ...story.cards));
     if ((isLong ? ["", "upright"] : SHAPES).some(fits)) break;
