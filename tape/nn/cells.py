@@ -59,8 +59,8 @@ class _Cell(Module, Generic[State]):
         if not old:
             _, *old = g.operands(x, *[np.zeros(needed)] * len(self._state_names))
         new = self._step(g, x, state_of(old))
-        for at, part in enumerate(new if isinstance(new, tuple) else (new,)):
-            part.name = self._state_names[at]
+        for at, made in enumerate(new if isinstance(new, tuple) else (new,)):
+            made.name = self._state_names[at]  # type: ignore[attr-defined]
         return new[0] if isinstance(new, tuple) else new, new
 
     def _any_weight(self) -> Tensor:

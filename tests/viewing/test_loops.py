@@ -105,6 +105,7 @@ def test_a_first_step_outside_the_loop_is_step_1(step):
     g.backward(loss)
     assert steps(page["tree"]) == list(pairwise(ends))
     assert [sizes(page, curve) for curve in shown(page)] == [norms(hs)]
+    assert states(page)[0][0].endswith(("tanh@1", "tanh1@1"))
 
 
 @pytest.mark.parametrize("name", [None, "h"])
@@ -158,6 +159,7 @@ def test_examples_on_one_tape_are_repeats_and_their_total_is_no_state():
 class TwoLayers(nn.Module):
     def __init__(self):
         self.cells = [nn.LSTMCell(3, 4, rng=0), nn.SLSTMCell(4, 4, rng=1)]
+        self.astype(np.float64)  # the gradient of the stabiliser m is 0 but for rounding
 
     def forward(self, g, xs):
         carried, seen = [None, None], []
@@ -192,3 +194,22 @@ def test_a_compiled_cell_has_a_first_step_although_it_is_given_no_state():
     for x in XS.astype(np.float32):
         _, state = cell(g, x, state)
     assert outline(facts(g)["tree"]) == FIVE_STEPS
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_wiring_gives_a_page_with_each_op_once_and_no_label_twice(seed):
+    rng, layer = np.random.default_rng(seed), nn.Linear(4, 4, rng=0, dtype=np.float64)
+    kinds = [
+        lambda a, b: W @ a, lambda a, b: V @ a, lambda a, b: a + b, lambda a, b: g.tanh(a),
+        lambda a, b: 0.5 * a, lambda a, b: layer(g, a), lambda a, b: g.concat(g.split(a, 2)),
+    ]  # fmt: skip
+    body = rng.integers(len(kinds), size=(rng.integers(1, 5), 3))
+    with Graph() as g:
+        made = [Tensor(np.ones(4))] * len(kinds)
+        for line in [*body] * 9:
+            kind, a, b = rng.integers(len(kinds), size=3) if rng.random() < seed % 3 / 20 else line
+            made.append(kinds[kind](made[-1 - a % 3], made[-1 - b]))
+            made[-1].name = "h" if seed % 2 and kind == 3 else None
+    page = facts(g)
+    labels = [x["label"] for x in page["tensors"] if x["kind"] != "number"]
+    assert entries(page["tree"]) == [*range(len(g))] and len(set(labels)) == len(labels)

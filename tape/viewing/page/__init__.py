@@ -1,8 +1,8 @@
 """One HTML page that steps through the tape. Its scripts draw what `facts.py` gathers.
 
 flow      which entry made each tensor and which read it
-loops     the recurrences in that flow; `repetition` finds one's steps and states, for
-          `folding`, `names` and `curves`
+loops     the recurrences in that flow; `repetition` finds the steps and states of each
+folding   the boxes for steps and layers; `names` and `curves` follow them too
 calls     an entry's rule, and what its closure keeps
 dry_run   each share of each gradient, as `pictures` and, for single entries, `exact`
 moved     whether the weights are still those of the forward pass

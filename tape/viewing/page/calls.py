@@ -63,7 +63,8 @@ class OpCall:
         if self.is_built_in and not self.closure.__module__.startswith("tape.ops."):
             return []  # a lazy or compiled closure keeps only its own workings
         variables = references.variables(self.closure).items()
-        return [f"{name}={text}" for name, value in variables if (text := _spelled(value))]
+        told = [(name, x) for name, x in variables if not (self.is_built_in and type(x) is bool)]
+        return [f"{name}={text}" for name, value in told if (text := _spelled(value))]
 
 
 @functools.cache

@@ -60,13 +60,12 @@ def _is_marked(loop: Loop, state: Tensor) -> bool:
 
 def _of_loop(flow: Flow, loop: Loop, names: Names) -> Iterator[Curve]:
     states = dict.fromkeys([*loop.states, *loop.rivals])
-    role = "handed to the next step" if loop.is_certain else "which may be the state"
+    role = "a state" if loop.is_certain else "perhaps the state"
     for last in states | loop.series:
         about = f"{_origin(flow, last, names)}, {role if last in states else 'in each step'}"
         tensors = [x for x in loop.series[last] if x is not None]
-        yield Curve(
-            names.in_loop[last], about, tensors, last in states or bool(last.name and states)
-        )
+        is_shown = last in states or bool(last.name and states)
+        yield Curve(names.in_loop[last], about, tensors, is_shown)
 
 
 def _elsewhere(flow: Flow, results: list[Tensor], names: Names) -> Iterator[Curve]:

@@ -10,6 +10,7 @@ from tape.kernels import Array
 from tape.viewing.part import Part
 
 _MOST_NUMBERS = 100_000  # on one page
+_MOST_ENTRIES = 4096  # of one tensor, since a menu lists them
 
 
 class ExactShares:
@@ -24,7 +25,7 @@ class ExactShares:
         self._room: dict[Tensor, int] = {}  # in entries; what small tensors leave goes to the large
         numbers, shares = _MOST_NUMBERS, sum(uses[x] for x in several)
         for x in several:
-            self._room[x] = min(x.size, max(1, numbers // shares))
+            self._room[x] = min(x.size, _MOST_ENTRIES, max(1, numbers // shares))
             numbers, shares = numbers - self._room[x] * uses[x], shares - uses[x]
         self._chosen: dict[Tensor, Array] = {}
         self._shares: dict[Tensor, list[Array]] = defaultdict(list)

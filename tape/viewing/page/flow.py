@@ -35,12 +35,18 @@ class Flow:
             for x in entry.inputs:
                 self.readers[x].append(at)
         self.kinds = [self._kind(at) for at in range(len(entries))]  # equal for calls of one line
-        self.identities = {x: _identity(x) for x in self.readers}
+        self.identities = {x: self._identity(x) for x in self.readers}
 
     def _kind(self, at: int) -> Kind:
         name, inputs, outputs, _ = self.entries[at]
         modules = tuple(id(call.module) for call in self.within[at])
         return str(name), tuple(x.shape for x in inputs), tuple(y.shape for y in outputs), modules
+
+    def _identity(self, x: Tensor) -> Hashable:
+        """What is equal in two uses of an input. A constant is wrapped anew for each."""
+        if is_constant(x) and (is_number(x) or x.ndim > 1):
+            return self.kinds[self.readers[x][0]], fingerprint(x.array)
+        return id(x)
 
     def maker(self, x: Tensor) -> int:
         """-1 for a leaf or a constant."""
@@ -86,8 +92,3 @@ def reached(starts: list[int], neighbours: Callable[[int], list[int]]) -> set[in
 def is_constant(x: Tensor) -> bool:
     """Whether it is a number or an array that an op has wrapped."""
     return not x.requires_grad and not x.is_leaf
-
-
-def _identity(x: Tensor) -> Hashable:
-    """What is equal in two uses of an input. A constant is wrapped anew for each."""
-    return fingerprint(x.array) if is_constant(x) and (is_number(x) or x.ndim > 1) else id(x)

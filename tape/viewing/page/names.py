@@ -45,7 +45,7 @@ class Names:
             for loop in folded
             for last in (*loop.series, *loop.states)
             for time, x in enumerate(loop.series[last])
-            if x is not None and (time or x not in flow.makers)
+            if x is not None and self._fits(x, time, loop.series[last])
         }
         names |= in_steps
         given = {x: printable(x.name) for x in (*flow.readers, *flow.makers) if x.name}
@@ -74,6 +74,13 @@ class Names:
         if first is None or not first.name or first in self._flow.makers:
             return ""
         return re.sub(r"(?<=.)_?(0|₀|\[0\]|\(0\))$", "", printable(first.name))
+
+    def _fits(self, x: Tensor, time: int, series: Series) -> bool:
+        """Whether `x` goes by the name of its likes, which must not be that of another op."""
+        if time != 1 or self._given(series):
+            return time > 0 or x not in self._flow.makers
+        kinds = {self._flow.kinds[self._flow.makers[y]][0] for y in series[1:] if y is not None}
+        return len(kinds) == 1
 
     def _by_op(self, positions: Iterable[int]) -> dict[Tensor, str]:
         """`mul2` is the result of the second `mul` among these entries."""

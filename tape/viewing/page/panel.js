@@ -78,7 +78,7 @@ function tensorStory(x, space) {
     const step = op && button("chip", () => go(backwardStep(op)), op.name);
     const from = op ? [...listed(chips(op.outputs)), " by ", step] : [SOURCES[share.source]];
     const caption = isAhead ? "share, still to come" : "share";
-    const made = card(["from ", ...from], op ? placeOf(op) : "", figure("grad", caption, share.added, room));
+    const made = card(["from ", ...from], op?.parent.title ?? "", figure("grad", caption, share.added, room));
     made.classList.add("share");
     return made;
   });
@@ -88,7 +88,7 @@ function tensorStory(x, space) {
   const onward = x.maker ? " It goes on to the inputs above." : "";
   const lacking = facts.output === null ? "" : "No gradient comes to it.";
   const own = card([x.label], shapeOf(x), valueOf(x, room), ...grad), curve = curveOf(x);
-  if (curve) own.append(button("chip plot", () => follow(curve), "Plot it by step"));
+  if (curve) own.firstChild.append(" ", button("chip plot", () => follow(curve), "Plot it by step"));
   entry?.show();
   return {
     phase: x.kind,

@@ -65,13 +65,10 @@ class Repetition:
     def outline(self, at: int) -> Hashable:
         """Likewise, but for its other inputs: a first step may have no state to pass."""
         name, _, *rest = self.flow.kinds[at]
-        return (
-            name,
-            *rest,
-            frozenset(self.flow.identities[x] for x in self.inputs(at)) & self.weights,
-        )
+        weights = self.weights & {self.flow.identities[x] for x in self.inputs(at)}
+        return name, *rest, frozenset(weights)
 
-    def pattern(self, span: range) -> Iterator[Hashable]:
+    def pattern(self, span: range) -> Iterator[object]:
         """Each entry's op and weights, and which results of the span it reads."""
         places = {
             y: (at - span.start, slot)
@@ -86,6 +83,7 @@ class Repetition:
         named = self.named_end(ends)
         end = named or ends[0]
 
+        # Whole steps, from the last one back, and then whatever leads up to them.
         model = [*self.pattern(range(end - self.length, end))]
         steps: list[range] = []
         for stop in range(end, self.floor + self.length - 1, -self.length):
@@ -138,9 +136,8 @@ class Repetition:
         """The latest at which every state has a name."""
         if not any(y.name for e in self.flow.entries[self.uses[-2] : ends[0]] for y in e.outputs):
             return None
-        return next(
-            (at for at in ends if (xs := self.states(at)) and all(x.name for x in xs)), None
-        )
+        named = (at for at in ends if (xs := self.states(at)) and all(x.name for x in xs))
+        return next(named, None)
 
     def can_cut(self, at: int) -> bool:
         """Whether every call of a module that is open before this entry holds the whole loop."""
@@ -156,8 +153,8 @@ class Repetition:
     def lead(self, whole: range) -> tuple[range, bool]:
         """The entries before a whole step that are part of one, and whether they are a first step.
 
-        They are if they use the loop's weights, and are not merely the end of a step. That they may
-        be only if the rest was done on constants.
+        A first step uses the loop's weights. If it is no more than the last ops of a step, those
+        that it lacks must have been done on constants. Otherwise the steps may as well start there.
         """
         pairs, at = [], whole.start - 1
         for like in reversed(whole):
@@ -260,9 +257,8 @@ class Repetition:
         for like in reversed(last):
             if like in pairs:
                 mine, theirs = flow.entries[pairs[like]], flow.entries[like]
-                tensors = zip(
-                    mine.outputs + mine.inputs, theirs.outputs + theirs.inputs, strict=True
-                )
-                for x, y in tensors:
+                for x, y in zip(mine.outputs, theirs.outputs, strict=True):
+                    note(x, y, 1)
+                for x, y in zip(mine.inputs, theirs.inputs, strict=True):
                     note(x, y, 1)
         return found
