@@ -22,6 +22,7 @@ myst_heading_anchors = 6
 myst_enable_extensions = ["dollarmath"]
 myst_dmath_allow_space = myst_dmath_allow_digits = False  # so that prices and prompts stay text
 nb_execution_mode = "off"  # notebooks are stored with their outputs, and the tests run them
+nb_render_error_lexer = "myst-ansi"  # the default chokes on a hint in plain English
 smartquotes = False  # which would make a dash of an option's two hyphens
 highlight_language = "text"
 toc_object_entries_show_parents = "hide"
