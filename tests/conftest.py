@@ -32,6 +32,7 @@ SLOW = (
     "tests/ops/test_second_order.py::test_a_gradient_inside_a_loss_compiles",
     "tests/ops/test_transforms.py::test_vmap_compiles",
     "tests/ops/test_transforms.py::test_gradients_through_vmap",
+    "tests/derivatives/test_random_programs.py::test_derivatives",
     "tests/viewing/test_browser.py",
 )
 

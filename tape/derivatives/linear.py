@@ -49,7 +49,9 @@ class Linearized(NamedTuple):
         dys = [middle.argument(g.operands(one)[0]) for one in ones]
         pulled = self._transposed(middle, dys, middle.is_varying)
         middle.close()
-        return middle.gradients(list(zip(pulled, tangents, strict=True)), dys)
+        slopes = middle.gradients(list(zip(pulled, tangents, strict=True)), dys)
+        values = map(self.inner.outer_tensor, self.ys)
+        return [matching.gradient(g, dy, y) for dy, y in zip(slopes, values, strict=True)]
 
     def _transposed(
         self, g: Graph, dys: list[Tensor], linear_in: Callable[[Any], bool] | None = None

@@ -149,3 +149,13 @@ def test_a_closure_that_is_not_linear_has_rows_and_no_forward_derivative():
     assert (tape.jacobian(tall, Graph(), [1.0, 2.0]).data == np.eye(2)).all()
     with pytest.raises(TypeError, match="'clip_gradient' has no forward derivative"):
         tape.jvp(tall, ([1.0, 2.0],), ([1.0, 0.0],))
+
+
+def test_a_forward_derivative_that_is_constant_has_a_slope_of_zero():
+    def tall(g, x):
+        return normal(5, 2) @ x
+
+    def both(g, x):
+        return g.sum(tape.jacobian(tall)(g, x)) + g.sum(tape.jvp(tall, (x,), (np.ones(2),), g=g)[1])
+
+    assert tape.grad(both)([1, 2]).tolist() == [0, 0]

@@ -42,3 +42,19 @@ def test_it_compiles_and_reads_new_arguments_at_each_call(case, options):
         g.backward(expected := case(g, plain, y, **given))
         assert step(compiled, y, given).item() == pytest.approx(expected.item(), rel=1e-12)
         assert_allclose(compiled.grad, plain.grad, rtol=1e-10, atol=1e-14)
+
+
+def test_under_vmap_each_example_has_its_own_targets_and_mask(case, options):
+    def loss(g, a, y, options):
+        return case(g, a, y, **options)
+
+    examples = [
+        (*case.draw(SHAPE, i), {k: np.roll(x, i) for k, x in options.items()}) for i in range(3)
+    ]
+    a, y, each = zip(*examples, strict=True)
+    batch = np.stack(a), np.stack(y), {k: np.stack([one[k] for one in each]) for k in options}
+    values, slopes = tape.vmap(tape.value_and_grad(loss))(*batch)
+    for value, slope, example in zip(values, slopes, examples, strict=True):
+        expected = tape.value_and_grad(loss)(*example)
+        assert value == pytest.approx(expected[0], rel=1e-10)
+        assert_allclose(slope, expected[1], rtol=1e-10, atol=1e-14)

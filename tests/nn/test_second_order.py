@@ -85,6 +85,16 @@ def test_hessian_vector_products_match_finite_differences(name, sizes, options):
         assert_allclose(found, (up[key] - down[key]) / (2 * STEP), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize(("name", "sizes", "options"), LAYERS, ids=str)
+def test_a_batch_of_models_has_the_gradients_of_a_loop(name, sizes, options):
+    layer = getattr(nn, name)(*sizes, **options, **BUILD)
+    (xs, vs), slope = point(layer), tape.grad(curved(layer, over_a_sequence))
+    found = tape.vmap(slope)({key: np.stack([xs[key], vs[key]]) for key in xs})
+    for i, one in enumerate([xs, vs]):
+        for key, expected in slope(one).items():
+            assert_allclose(found[key][i], expected, rtol=1e-8, atol=1e-10)
+
+
 @pytest.mark.parametrize(("name", "sizes", "options"), IN_TORCH, ids=str)
 def test_hessian_vector_products_match_pytorch(name, sizes, options):
     torch = pytest.importorskip("torch")
