@@ -15,6 +15,7 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.machine import motion, passes
 from tape.machine.loop import Loop, Pairs
+from tape.ops.indexing import padding_row
 from tape.recorder.refusal import Refusal
 from tape.recorder.symbolic_graph import gradient_mask
 from tape.recorder.traced_function import Input, Source, TracedFunction, add_product
@@ -232,12 +233,12 @@ def _taken(g: Graph, x: object) -> Any:
 
 def _as_weights(leaves: list[Any]) -> list[Any]:
     """A leaf in place of each result, since only a leaf's gradient is recorded as a running sum."""
-    twins = {id(x): Tensor(x.array) for x in leaves if _is_wanted_result(x)}
+    twins: dict[int, Tensor] = {}
+    for x in leaves:
+        if isinstance(x, Tensor) and x.requires_grad and not x.is_leaf:
+            twins[id(x)] = Tensor(x.array)
+            twins[id(x)].padding_idx = padding_row(x)
     return [twins.get(id(x), x) for x in leaves]
-
-
-def _is_wanted_result(x: object) -> bool:
-    return isinstance(x, Tensor) and x.requires_grad and not x.is_leaf
 
 
 def _parts(

@@ -113,6 +113,15 @@ def test_a_compiled_cell_takes_any_context_on_one_thread_and_on_two(name, set_th
         assert_agree(outcome(compiled, seed), outcome(nn.Recurrent(cell, reverse=True), seed))
 
 
+def test_a_computed_table_keeps_its_padding_row():
+    embedding, gru = nn.Embedding(V, H, padding_idx=1, rng=0), nn.GRU(H, H, rng=0)
+    layer = nn.Recurrent(tape.compile(lambda g, ids, h, table: gru(g, ids[None], h, table=table)))
+    g = Graph()
+    table = embedding.with_parameters({"weight": g.mul(embedding.weight, 2)}).weight
+    g.backward(g.sum(layer(g, np.array([[0, 1], [1, 2]]), table=table)[0]))
+    assert len(g) == 3 and embedding.weight.grad.any(1)[:3].tolist() == [True, False, True]
+
+
 def test_the_memory_is_not_kept_once_for_each_step():
     layer, memory = nn.Recurrent(tape.compile(Decoder())), Tensor(random((300, B, H)))
 
