@@ -33,6 +33,7 @@ _ITEMS = 20  # that a list model writes unless told otherwise
 
 _TRAINING = options_of(train)
 _SAMPLING, _SCORING = options_of(Model.streams), options_of(Model.score)
+_INSPECTING = options_of(Model.inspect)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,7 +71,7 @@ def _parse(argv: Sequence[str]) -> Namespace:
         parser.set_defaults(run=run)
         if name != "train":
             parser.add_argument("model", metavar="MODEL", help="a file from `tape train`")
-        if name in ("train", "sample", "score"):
+        if name in ("train", "sample", "score", "inspect"):
             parser.add_argument("--encoding", metavar="NAME", help="of files that are not UTF-8")
         return parser
 
@@ -96,6 +97,11 @@ def _parse(argv: Sequence[str]) -> Namespace:
     new.add_argument("--json", action="store_true", help="print JSON")
     _add_flags(new, _SCORING | threads)
 
+    new = command("inspect", _inspect, "write a web page that shows what a model does on a text")
+    new.add_argument("text", nargs="+", metavar="TEXT", help=sources)
+    new.add_argument("--out", required=True, metavar="PAGE.html", help="the page to write")
+    _add_flags(new, _INSPECTING | threads)
+
     new = command("info", _info, "describe a model file")
     new.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -114,6 +120,10 @@ def _add_flags(parser: "argparse._ActionsContainer", options: Mapping[str, Optio
         kind = option.types[0]
         if kind is bool:
             parser.add_argument(flag(name), action="store_true", help=option.help)
+        elif option.repeats:
+            parser.add_argument(
+                flag(name), action="append", metavar=option.metavar, help=option.help
+            )
         elif option.choices:
             meaning = f"{option.help}: {', '.join(option.choices)}"
             parser.add_argument(flag(name), type=str.lower, metavar="NAME", help=meaning)
@@ -151,17 +161,20 @@ def _train_as_rank(args: Namespace, group: parallel.Group | None) -> None:
     keywords, ranks = _given(args, _TRAINING | SETTINGS), group or Alone()
     if group and "-" in args.text:
         raise ValueError("standard input reaches only one rank; name a file")
-    raw, encoding = args.bytes, args.encoding
+    raw, encoding, include = args.bytes, args.encoding, keywords.pop("include", None)
     if earlier := earlier_text(args.out, args.resume, args.init_from, ranks):
         raw = raw or earlier.bytes
         encoding = encoding or (earlier.encoding if args.resume else None)
+        if args.resume and any(map(os.path.isdir, args.text)):
+            include = include or earlier.include
     outputs = filter(None, (args.out, args.log, args.plot, args.init_from))
-    text = read_text(*args.text, encoding=encoding, raw=raw, exclude=outputs)
+    text = read_text(*args.text, encoding=encoding, raw=raw, exclude=outputs, include=include)
     model = train(text, args.out, group=group, **keywords)
     if ranks.rank == 0 and not args.quiet:
         with piping():
             print(file=sys.stderr)
-        for sample in model.sample(seed=model.settings.seed, count=10 if model.lines else 1):
+        count = 10 if model.lines else 1
+        for sample in model.sample("", USUAL_LENGTH, seed=model.settings.seed, count=count):
             shown = sample.decode(errors="replace") if model.raw else sample
             _write([_on_one_line(shown) if model.lines else shown], end_line=True)
 
@@ -190,9 +203,10 @@ def _sample(args: Namespace) -> None:
 
 
 def _score(args: Namespace) -> None:
-    model = _load(args)
-    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, exclude=[args.model])
-    result: Any = model.score(text, **_given(args, _SCORING))
+    model, keywords = _load(args), _given(args, _SCORING)
+    chosen = {"exclude": [args.model], "include": keywords.pop("include", None)}
+    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, **chosen)
+    result: Any = model.score(text, **keywords)
     if not args.each:
         _print_table(asdict(result), args.json)
         return
@@ -203,6 +217,15 @@ def _score(args: Namespace) -> None:
     else:
         result.sort(key=lambda one: one["loss"])
         _write(f"{one['loss']:.4f}\t{_on_one_line(one['text'])}\n" for one in result)
+
+
+def _inspect(args: Namespace) -> None:
+    model, keywords = _load(args), _given(args, _INSPECTING)
+    if args.label:
+        keywords["label"] = "".join(reading.clean([str(_typed(args.label, "--label", False))]))
+    chosen = {"exclude": [args.model], "include": keywords.pop("include", None)}
+    text = read_text(*args.text, encoding=args.encoding, raw=model.raw, **chosen)
+    model.inspect(text, args.out, **keywords)
 
 
 def _info(args: Namespace) -> None:
