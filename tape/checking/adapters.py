@@ -1,316 +1,176 @@
-"""Ops made of functions that were written for NumPy, PyTorch or JAX.
-
-Each keeps its author's gradient, so `gradcheck` judges that. PyTorch and JAX are imported only when
-an op is made for them.
-"""
+"""Ops made of functions that were written in NumPy. Each keeps its author's gradient."""
 
 import contextlib
-import functools
-import importlib
-import inspect
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType, MethodType
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from tape import trees
-from tape.callers import SourceLine, name_of, positional_names
-from tape.checking.log import AdaptedBackward
+from tape.callers import name_of, positional_names
+from tape.checking import clipping
+from tape.checking.foreign import (
+    Arguments,
+    Function,
+    Gradients,
+    Source,
+    problem_of,
+    require_functions,
+)
+from tape.checking.problem import Float64Graph, leaves_of, rebuilt
 from tape.core import Tensor
-from tape.derivatives.nested import InnerGraph
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.tracing import Traced, Untraceable
 
-Function = Callable[..., Any]
-Gradients = Iterable[tuple[int, ArrayLike | None]]  # each with the position of its argument
-
 
 def numpy_op(forward: Function, backward: Function, *, name: str | None = None) -> Function:
-    """An op of a pair: `forward(*arrays) -> (y, cache)`, and `backward(dy, cache) -> dx`.
+    """An op of a pair: `forward(*inputs) -> (y, cache)`, and `backward(dy, cache) -> dx`.
 
-    For several inputs, `backward` returns a tuple with a gradient or None for each. Ids, settings
-    and constants may be left out of it. If y is a tuple of arrays, so is dy.
+    For several inputs, `backward` returns a tuple of gradients in their order. Ids, and settings
+    such as a number or a dict, may get None or be left out. For several results, the pair is
+    `forward -> (h, c, cache)` and `backward(dh, dc, cache)`; or y is a tuple, and so is dy.
+    `name` is the op's name in a report, by default that of `forward`.
 
     >>> square = tape.checking.numpy_op(lambda x: (x * x, x), lambda dy, x: 2 * x * dy)
     >>> tape.gradcheck(square, [0.5, -1.0]).passed
     True
     """
-    _require_functions("numpy_op", forward, backward)
-    source = _Source(name or name_of(forward), forward, backward)
+    require_functions("numpy_op", forward, backward)
+    source = Source(name or name_of(forward), forward, backward, *positional_names(backward)[:1])
 
     def op(g: Graph, *args: object, **settings: object) -> Tensor | tuple[Tensor, ...]:
-        tensors = _operands(g, args)
-        result = forward(*_filled(args, {i: x.data for i, x in tensors.items()}), **settings)
-        if not isinstance(result, tuple) or len(result) != 2:
+        call = source.arguments(g, args)
+
+        def run(dtype: type | None) -> tuple[object, type | None]:
+            values = {k: _cast(x.data, dtype) for k, x in call.tensors.items()}
+            return forward(*call.filled(values), **settings), dtype
+
+        result, dtype = source.run(call, run)
+        if not isinstance(result, tuple) or len(result) < 2:
             raise TypeError(f"{source.name}: forward must return a pair, (y, cache)")
-        y, cache = result
+        *ys, cache = result
 
-        def gradients(*dys: Array) -> Gradients:
-            dxs = _several(backward(dys if type(y) is tuple else dys[0], cache))
-            given = [i for i in tensors if isinstance(args[i], Tensor)]
-            wanted = [i for i in tensors if tensors[i].requires_grad]
-            for positions in range(len(args)), tensors, given, wanted:
-                if len(positions) == len(dxs):
-                    return zip(positions, dxs, strict=True)
-            raise ValueError(
-                f"backward must return a gradient for each of {len(tensors)} inputs, and it "
-                f"returns {len(dxs)}. Pass data that has none as Tensor(x, requires_grad=False)"
-            )
+        def gradients(*given: Array) -> Gradients:
+            dys = tuple(_cast(dy, dtype) for dy in given)
+            dxs = backward(*((dys,) if type(ys[0]) is tuple else dys), cache)
+            return call.matched(source.name, call.owners(dxs)).items()
 
-        return source.record(g, _own_copies(y), tensors, gradients, cache)
+        y = _own_copies(ys[0] if len(ys) == 1 else tuple(ys))
+        return source.record(g, y, call, gradients, {"cache": cache})
 
     return source.named(op)
 
 
-def torch_op(fn: Function, *, name: str | None = None) -> Function:
-    """An op of a function of PyTorch's tensors, such as `MyFunction.apply`, with its gradient."""
-    _require_functions("torch_op", fn)
-    library = _Torch()
-    return _library_op(library, fn, library.source(fn, name))
+def loss_op(
+    fn: Function, *, weights: Sequence[Array] | Mapping[str, Array] | None = None,
+    name: str | None = None,
+) -> Function:  # fmt: skip
+    """An op of `fn(*inputs) -> (loss, gradients)`, whose result is the loss.
 
+    The gradients are those of the first input, in its form: an array, a list or a dict. Or they are
+    a tuple with one for each input. Those of a list or a dict may also follow the loss one by one,
+    as in `return loss, dW, db`. Any further results are ignored.
 
-def jax_op(fn: Function, *, name: str | None = None) -> Function:
-    """An op of a function of JAX's arrays, such as a `jax.custom_vjp`, with its gradient."""
-    _require_functions("jax_op", fn)
-    library = _Jax()
-    return _library_op(library, fn, library.source(fn, name))
+    If `fn` reads its weights from globals or from an object, give those very arrays as `weights`,
+    in a list or a dict. The gradients are then theirs. `gradcheck` writes to them while `fn` runs,
+    and puts their values back. It lets entries pass that `fn` has clipped to a bound, and says so.
+    `name` is the op's name in a report, by default that of `fn`.
 
-
-class _Source:
-    """What an op shows of the user's code: its name, its arguments and its backward's line."""
-
-    def __init__(self, name: str, forward: Function, backward: Function | None) -> None:
-        self.name, self.backward = name, backward
-        self._forward, self._arguments = forward, positional_names(forward)
-        own = backward and inspect.unwrap(backward)
-        code = own.__code__ if isinstance(own, FunctionType | MethodType) else None
-        self._places = (SourceLine(code.co_filename, code.co_firstlineno),) if code else ()
-
-    def named(self, op: Function) -> Function:
-        graph = inspect.Parameter("graph", inspect.Parameter.POSITIONAL_ONLY)
-        with contextlib.suppress(TypeError, ValueError):  # a built-in function has no signature
-            parameters = [graph, *inspect.signature(self._forward).parameters.values()]
-            op.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        op.__name__ = op.__qualname__ = self.name
-        return op
-
-    def record(
-        self, g: Graph, y: Array | tuple[Array, ...], tensors: dict[int, Tensor],
-        gradients: Callable[..., Gradients], cache: object = None,
-    ) -> Tensor | tuple[Tensor, ...]:  # fmt: skip
-        def closure(*dys: Array) -> None:
-            for i, dx in gradients(*dys):
-                if dx is not None and i in tensors:
-                    tensors[i].accumulate(dx)
-
-        inputs = {name: tensors[i] for i, name in enumerate(self._arguments) if i in tensors}
-        backward = AdaptedBackward(closure, {"the cache": cache, **inputs}, self._places)
-        return g.record(self.name, y, tuple(tensors.values()), backward)
-
-
-class _Torch:
-    title = "PyTorch"
-    float64_errors = RuntimeError, ValueError  # such as a module with float32 weights raises
-
-    def __init__(self) -> None:
-        self.torch = importlib.import_module("torch")
-
-    def source(self, fn: Function, name: str | None) -> _Source:
-        base = self.torch.autograd.Function
-        rule = _rule_in(fn, lambda x: isinstance(x, type) and issubclass(x, base))
-        forward = fn.forward if isinstance(fn, self.torch.nn.Module) else fn
-        if rule and fn == rule.apply:
-            takes_context = rule.setup_context is base.setup_context
-            forward = functools.partial(rule.forward, None) if takes_context else rule.forward
-        return _Source(name or name_of(rule or fn), forward, rule and rule.backward)
-
-    def precision(self, is_double: bool) -> Any:
-        """A block in which the library can differentiate in this precision."""
-        return self.torch.enable_grad()
-
-    def theirs(self, x: Array) -> object:
-        x = np.require(x, requirements=["C", "W"])  # mostly no copy, so that a write to it is seen
-        return self.torch.from_numpy(x)
-
-    def ours(self, x: Any) -> Array:
-        if not self.torch.is_tensor(x):
-            raise TypeError(f"torch_op: fn must return tensors, not {type(x).__name__}")
-        return np.array(x.detach().cpu().numpy())
-
-    def vjp(self, fn: Function, xs: Sequence[Any], again: bool = False) -> tuple[object, Function]:
-        """fn(*xs), and a function from its dys to the gradients. Those may be None, for zeros."""
-        xs = [x if x.requires_grad else x.detach().requires_grad_() for x in xs]
-        result = fn(*xs)
-
-        def pull(dys: Sequence[object]) -> list[object]:
-            ys = _several(result)
-            kept = [i for i, y in enumerate(ys) if y.requires_grad]
-            dxs = self.torch.autograd.grad(
-                [ys[i] for i in kept], xs, [dys[i] for i in kept],
-                retain_graph=True, create_graph=again, allow_unused=True,
-            ) if kept else [None] * len(xs)  # fmt: skip
-            pairs = zip(xs, dxs, strict=True)
-            return [x.new_zeros(x.shape) if again and dx is None else dx for x, dx in pairs]
-
-        return result, pull
-
-
-class _Jax:
-    title = "JAX"
-    float64_errors = ()  # it promotes what is in float32
-
-    def __init__(self) -> None:
-        self.jax = importlib.import_module("jax")
-
-    def source(self, fn: Function, name: str | None) -> _Source:
-        rule = _rule_in(fn, lambda x: isinstance(x, self.jax.custom_vjp))
-        return _Source(name or name_of(rule or fn), fn, rule and rule.bwd)
-
-    def precision(self, is_double: bool) -> Any:
-        home = self.jax if hasattr(self.jax, "enable_x64") else self.jax.experimental  # by version
-        return home.enable_x64(True) if is_double else contextlib.nullcontext()
-
-    def theirs(self, x: Array) -> object:
-        return self.jax.numpy.array(x)
-
-    def ours(self, x: object) -> Array:
-        return np.array(x)
-
-    def vjp(
-        self, fn: Function, xs: Sequence[object], again: bool = False
-    ) -> tuple[object, Function]:
-        def floats(*xs: object) -> list[object]:
-            return [1.0 * y for y in _several(fn(*xs))]
-
-        def pull(dys: Sequence[Any]) -> object:  # not sooner, as JAX is slow to trace
-            ys, back = self.jax.vjp(floats, *xs)
-            return back([dy.astype(y.dtype) for y, dy in zip(ys, dys, strict=True)])
-
-        return fn(*xs), pull
-
-
-def _library_op(library: _Torch | _Jax, fn: Function, source: _Source) -> Function:
-    """On an inner graph, the op's backward pass is a second such op, on the outer graph.
-
-    A function that fails in float64 is tried in float32, unless it has worked in float64 before.
+    >>> def ridge(w, strength):
+    ...     return strength * np.sum(w * w), 2 * strength * w
+    >>> tape.gradcheck(tape.checking.loss_op(ridge), [0.5, -1.0], 0.1).passed
+    True
     """
-    takes_float64 = False
+    require_functions("loss_op", fn)
+    source = Source(name or name_of(fn), fn, fn)
+    _named_weights(weights)
 
     def op(g: Graph, *args: object, **settings: object) -> Tensor | tuple[Tensor, ...]:
-        nonlocal takes_float64
-        tensors = _operands(g, args)
-        varying = [i for i, x in tensors.items() if x.requires_grad]
-        is_double = any(x.dtype == np.float64 for x in tensors.values())
-        trace, outer = None, None
-        if isinstance(g, InnerGraph):
-            trace, outer = g.trace, weakref.proxy(g.outer)
-            if trace.depth > 1:
-                raise Untraceable(f"{library.title} inside two transforms", source.name)
+        problem, own = problem_of(g), _named_weights(weights)
+        if weights is None and not args:
+            raise TypeError(f"{source.name}: it has no input, so give loss_op its `weights=`")
+        if own and problem and not isinstance(g, Float64Graph):
+            raise Untraceable("weights that are written in place", source.name)
+        tensors = [problem.weight(label, x, x) if problem else x for label, x in own]
+        call = source.arguments(g, args, weights and rebuilt(weights, iter(tensors)))
+        saved: dict[str, object] = {"weights": [x for _, x in own if x.dtype != np.float64]}
 
-        def plain(x: Array, dtype: type | None = None) -> Array:
-            return np.asarray(x if trace is None else trace.array(x), dtype)
+        def loss(point: list[Array]) -> tuple[Array, list[Array | None]]:
+            def run(dtype: type | None) -> Any:
+                values = {
+                    k: _cast(x, dtype).copy() for k, x in zip(call.tensors, point, strict=True)
+                }
+                with _written([x for _, x in own], point) if problem else contextlib.nullcontext():
+                    return _own_copies(fn(*call.filled(values)[bool(own) :], **settings))
 
-        def arguments(dtype: type | None) -> list[object]:
-            given = _filled(args, {i: plain(x.data, dtype) for i, x in tensors.items()})
-            return [library.theirs(x) if isinstance(x, np.ndarray) else x for x in given]
+            result = source.run(call, run)
+            if type(result) is not tuple or len(result) < 2 or np.size(result[0]) != 1:
+                form = "(loss, gradients), where the loss is one number"
+                raise TypeError(f"{source.name}: it must return {form}")
+            found = call.matched(source.name, _owners(call, result[1:], bool(own)))
+            saved["results"] = result
+            return result[0].reshape(()), [found.get(k) for k in call.tensors]
 
-        def bound(*xs: object) -> object:
-            y = fn(*_filled(given, dict(zip(varying, xs, strict=True))), **settings)
-            return tuple(trees.flatten(y)[0]) if isinstance(y, tuple | list) else y
+        point = [x.data for x in call.tensors.values()]
+        if not isinstance(g, Float64Graph):
+            y, dxs = loss(point)
+        else:
+            if len(g) not in g.problem.clipped:
+                dtypes = [loss(point)[0].dtype, *[x.dtype for _, x in own]]
+                epsilon = max(float(np.finfo(dtype).eps) for dtype in dtypes)
+                names = [call.names[k] for k in call.tensors]
+                g.problem.clipped[len(g)] = clipping.find(loss, names, point, epsilon)
+            y, dxs = clipping.without(g.problem.clipped[len(g)], loss, point)
 
-        with library.precision(is_double):
-            try:
-                given = arguments(None)
-                result, pull = library.vjp(bound, [given[i] for i in varying])
-                takes_float64 |= is_double
-            except library.float64_errors:
-                if takes_float64 or not is_double:
-                    raise
-                given = arguments(np.float32)
-                result, pull = library.vjp(bound, [given[i] for i in varying])
-            ys = tuple(library.ours(y) for y in _several(result))
+        def gradients(dy: Array) -> Gradients:
+            return [(k, dy * dx) for k, dx in zip(call.tensors, dxs, strict=True) if dx is not None]
 
-        def gradients(*dys: Array) -> Gradients:
-            with library.precision(is_double):
-                if trace is not None and trace.is_recording:
-                    second = _backward_op(library, source, bound, [given[i] for i in varying], ys)
-                    values = map(trace.outer_value, [*[tensors[i].data for i in varying], *dys])
-                    return zip(varying, map(trace.traced, second(outer, *values)), strict=True)
-                dxs = zip(varying, pull([library.theirs(plain(dy)) for dy in dys]), strict=True)
-                return [(i, library.ours(dx)) for i, dx in dxs if dx is not None]
-
-        return source.record(g, ys if isinstance(result, tuple) else ys[0], tensors, gradients)
+        return source.record(g, y, call, gradients, saved)
 
     return source.named(op)
 
 
-def _backward_op(
-    library: _Torch | _Jax, source: _Source, fn: Function, xs: list[object], ys: tuple[Array, ...]
-) -> Function:
-    """The backward pass as an op of `(*xs, *dys)`, once a trial has shown that it serves."""
+def _owners(call: Arguments, results: tuple[Any, ...], has_weights: bool) -> dict[int, object]:
+    """The gradients among the results that follow a loss, by their argument's position."""
+    first, dxs = call.args[0], results[0]
+    if call.is_container(0) and not isinstance(dxs, dict | list | tuple):
+        return {0: results[: len(first)]}  # type: ignore[arg-type]
+    return {0: dxs} if has_weights or call.is_one_gradient(dxs, 0) else call.owners(dxs)
 
-    def gradient(*values: object) -> tuple[object, ...]:
-        return tuple(library.vjp(fn, values[: len(xs)], again=True)[1](values[len(xs) :]))
 
-    lack = f"{source.name} has no second derivative"
-    refusal = f"{lack}: {library.title} cannot differentiate its backward"
-    pairs = zip(ys, _several(fn(*xs)), strict=True)
-    if not all(np.allclose(y, library.ours(again), equal_nan=True) for y, again in pairs):
-        raise TypeError(f"{lack}: it gives another result in each call")
-    ramps = [np.arange(1, y.size + 1, dtype=np.result_type(y, "f")).reshape(y.shape) for y in ys]
+def _named_weights(weights: object) -> list[tuple[str, Array]]:
+    if weights is None:
+        return []
+    found = leaves_of(weights, "" if isinstance(weights, dict) else "weights")
+    are_arrays = all(isinstance(x, np.ndarray) and x.dtype.kind == "f" for _, x in found)
+    if not (isinstance(weights, dict | list | tuple) and found and are_arrays):
+        raise TypeError("loss_op: weights must be a list or dict of the float arrays that fn reads")
+    return found
+
+
+@contextlib.contextmanager
+def _written(arrays: list[Array], values: list[Array]) -> Iterator[None]:
+    """A block in which the arrays hold the first of these values."""
+    before = [x.copy() for x in arrays]
     try:
-        dxs, pull = library.vjp(gradient, [*xs, *map(library.theirs, ramps)])
-        by_dy = pull(dxs)[len(xs) :]
-    except Exception as error:
-        raise TypeError(f"{refusal}. {type(error).__name__}: {error}") from error
-    if all(one is None for one in by_dy) and any(library.ours(dx).any() for dx in _several(dxs)):
-        raise TypeError(f"{refusal}, which is `once_differentiable`, or leaves it for NumPy")
-    second = _Source(f"{source.name}.backward", gradient, source.backward)
-    return _library_op(library, gradient, second)
+        for x, new in zip(arrays, values, strict=False):
+            x[...] = new
+        yield
+    finally:
+        for x, old in zip(arrays, before, strict=True):
+            x[...] = old
 
 
-def _operands(g: Graph, args: Sequence[Any]) -> dict[int, Tensor]:
-    """By position, the tensors and the arrays of floats. Ids and settings are neither."""
-
-    def is_operand(x: object) -> bool:
-        if isinstance(x, list):
-            return bool(x) and np.asarray(x).dtype.kind == "f"
-        return isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.dtype.kind == "f")
-
-    found = {i: x for i, x in enumerate(args) if is_operand(x)}
-    return dict(zip(found, g.operands(*found.values()), strict=True))
+def _cast(x: Array, dtype: type | None) -> Array:
+    return x if dtype is None else x.astype(dtype)
 
 
-def _filled(args: Sequence[object], values: dict[int, object]) -> list[object]:
-    return [values.get(i, np.array(x) if type(x) is list else x) for i, x in enumerate(args)]
-
-
-def _several(x: object) -> tuple[Any, ...]:
-    return tuple(x) if isinstance(x, tuple | list) else (x,)
-
-
-def _own_copies(y: object) -> Any:
-    """A forward pass may return its input, or a view of it, or a plain number."""
-    if type(y) is tuple:
-        return tuple(map(_own_copies, y))
-    return y.copy() if isinstance(y, np.ndarray | np.generic | Traced) else np.array(y, float)
-
-
-def _rule_in(fn: Function, is_rule: Callable[[object], bool]) -> Any:
-    """The `autograd.Function` or `custom_vjp` that `fn` is, or the one that a lambda calls."""
-    found = [fn.__self__ if inspect.ismethod(fn) else fn]
-    if inspect.isfunction(fn) and fn.__name__ == "<lambda>":
-        variables = inspect.getclosurevars(fn)
-        found = [*variables.nonlocals.values(), *variables.globals.values()]
-    rules = list(filter(is_rule, found))
-    return rules[0] if len(rules) == 1 else None
-
-
-def _require_functions(caller: str, *functions: object) -> None:
-    for one in functions:
-        if not callable(one):
-            raise TypeError(f"{caller}: takes a function, not {type(one).__name__}")
+def _own_copies(y: Any) -> Any:
+    """A function may return its input, a buffer that it uses again, or a plain number."""
+    if isinstance(y, dict):
+        return {key: _own_copies(part) for key, part in y.items()}
+    if isinstance(y, tuple | list):
+        return (tuple if isinstance(y, tuple) else list)(map(_own_copies, y))
+    if isinstance(y, int | float | np.integer):
+        return np.array(y, float)
+    return y.copy() if isinstance(y, np.ndarray | np.generic | Traced) else y

@@ -26,7 +26,8 @@ def unrepeatable(first: RunLog, second: RunLog) -> Finding | None:
         return None
     message = (
         "The function is not deterministic: two runs on the same inputs differ{}. Draw random "
-        "numbers from `g.rng`, which repeats in each run, and keep no state between calls."
+        "numbers from `g.rng`, which repeats in each run, or from a seed that is set in each call, "
+        "and keep no state between calls."
     )
     for a, b in zip(first.ops, second.ops, strict=False):
         values = [first.values[i] for i in a.outputs], [second.values[i] for i in b.outputs]

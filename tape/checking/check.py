@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from tape import trees
-from tape.checking import blame, causes, differences
+from tape.checking import blame, causes, differences, settings, variants
 from tape.checking.differences import Tolerance
 from tape.checking.each_op import OpCheck
 from tape.checking.log import BackwardError, RunLog
 from tape.checking.problem import Float64Graph, Problem, Promotion, as_tuple
-from tape.checking.report import GradientError, Report
+from tape.checking.report import GradientError, Report, listed
 from tape.checking.whole import BackwardPass, Comparison
 from tape.core import Tensor
 from tape.derivatives.nested import InnerGraph, reporting
@@ -36,8 +36,9 @@ def gradcheck(
     """Check the gradients of `fn(g, *inputs)`, and of each op in it, against finite differences.
 
     Float inputs are checked, as are `params`: a module, or a list or mapping of tensors and
-    modules. Other inputs, such as ids, pass through. `fn` returns tensors of any shape. It runs in
-    float64 with the same noise each time, and every tensor is left as it was found.
+    modules. Other inputs, such as ids, pass through. So does a single float to which `fn` gives no
+    gradient: it is a setting, and the report lists it. `fn` returns tensors of any shape. It runs
+    in float64 with the same noise each time, and every tensor is left as it was found.
 
     An entry may be off by `atol + rtol·|gradient|`, and by what rounding hides. Above `max_entries`
     in all, random directions take the place of single entries. `seed` picks those, and the noise.
@@ -59,12 +60,10 @@ def gradcheck(
     promotion = Promotion()
     try:
         with np.errstate(all="ignore"):
-            problem = Problem(fn, inputs, params, seed, promotion)
+            problem = settings.settled(Problem(fn, inputs, params, seed, promotion))
             report = _check(problem, tolerance, max_entries)
             if order == 2 and report.passed:
                 report = _both(report, _check(_gradient_of(problem), tolerance, max_entries))
-    except BackwardError as error:
-        raise GradientError(Report(findings=(causes.raised(error),))) from error.__cause__
     finally:
         promotion.undo()
     if not report.passed:
@@ -73,6 +72,14 @@ def gradcheck(
 
 
 def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
+    try:
+        return _compare(problem, tolerance, max_entries)
+    except BackwardError as error:
+        finding = variants.with_equal_axes(causes.raised(error), problem, tolerance)
+        raise GradientError(Report(findings=(finding,))) from error.__cause__
+
+
+def _compare(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
     # This first run meets the tensors that fn closes over; only later ones are all in float64.
     problem.run(Float64Graph(problem, check_domains=True), problem.point)
     earlier, log = RunLog(problem, problem.point), RunLog(problem, problem.point)
@@ -91,8 +98,11 @@ def _check(problem: Problem, tolerance: Tolerance, max_entries: int) -> Report:
     for _ in range(_REPEATS if findings or by_entry else 1):
         if obstacle := blame.unrepeatable(earlier, RunLog(problem, problem.point)):
             return Report(findings=(obstacle,))
-    rows = tuple(one.row for one in comparisons)
-    return Report(rows, tuple(findings), tuple(_notes(run, comparisons, per_op)))
+    rows, notes = tuple(one.row for one in comparisons), tuple(_notes(run, comparisons, per_op))
+    if wrong and len(findings) == 1 and findings[0].kind in ("wrong", "factor"):
+        names = [one.row.name for one in wrong]
+        findings = [variants.narrowed(findings[0], problem, names, tolerance)]
+    return Report(rows, tuple(findings), notes)
 
 
 def _notes(run: BackwardPass, comparisons: list[Comparison], per_op: OpCheck) -> list[str]:
@@ -107,8 +117,15 @@ def _notes(run: BackwardPass, comparisons: list[Comparison], per_op: OpCheck) ->
         notes.append(f"{shown} the gradient of a randomly weighted sum of the outputs.")
     if run.epsilon > differences.EPSILON:
         notes.append("An op works in float32, whose rounding may hide an error of 1% or so.")
-    for x, name in run.log.problem.names.items():
-        if run.log.problem.padding and (padding := indexing.padding_row(x)) is not None:
+    problem = run.log.problem
+    if skipped := [problem.labels[i] for i in sorted(problem.settings)]:
+        notes.append(f"Not checked, as the function gives no gradient for it: {listed(skipped)}.")
+    for one in [one for found in problem.clipped.values() for one in found if one.where.any()]:
+        which = counted(int(one.where.sum()), "entry", "entries")
+        fact = f"The gradient for {one.name} is clipped to ±{one.bound:g} in {which}."
+        notes.append(f"{fact} There it was only checked that the true slope lies beyond that.")
+    for x, name in problem.names.items():
+        if problem.padding and (padding := indexing.padding_row(x)) is not None:
             notes.append(f"Row {padding} of {name} is padding: a lookup reads it as a constant.")
     if infinite := sum(int(np.isinf(y).sum()) for y in run.log.results):
         notes.append(f"Left out {counted(infinite, 'infinite output', 'infinite outputs')}.")
@@ -133,7 +150,7 @@ def _gradient_of(problem: Problem) -> Problem:
     def gradient(g: Graph, dy: Tensor | tuple[Tensor, ...]) -> dict[str, Tensor]:
         with InnerGraph(g) as inner, reporting("gradcheck"):
             xs = {x: inner.argument(g.operands(x)[0], everywhere=True) for x in problem.tensors}
-            given = problem.arguments
+            given = problem.arguments()
             inputs = trees.mapped(lambda x: xs.get(x, x) if isinstance(x, Tensor) else x, given)
             ys = [inner.operands(y)[0] for y in problem.outputs_in(problem.fn(inner, *inputs))]
         seeds = list(zip(ys, as_tuple(dy), strict=True))
@@ -145,7 +162,10 @@ def _gradient_of(problem: Problem) -> Problem:
     dys = differences.weights_for(rng, RunLog(problem, problem.point).results)
     dy = tuple(Tensor(one, dtype=float) for one in dys)
     tensors = dict(zip(names, problem.tensors, strict=True))
-    return Problem(gradient, (dy,) if len(dy) > 1 else dy, tensors, problem.seed, problem.promotion)
+    inputs = (dy,) if len(dy) > 1 else dy
+    second = Problem(gradient, inputs, tensors, problem.seed, problem.promotion)
+    second.weights = problem.weights
+    return second
 
 
 def _both(first: Report, second: Report) -> Report:

@@ -57,10 +57,13 @@ class _Difference(NamedTuple):
 
 
 class FiniteDifferences:
-    """The differences along one line. `rise(t)` is f(x + t·v) − f(x), rounded by about `noise`."""
+    """The differences along one line. `rise(t)` is f(x + t·v) − f(x), rounded by about `noise`.
 
-    def __init__(self, rise: Callable[[float], float], noise: float) -> None:
-        self._rise, self._noise = functools.cache(rise), _ROUNDING * noise
+    A claimed slope is rounded too, by about `doubt`.
+    """
+
+    def __init__(self, rise: Callable[[float], float], noise: float, doubt: float = 0.0) -> None:
+        self._rise, self._noise, self._doubt = functools.cache(rise), _ROUNDING * noise, doubt
 
     def difference(self, k: int) -> _Difference:
         step = STEPS[k]
@@ -69,9 +72,12 @@ class FiniteDifferences:
 
     def judge(self, claim: float, size: float, unit: float, tolerance: Tolerance) -> Judgement:
         """Errors are relative to `size`. A step of 1 moves the entries by about `unit`."""
-        allowed = tolerance.relative * size + tolerance.absolute * unit
-        negligible = _NEGLIGIBLE * min(unit, 1)
         first = self.difference(FIRST)
+        # A right claim may be the slope one rounding away, which matters at the bottom of a bowl.
+        bend = EPSILON * abs(first.gap) / STEPS[FIRST] if math.isfinite(first.gap) else 0.0
+        allowed = tolerance.relative * size + tolerance.absolute * unit
+        allowed += _ROUNDING * (bend + self._doubt)
+        negligible = _NEGLIGIBLE * min(unit, 1)
         up, down = range(FIRST - 1, -1, -1), range(FIRST + 1, len(STEPS))
         is_noisy = abs(first.slope - claim) <= first.floor and first.floor > allowed
         for k in (FIRST, *up, *down) if is_noisy else (FIRST, *down, *up):
@@ -237,6 +243,7 @@ class WeightedSum:
     gradient: Array
     noise: float  # about how much the sum is rounded
     tolerance: Tolerance
+    doubt: float = 0.0  # about how much a claimed slope is rounded
 
     def __post_init__(self) -> None:
         self.has_moved = False  # whether any nudge has reached the sum
@@ -315,7 +322,7 @@ class WeightedSum:
 
     def along(self, direction: Array) -> Judgement:
         """Judge the slope in one direction."""
-        numeric = FiniteDifferences(lambda t: self._rise(self.point + t * direction), self.noise)
+        numeric = self._line(lambda t: self.point + t * direction)
         return numeric.judge(*claim_along([self.gradient], [direction]), self.tolerance)
 
     def derivative(
@@ -358,8 +365,11 @@ class WeightedSum:
         moved.flat[flat] += step
         return moved
 
+    def _line(self, at: Callable[[float], Array]) -> FiniteDifferences:
+        return FiniteDifferences(lambda t: self._rise(at(t)), self.noise, self.doubt)
+
     def _entry_differences(self, flat: int, unit: float) -> FiniteDifferences:
-        numeric = FiniteDifferences(lambda t: self._rise(self._moved(flat, t * unit)), self.noise)
+        numeric = self._line(lambda t: self._moved(flat, t * unit))
         return self._differences.setdefault((flat, unit), numeric)
 
 

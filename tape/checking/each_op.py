@@ -29,6 +29,7 @@ class OpCheck:
     def __init__(self, run: BackwardPass, tolerance: Tolerance, rng: np.random.Generator) -> None:
         self._log, self._tolerance, self._rng = run.log, tolerance, rng
         self._found: dict[object, Finding] = {}  # one for each op and line
+        self._wrong: dict[object, Finding] = {}  # likewise, about values alone
         self.kinked: list[LoggedOp] = []
         self.undecided = list(run.ops)
         for attempt, (where, scaling) in enumerate(_ATTEMPTS):
@@ -47,7 +48,16 @@ class OpCheck:
 
     @property
     def findings(self) -> list[Finding]:
-        return list(self._found.values())
+        return [self._with_values(site, finding) for site, finding in self._found.items()]
+
+    def _with_values(self, site: object, finding: Finding) -> Finding:
+        """Of a closure that writes where it should not, say whether its values are right."""
+        if finding.kind != "overwrites" or any(op.site == site for op in self.undecided):
+            return finding
+        values = "The values that it gives are right."
+        if site in self._wrong:
+            values = f"The values that it gives are wrong too. {self._wrong[site].message}"
+        return dataclasses.replace(finding, message=f"{finding.message}\n{values}")
 
     def follow(self, wrong: Comparison) -> None:
         """Look for the source of a known error, with the very nudge and dy that showed it.
@@ -126,7 +136,7 @@ class OpCheck:
         return judgements
 
     def _recheck(self, op: LoggedOp, nudge: Nudge, tolerance: Tolerance) -> Verdict:
-        if (earlier := self._found.get(op.site)) and len(earlier.repeats) >= 2:
+        if op.site in self._wrong and len((earlier := self._found[op.site]).repeats) >= 2:
             self._add(op, earlier)  # in a long loop, three rechecks of one line are enough
             return Verdict.WRONG
         suspect = Suspect(self._log, op, nudge, tolerance, early=True)
@@ -137,7 +147,9 @@ class OpCheck:
             if late.verdict is Verdict.RIGHT or (is_open and late.has_moved):
                 suspect = late
         if suspect.verdict is Verdict.WRONG:
-            self._add(op, earlier or causes.wrong_gradient(suspect, self._rng))
+            if op.site not in self._wrong:
+                self._wrong[op.site] = causes.wrong_gradient(suspect, self._rng)
+            self._add(op, self._wrong[op.site])
         return suspect.verdict
 
     def _check_kinks(self, nudge: Nudge) -> None:

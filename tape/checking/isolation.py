@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape.checking.differences import Tolerance, Verdict, WeightedSum, norm, same, signs
-from tape.checking.log import Closure, LoggedOp, RunLog, bound_again
-from tape.checking.problem import Float64Graph, as_tuple
+from tape.checking.log import AdaptedBackward, Closure, LoggedOp, RunLog, bound_again
+from tape.checking.problem import Float64Graph, as_tuple, leaves_of
 from tape.checking.report import Finding
 from tape.core import Operand, Tensor, gradients
 from tape.core.writes import Backward
@@ -40,11 +40,26 @@ class IsolatedOp:
         self.results = [y.data.copy() for y in outputs]
         self._seen = {x: x.data for x in (*inputs, *outputs)}
         self._live = {i: x for i, x in zip(op.inputs, inputs, strict=True) if i in op.varying}
-        self._checked = checked
+        self._inputs, self._checked = inputs, checked
 
     def is_finite(self) -> bool:
         """Whether all that the op read and made is finite."""
         return all(np.isfinite(values).all() for values in self._seen.values())
+
+    def arrays(self) -> dict[str, Array]:
+        """By name, the floats that the closure could use: inputs, results, and what was saved."""
+        op, saved = self.op, dict[str, Any]()
+        for name, tree in self.closure.variables.items():
+            saved.update(leaves_of(tree, name))
+        saved = {k: self._seen.get(x) if isinstance(x, Tensor) else x for k, x in saved.items()}
+        saved = {k: x for k, x in saved.items() if type(x) is np.ndarray and x.dtype.kind in "fb"}
+        found = {op.short(slot): self._seen[x] for slot, x in enumerate(self._inputs)}
+        y = "out" if "y" in found else "y"
+        for k, result in enumerate(self.results):
+            own = (name for name, x in saved.items() if name.isidentifier() and same(x, result))
+            name = f"{y}[{k}]" if len(self.results) > 1 else y
+            found.setdefault(name if op.is_adapted else next(own, name), result)
+        return found | {name: x for name, x in saved.items() if name not in found}
 
     def backward(self, dys: list[Array], start: Values | None = None) -> Values:
         """Run the closure once, on gradients that are clear or that hold `start`.
@@ -94,8 +109,12 @@ class IsolatedOp:
         if self._unlisted:
             yield op.leaves_out(self._unlisted)
         if self._changes_dy:
-            fact = "It changes `dy`, which is the result's own `.grad` and may be read again."
-            yield op.finding("overwrites", f"{fact} Write `dy = dy * 2` for `dy *= 2`, or copy it.")
+            dy = f.dy if isinstance(f := self.closure.function, AdaptedBackward) else "dy"
+            yield op.finding(
+                "overwrites",
+                f"It changes `{dy}` in place. A backward that changes its argument spoils it for "
+                f"whoever reads it next: work on `{dy}.copy()`, or make a new array.",
+            )
         for number in self._overwritten:
             fact = f"It overwrites the values of {op.input(number)}"
             yield op.finding("overwrites", f"{fact}, which other closures need: write to a copy.")
@@ -214,17 +233,27 @@ class Suspect:
         self.op, self.dys, self.inputs = op, nudge.dys[op], {i: nudge.point[i] for i in op.varying}
         self._log, self._nudge, self._tolerance, self._early = log, nudge, tolerance, early
         self.verdict, self.has_moved = Verdict.RIGHT, False
+        self._verdicts: dict[int, Verdict] = {}
         for number in self.inputs:
             self.number = number
-            if (f := self.function(self.inputs, self.dys)) is None:
+            if (f := self.function(self.inputs, self.dys, number)) is None:
                 self.verdict = Verdict.UNRESOLVED
                 break
             self.sum, (self.found, self.flat) = f, f.search_along(nudge.direction[number])
             self.has_moved |= f.has_moved
+            self._verdicts[number] = self.found.verdict
             if self.found.verdict is not Verdict.RIGHT:
                 self.verdict = self.found.verdict
             if self.verdict is Verdict.WRONG:
                 break
+
+    def verdicts(self) -> dict[int, Verdict]:
+        """One for each input, also for those after the first that is wrong."""
+        for number in [i for i in self.inputs if i not in self._verdicts]:
+            if f := self.function(self.inputs, self.dys, number):
+                found, _ = f.search_along(self._nudge.direction[number])
+                self._verdicts[number] = found.verdict
+        return self._verdicts
 
     def rerun(self, changed: Values | None = None, complete: bool = True) -> Rerun:
         return Rerun(self._log, [self.op], self.inputs | (changed or {}), complete, self._early)
@@ -233,11 +262,11 @@ class Suspect:
         """A new run, with some inputs changed. It raises `KeyError` if the op cannot take them."""
         return self.rerun(changed, complete).isolated[self.op]
 
-    def function(self, inputs: Values, dys: list[Array]) -> WeightedSum | None:
+    def function(self, inputs: Values, dys: list[Array], number: int) -> WeightedSum | None:
         """The op's weighted sum, as a function of the input `number`."""
         if (start := self.rerun(inputs).isolated.get(self.op)) is None:
             return None
-        number, dxs = self.number, start.backward(dys)
+        dxs = start.backward(dys)
         return WeightedSum(
             lambda x: self.alone(inputs | {number: x}, complete=False).results,
             lambda dys: self.alone(inputs).backward(dys)[number],

@@ -32,9 +32,18 @@ class AdaptedBackward:
     function: Callable[..., None]
     variables: dict[str, object]  # the inputs as the user calls them, and what forward has saved
     places: tuple[SourceLine, ...]  # the line of the user's backward, if it is known
+    dy: str  # what that calls its first argument
 
     def __call__(self, *dys: Array) -> None:
         self.function(*dys)
+
+
+class NoGradient(TypeError):
+    """An adapter's op was given tensors that want a gradient, and the user's code has none."""
+
+    def __init__(self, message: str, tensors: Iterable[Tensor] = ()) -> None:
+        super().__init__(message)
+        self.tensors = set(tensors)
 
 
 class Closure:
@@ -83,6 +92,7 @@ class LoggedOp:
     outputs: range
     epsilon: float  # of the dtype in which the op seems to work
     unlisted: dict[int, str] | None  # other values that a user's op holds; None for a built-in
+    is_adapted: bool
 
     @property
     def site(self) -> tuple[str, tuple[SourceLine, ...]]:
@@ -103,12 +113,16 @@ class LoggedOp:
         """How to speak of the input that is this value."""
         return self.input_in(self.inputs.index(number))
 
+    def short(self, slot: int) -> str:
+        """What to call an input in a formula or a list."""
+        return self.names[slot] or ("x" if len(self.inputs) == 1 else f"inputs[{slot}]")
+
     def input_in(self, slot: int) -> str:
         name = self.names[slot]
         return "its input" + f" {slot}" * (len(self.inputs) > 1) + f" ({name})" * bool(name)
 
-    def finding(self, kind: str, message: str) -> Finding:
-        return Finding(kind, message, self.name, self.position, self.places)
+    def finding(self, kind: str, message: str, cause: str = "") -> Finding:
+        return Finding(kind, message, self.name, self.position, self.places, cause=cause)
 
     def leaves_out(self, names: Iterable[str]) -> Finding:
         return self.finding(
@@ -193,6 +207,7 @@ class RunLog(Float64Graph):
             constants={slot: x.data for slot, x in enumerate(inputs) if not self._is_live(x)},
             varying=varying, outputs=range(len(self.values), len(self.values) + len(outputs)),
             epsilon=float(np.finfo(np.float32 if is_coarse else np.float64).eps), unlisted=unlisted,
+            is_adapted=isinstance(backward, AdaptedBackward),
         )  # fmt: skip
         self._notice_write(inputs, op)
         self.ops.append(op)

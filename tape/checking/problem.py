@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from tape import trees
 from tape.callers import positional_names
+from tape.checking.clipping import Clipped
 from tape.core import Operand, Tensor, gradients, lending, validation
 from tape.core.fields import attributes
 from tape.core.writes import Backward
@@ -25,43 +27,96 @@ T = TypeVar("T")
 
 
 class Problem:
-    """`fn(g, *inputs)` as a function of the `tensors` to check, which start at `point`."""
+    """`fn(g, *inputs)` as a function of the `tensors` to check, which start at `point`.
+
+    The inputs are taken apart into `leaves`. Floats among them are `made` into tensors, but for
+    those whose numbers are in `settings`.
+    """
 
     def __init__(
-        self, fn: Callable[..., object], inputs: tuple[object, ...], params: Params | None,
-        seed: int, promotion: Promotion,
+        self, fn: Callable[..., object], inputs: Sequence[object], params: Params | None,
+        seed: int, promotion: Promotion, settings: frozenset[int] = frozenset(),
     ) -> None:  # fmt: skip
         if not callable(fn):
             raise TypeError(f"gradcheck: fn must be a function of (g, *inputs), not {fn!r}")
-        self.fn, self.seed, self.promotion = fn, seed, promotion
-        self.arguments = [trees.mapped(_argument, x, _is_one_array) for x in inputs]
+        self.fn, self.seed, self.promotion, self.settings = fn, seed, promotion, settings
         names = dict(enumerate(positional_names(fn.forward if isinstance(fn, Module) else fn)[1:]))
-        given = {names.get(i, f"inputs[{i}]"): x for i, x in enumerate(self.arguments)}
+        found = [leaves_of(x, names.get(i, f"inputs[{i}]")) for i, x in enumerate(inputs)]
+        self.labels = [label for one in found for label, _ in one]
+        self.leaves = [x for one in found for _, x in one]
+        self._inputs, self._params = inputs, list(_named_tensors(params, strict=True))
+        self.given = [x if i in settings else _argument(x) for i, x in enumerate(self.leaves)]
+        self.made = {
+            x: i for i, x in enumerate(self.given)
+            if isinstance(x, Tensor) and not isinstance(self.leaves[i], Tensor)
+        }  # fmt: skip
         self.names: dict[Tensor, str] = {}
-        for name, x in [*_named_tensors(given), *_named_tensors(params, strict=True)]:
-            if not x.is_leaf:
-                cure = "Pass the tensors that it was computed from"
-                raise ValueError(f"gradcheck: params must be leaves, unlike {name}. {cure}")
-            promotion.add(x)
-            if x.requires_grad and np.isfinite(x.data).any():
-                # A path such as `head.weight` says more than the tensor's own `weight`.
-                self.names.setdefault(x, name if name.endswith(f".{x.name}") else x.name or name)
-        if not self.names:
-            raise ValueError(
-                "gradcheck: there is nothing to check. Pass float inputs, or a model as `params=`; "
-                "integers, frozen tensors and arrays without a finite entry have no gradient"
-            )
-        self.tensors, self.point = list(self.names), [x.data for x in self.names]
+        self.tensors, self.point = list[Tensor](), list[Array]()
+        for label, leaf in zip(self.labels, self.given, strict=True):
+            for name, x in _named_tensors(leaf, label):
+                self._add(name, x)
+        for name, x in self._params:
+            self._add(name, x)
         self.output_names: list[str] = []
         self.padding: dict[tuple[object, ...], Array] = {}  # as the first run gave it
+        self.clipped: dict[int, list[Clipped]] = {}  # likewise, by the op's place on the tape
+        self.weights: dict[int, tuple[object, Tensor]] = {}  # see `weight`
+        self._has_run = False
 
-    def run(self, g: Float64Graph, point: list[Array]) -> list[Tensor]:
-        """The tensors that the function returns at `point`, recorded on `g`."""
+    def _add(self, name: str, x: Tensor) -> None:
+        if not x.is_leaf:
+            cure = "Pass the tensors that it was computed from"
+            raise ValueError(f"gradcheck: params must be leaves, unlike {name}. {cure}")
+        self.promotion.add(x)
+        if x.requires_grad and np.isfinite(x.data).any() and x not in self.names:
+            # A path such as `head.weight` says more than the tensor's own `weight`.
+            self.names[x] = name if name.endswith(f".{x.name}") else x.name or name
+            self.tensors.append(x)
+            self.point.append(x.data)
+
+    def weight(self, name: str, original: object, values: Array) -> Tensor:
+        """The tensor that stands for a weight of foreign code. The first run adds it to the check."""
+        if id(original) in self.weights:
+            return self.weights[id(original)][1]
+        x = Tensor(values, dtype=float, requires_grad=not self._has_run)
+        if not self._has_run:
+            self.weights[id(original)] = original, x
+            self._add(name, x)
+        return x
+
+    def varied(
+        self, changes: Mapping[int, object], settings: frozenset[int] | None = None
+    ) -> Problem:
+        """The same function, with new values for some leaves or with other settings."""
+        self._move_to(self.point)
+        inputs = self._rebuilt([changes.get(i, x) for i, x in enumerate(self.leaves)])
+        settings = self.settings if settings is None else settings
+        other = Problem(self.fn, inputs, (), self.seed, self.promotion, settings)
+        other._params = self._params
+        for name, x in self._params:
+            other._add(name, x)
+        return other
+
+    def arguments(self) -> list[object]:
+        """The inputs of one run. Containers are new, so that no run sees what another put there."""
+        return self._rebuilt(self.given)
+
+    def _rebuilt(self, leaves: list[object]) -> list[object]:
+        rest = iter(leaves)
+        return [rebuilt(x, rest) for x in self._inputs]
+
+    def _move_to(self, point: list[Array]) -> None:
         for x, values in zip(self.tensors, point, strict=True):
             x.data = np.array(values)
             gradients.forget(x)
+
+    def run(self, g: Float64Graph, point: list[Array]) -> list[Tensor]:
+        """The tensors that the function returns at `point`, recorded on `g`."""
+        self._move_to(point)
         with g:
-            return self.outputs_in(self.fn(g, *self.arguments))
+            outputs = self.outputs_in(self.fn(g, *self.arguments()))
+        self._has_run = True
+        return outputs
 
     def outputs_in(self, result: object) -> list[Tensor]:
         named = list(_named_tensors(result, "" if isinstance(result, dict) else "y"))
@@ -140,6 +195,27 @@ def as_tuple(result: T | tuple[T, ...]) -> tuple[T, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def leaves_of(tree: object, name: str) -> list[tuple[str, Any]]:
+    """What nested tuples, lists and dicts hold, with names such as `state[0]` and `params.W`."""
+    leaves, structure = trees.flatten(tree, is_one_array)
+    steps = [
+        [f".{k}" if kind is dict else f"[{k}]" for kind, k in p] for p in trees.paths(structure)
+    ]
+    return [("".join([name, *path]).lstrip("."), x) for path, x in zip(steps, leaves, strict=True)]
+
+
+def rebuilt(tree: object, leaves: Iterator[object]) -> Any:
+    """A container like `tree` around copies of the next of these leaves, or just the next leaf."""
+    if not isinstance(tree, dict | list | tuple) or is_one_array(tree):
+        return next(leaves)
+    copies = (x.copy() if isinstance(x, np.ndarray | list) else x for x in leaves)
+    if not isinstance(tree, dict):
+        return trees.rebuild(trees.flatten(tree, is_one_array)[1], copies)
+    new = copy.copy(tree)  # which keeps its class
+    new.update({key: rebuilt(part, copies) for key, part in tree.items()})
+    return new
+
+
 def _argument(x: Any) -> object:
     """Floats become a new leaf. All else stays as it is."""
     if isinstance(x, Tensor):
@@ -151,9 +227,9 @@ def _argument(x: Any) -> object:
     return Tensor(values, dtype=float) if is_inexact else x
 
 
-def _is_one_array(x: object) -> bool:
+def is_one_array(x: object) -> bool:
     """As `[1.0, 2.0]` is, and a state (h, c) is not."""
-    return checks.is_one_array(x, lambda entry: isinstance(entry, Number))
+    return checks.is_one_array(x, lambda entry: isinstance(entry, Number | np.bool_))
 
 
 def _named_tensors(x: object, path: str = "", strict: bool = False) -> Iterator[tuple[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tape.callers import SourceLine, as_traceback, some_of
@@ -20,7 +21,13 @@ _MOST_LISTED = 5
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason for a failure. `position` counts from 0, as in `list(g)`."""
+    """One reason for a failure.
+
+    `kind` is a word or two for programs to test, such as "sign" or "cut", and `message` has all the
+    evidence, a piece on each line. `op` is the op's name, and `position` its place in `list(g)`.
+    `file` and `line` point at the innermost of the user's `places`. If the op gives wrong values
+    and a pattern explains them, `cause` is the line of the message that says so.
+    """
 
     kind: str
     message: str
@@ -28,6 +35,7 @@ class Finding:
     position: int | None = None
     places: tuple[SourceLine, ...] = ()  # the user's lines, innermost first
     repeats: tuple[int, ...] = ()  # other positions of the same op and line that fail too
+    cause: str = ""
 
     @property
     def file(self) -> str | None:
@@ -45,8 +53,9 @@ class Finding:
             where += f" (and {some_of(self.repeats, _MOST_LISTED)})" if self.repeats else ""
             lines.append(f"{_HEADINGS.get(self.kind, usual)} {escaped(self.op)}{where}:")
         indent = "  " if lines else ""
-        text = re.sub(r"(?<=\d,) (?=\d)", "\xa0", escaped(self.message))  # keeps an index whole
-        lines += textwrap.wrap(text, 96, initial_indent=indent, subsequent_indent=indent)
+        for piece in self.message.split("\n"):
+            text = re.sub(r"(?<=[\d:],) (?=[\d:])", "\xa0", escaped(piece))  # keeps an index whole
+            lines += textwrap.wrap(text, 96, initial_indent=indent, subsequent_indent=indent)
         return "\n".join(lines).replace("\xa0", " ") + as_traceback(self.places)
 
 
@@ -121,6 +130,13 @@ class Report:
         if self.notes:
             parts.append("\n".join(textwrap.fill(escaped(note), 96) for note in self.notes))
         return "\n\n".join(parts)
+
+
+def listed(names: Sequence[object]) -> str:
+    """As in "a, b and c". A long list is cut short."""
+    if not 1 < len(names) <= 8:
+        return some_of(names, 8)
+    return f"{', '.join(map(str, names[:-1]))} and {names[-1]}"
 
 
 class GradientError(AssertionError):

@@ -2,15 +2,34 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from tape.checking import differences
 from tape.checking.differences import Judgement, Tolerance, Verdict, WeightedSum
 from tape.checking.log import RunLog
-from tape.checking.problem import Float64Graph
+from tape.checking.problem import Float64Graph, as_tuple
 from tape.checking.report import Row
+from tape.core import Tensor
+from tape.core.writes import Backward
 from tape.kernels import Array
+
+_SHAKE = 1e-4  # far above rounding, so that a jump at a kink counts for little
+
+
+class _Shaken(RunLog):
+    """A run in which each result is slightly off."""
+
+    def record(self, name: str, value: Any, inputs: tuple[Tensor, ...], backward: Backward) -> Any:
+        result, rng = (
+            super().record(name, value, inputs, backward),
+            np.random.default_rng(len(self)),
+        )
+        for y in as_tuple(result):
+            if y.requires_grad:
+                y.data = np.asarray(y.data * (1 + _SHAKE * differences.signs(rng, y.shape)))
+        return result
 
 
 class BackwardPass:
@@ -28,6 +47,16 @@ class BackwardPass:
         self.epsilon = max([differences.EPSILON, *[op.epsilon for op in log.ops if op.varying]])
         self._noise = self.epsilon * differences.norm(felt)
 
+    @functools.cached_property
+    def _doubt(self) -> float:
+        """The gradients are rounded too: shake each value, and see how much they feel that."""
+        try:
+            shaken = _Shaken(self.log.problem, self.log.point).gradients(self.weights)
+            felt = [(shaken[i] - self.gradients[i]) * self.log.values[i] for i in self.log.live]
+        except Exception:  # the shake left the domain, or led down another branch
+            return 0.0
+        return differences.EPSILON / _SHAKE * differences.norm(felt)
+
     def moved(self, number: int, values: Array) -> list[Array]:
         """The point, with new values for one of its tensors."""
         return [values if i == number else x for i, x in enumerate(self.log.point)]
@@ -39,7 +68,7 @@ class BackwardPass:
             lambda x: [y.data for y in problem.run(Float64Graph(problem), self.moved(number, x))],
             lambda dys: RunLog(problem, point).gradients(dys)[number],
             point[number], self.log.results, self.weights, self.gradients[number], self._noise,
-            tolerance.at(self.epsilon),
+            tolerance.at(self.epsilon), self._doubt,
         )  # fmt: skip
 
 
