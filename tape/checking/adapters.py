@@ -104,11 +104,12 @@ def loss_op(
                     return _own_copies(fn(*call.filled(values)[bool(own) :], **settings))
 
             result = source.run(call, run)
-            if type(result) is not tuple or len(result) < 2 or np.size(result[0]) != 1:
+            if type(result) is not tuple or len(result) < 2 or getattr(result[0], "size", 0) != 1:
                 form = "(loss, gradients), where the loss is one number"
                 raise TypeError(f"{source.name}: it must return {form}")
             found = call.matched(source.name, _owners(call, result[1:], bool(own)))
-            saved["results"] = result
+            given = set(map(id, found.values()))
+            saved.update((k, x) for k, x in leaves_of(result, "results") if id(x) not in given)
             return result[0].reshape(()), [found.get(k) for k in call.tensors]
 
         point = [x.data for x in call.tensors.values()]
@@ -134,8 +135,9 @@ def _owners(call: Arguments, results: tuple[Any, ...], has_weights: bool) -> dic
     """The gradients among the results that follow a loss, by their argument's position."""
     first, dxs = call.args[0], results[0]
     if call.is_container(0) and not isinstance(dxs, dict | list | tuple):
-        return {0: results[: len(first)]}  # type: ignore[arg-type]
-    return {0: dxs} if has_weights or call.is_one_gradient(dxs, 0) else call.owners(dxs)
+        return {0: results[: len(first)]}
+    is_one = has_weights or call.is_one_gradient(dxs, 0)
+    return {0: dxs} if is_one or (call.is_container(0) and type(dxs) is list) else call.owners(dxs)
 
 
 def _named_weights(weights: object) -> list[tuple[str, Array]]:

@@ -18,10 +18,10 @@ from tape.checking.log import BackwardError, bound_again
 from tape.checking.report import Finding, listed
 from tape.kernels import Array
 
+_MOST_INPUTS = 8  # whose Jacobians are measured
 _SUM = "sum over the axes along which that input was broadcast"
-_MISFIT = re.compile(
-    r"a gradient of shape \((.*?)\) does not fit a value of shape \((.*?)\)"
-)  # ours
+# Our own words, from `Tensor.accumulate`. Another library's are only ever quoted.
+_MISFIT = re.compile(r"a gradient of shape \((.*?)\) does not fit a value of shape \((.*?)\)")
 
 
 def wrong_gradient(suspect: Suspect, rng: np.random.Generator) -> Finding:
@@ -30,9 +30,14 @@ def wrong_gradient(suspect: Suspect, rng: np.random.Generator) -> Finding:
     with contextlib.suppress(KeyError, BackwardError):  # the op could not take a trial's values
         kind, cause = next(_causes(suspect, rng), (kind, cause))
         where += places.inputs(suspect)
-        if not cause and (found := jacobians.measure(suspect)):
+        wrong = [i for i, verdict in suspect.verdicts().items() if verdict is Verdict.WRONG]
+        measured = [] if cause else [jacobians.measure(suspect, i) for i in wrong[:_MOST_INPUTS]]
+        found = [one for one in measured if one]
+        if found and (cause := next(_misplaced(suspect, found[0]), "")):  # which explains all
+            cause = " ".join([cause, *itertools.islice(places.steps(found[0]), 1)])
+        elif found:
             where += places.entries(found)
-            cause = _from_jacobians(suspect, found, rng)
+            cause = next(filter(None, (_amiss(suspect, one, rng) for one in found)), "")
     lines = [cause or "Its formula does not match its forward pass.", *where, _evidence(suspect)]
     return suspect.op.finding(kind, "\n".join(lines), cause)
 
@@ -69,9 +74,13 @@ def _causes(suspect: Suspect, rng: np.random.Generator) -> Iterator[tuple[str, s
         yield "factor", fact
     if not jacobians.close(gradient([-2 * dy for dy in dys]), -2 * f.gradient, op.epsilon):
         yield "wrong", "It is not linear in dy. Work the slope out without dy, and then multiply."
-    if op.is_adapted and not f.has_moved:
-        fact = f"The result does not depend on {op.input(number)}, which yet gets a gradient."
-        yield "wrong", f"{fact} If a loss reads it from elsewhere, use `loss_op(fn, weights=...)`."
+    moved = {i: differences.nearby(rng, x) for i, x in suspect.inputs.items()}
+    if op.is_adapted and all(map(same, suspect.alone(moved).results, f.results)):
+        fact = "The result depends on none of its inputs, which yet get a gradient."
+        yield (
+            "wrong",
+            f"{fact} If a loss reads them from elsewhere, use `loss_op(fn, weights=...)`.",
+        )
     alone = suspect.alone()
     if not same(*[alone.backward(dys)[number] for _ in range(2)]):
         yield "wrong", "Each call differs: it draws random numbers again, or spoils what it saved."
@@ -99,32 +108,35 @@ def _factor(suspect: Suspect, rng: np.random.Generator) -> float | None:
     return None
 
 
-def _from_jacobians(suspect: Suspect, found: Jacobians, rng: np.random.Generator) -> str:
-    """Numbers in the wrong places explain all. Else say which terms are amiss, and what they are."""
-    if found.is_whole and (cause := next(_misplaced(suspect, found), None)):
-        return " ".join([cause, *itertools.islice(places.steps(found), 1)])
+def _amiss(suspect: Suspect, found: Jacobians, rng: np.random.Generator) -> str:
+    """Which terms are amiss, and what they are."""
     if cause := next(places.steps(found), None) or next(formulas.outer_factor(found), None):
         return cause
     pattern = next(_patterns(suspect, found), "") if found.is_whole else ""
-    return f"{pattern} {next(formulas.terms(suspect, found, rng), '')}".strip()
+    formula = next(formulas.terms(suspect, found, rng), "")
+    scale = np.vdot(found.claim, found.truth) / np.vdot(found.truth, found.truth)
+    if not formula and found.wrong.sum() > 1 and found.close(found.claim, scale * found.truth):
+        fact = f"For {found.name} it gives {scale:.6g} times the truth here"
+        formula = f"{fact}, and another multiple elsewhere." if scale else ""
+    return f"{pattern} {formula}".strip()
 
 
 def _misplaced(suspect: Suspect, found: Jacobians) -> Iterator[str]:
     """The claim is the truth in another arrangement."""
     op, number, dys = suspect.op, suspect.number, suspect.dys
     x, claim, truth, close = found.x, found.claim, found.truth, found.close
-    for other, values in suspect.inputs.items():
-        if other != number and values.shape == x.shape:
-            if close(claim, jacobians.slopes(suspect, other, suspect.inputs)[0]):
-                yield f"It gives {op.input(number)} the gradient that belongs to {op.input(other)}."
+    if not found.is_whole:
+        return
+    for other in [i for i, one in suspect.inputs.items() if i != number and one.shape == x.shape]:
+        if close(claim, jacobians.slopes(suspect, other, suspect.inputs)[0]):
+            yield f"It gives {op.input(number)} the gradient that belongs to {op.input(other)}."
     if len(claim) == x.size and close(claim, truth.T):
         if len(op.inputs) > 1:
             yield "A transpose is missing: where y = W @ x, the gradient for x is W.T @ dy."
         yield "It sends dy the same way as the forward pass sends x, and needs the transposed way."
     if close(claim, _swapped(truth, x.shape)):
-        if len(op.inputs) == 1 and x.size > len(claim) > 1:
-            yield "It spreads dy along the wrong axis."
-        yield "The gradient is transposed: are a product's factors in the wrong order?"
+        ways = "are a product's factors in the wrong order, or is dy spread along the wrong axis?"
+        yield f"The gradient is transposed: {ways}"
     if len(dys) == 1 and x.size < len(claim) and close(claim.T, _swapped(truth.T, dys[0].shape)):
         yield "It sums dy over the wrong axis, or uses dy transposed."
     if close(np.sort(claim, 1), np.sort(truth, 1)):
@@ -153,10 +165,10 @@ def _patterns(suspect: Suspect, found: Jacobians) -> Iterator[str]:
         yield "A mask is missing: it passes dy to entries on which the result does not depend."
     if x.size == 1:  # one number fits too many patterns
         return
-    if is_square and not mixes and not spreads:
+    if is_square and not mixes and not spreads and np.ptp(claim.diagonal().round(6)) > 0:
         with contextlib.suppress(KeyError):  # y may lie outside the op's domain
-            at_result = suspect.inputs | {suspect.number: y.reshape(x.shape)}
-            if close(claim, jacobians.slopes(suspect, suspect.number, at_result)[0]):
+            at_result = suspect.inputs | {found.number: y.reshape(x.shape)}
+            if close(claim, jacobians.slopes(suspect, found.number, at_result)[0]):
                 yield "Its formula is right, but is given the result where the input belongs."
     lost = truth - claim
     rank = np.linalg.matrix_rank(lost, 1e-4 * np.abs(lost).max())
@@ -167,8 +179,10 @@ def _patterns(suspect: Suspect, found: Jacobians) -> Iterator[str]:
 
 
 def _swapped(matrix: Array, shape: tuple[int, ...]) -> Array:
-    """Each row, taken as an array of this shape, with its last two axes exchanged."""
-    return matrix.reshape(-1, *shape).swapaxes(-1, -1 - (len(shape) > 1)).reshape(matrix.shape)
+    """Each row, taken as an array of this shape, with its last two axes exchanged, if alike."""
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        return matrix
+    return matrix.reshape(-1, *shape).swapaxes(-1, -2).reshape(matrix.shape)
 
 
 def _evidence(suspect: Suspect) -> str:
@@ -201,11 +215,9 @@ def raised(failure: BackwardError) -> Finding:
             [f"{op.short(slot)} has shape {shape}" for slot, shape in enumerate(op.shapes)]
         )
         lines = [bound_again(rebound)] * bool(rebound) + [said, f"Here {sizes}."]
-        line = [place for _, place in stack(error) if place][:1]
-        return replace(
-            op.finding("raises", "\n".join(lines)),
-            places=(*line, *op.places[op.is_adapted and bool(line) :]),
-        )
+        finding, files = op.finding("raises", "\n".join(lines)), [one.file for one in op.places[:1]]
+        line = [place for _, place in stack(error) if place and place.file in files][:1]
+        return replace(finding, places=tuple(dict.fromkeys([*line, *op.places])))
     given, wanted = shapes
     is_broadcast = all(n in (1, m) for m, n in zip(given[::-1], wanted[::-1], strict=False))
     if given in (wanted[::-1], wanted[:-2] + wanted[:-3:-1]):

@@ -120,10 +120,12 @@ def _notes(run: BackwardPass, comparisons: list[Comparison], per_op: OpCheck) ->
     problem = run.log.problem
     if skipped := [problem.labels[i] for i in sorted(problem.settings)]:
         notes.append(f"Not checked, as the function gives no gradient for it: {listed(skipped)}.")
-    for one in [one for found in problem.clipped.values() for one in found if one.where.any()]:
-        which = counted(int(one.where.sum()), "entry", "entries")
-        fact = f"The gradient for {one.name} is clipped to ±{one.bound:g} in {which}."
-        notes.append(f"{fact} There it was only checked that the true slope lies beyond that.")
+    if clipped := [one for found in problem.clipped.values() for one in found if one.where.any()]:
+        parts = [f"{one.where.sum()} of {one.name} to ±{one.bound:g}" for one in clipped]
+        rest = "Of those it was only checked that the true slope lies beyond the bound."
+        notes.append(f"The function clips entries of its gradient: {listed(parts)}. {rest}")
+    if not any(one.has_moved or one.is_wrong for one in comparisons):
+        notes.append("The output did not change with any entry, so only slopes of 0 were checked.")
     for x, name in problem.names.items():
         if problem.padding and (padding := indexing.padding_row(x)) is not None:
             notes.append(f"Row {padding} of {name} is padding: a lookup reads it as a constant.")

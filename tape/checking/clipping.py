@@ -1,8 +1,8 @@
 """Finding the entries of a loss's gradient that its author has clipped.
 
-A mistake may also give too small a number, so all of this must hold: when the inputs move, the entry
-stays exactly at the largest size in its array, while its true slope lies beyond that and moves, as
-do the entries that are not clipped.
+A mistake may also give too small a number, so all of this must hold: when the inputs move, the
+entry stays exactly at the largest size in its array, while its true slope lies beyond that and
+moves, as do the entries that are not clipped.
 """
 
 from collections.abc import Callable
@@ -30,18 +30,17 @@ def find(loss: Loss, names: list[str], point: list[Array], epsilon: float) -> li
         for name, x in zip(names, point, strict=True)
     ]
     (value, here), rng, step = loss(point), np.random.default_rng(0), epsilon ** (1 / 3)
-    claims = {
-        k: dx for k, dx in enumerate(here) if dx is not None and dx.shape == point[k].shape and dx.any()
-    }  # fmt: skip
+    given = {k: dx for k, dx in enumerate(here) if dx is not None and np.any(dx)}
+    claims = {k: dx for k, dx in given.items() if np.shape(dx) == point[k].shape}
     near = [
-        x + 10 * step * differences.direction(rng, x, "typical") if k in claims else x
+        x + 10 * step * differences.direction(rng, x, "unit") if k in claims else x
         for k, x in enumerate(point)
     ]
 
     def slope(at: list[Array], k: int, flat: int) -> tuple[float, float]:
         """In the direction of the claim, and its error."""
         shift = np.zeros(point[k].shape)
-        shift.flat[flat] = size = step * differences.units(point[k], "typical").flat[flat]
+        shift.flat[flat] = size = step * differences.units(point[k], "unit").flat[flat]
         up, down = (loss([*at[:k], at[k] + s, *at[k + 1 :]])[0] for s in (shift, -shift))
         rise = float(np.sign(claims[k].flat[flat]) * (up - down))
         return rise / (2 * size), float(10 * epsilon * abs(value) / size)
@@ -58,7 +57,7 @@ def find(loss: Loss, names: list[str], point: list[Array], epsilon: float) -> li
         if 2 * sum(one.sum() for one in rest) >= sum(one.size for one in rest):
             return found
         for k, dx in claims.items():
-            entries, bound = np.flatnonzero(stuck[k]), float(abs(dx).max())
+            entries, bound = np.flatnonzero(stuck[k]).tolist(), float(abs(dx).max())
             if any(is_clipped(k, flat) for flat in entries[:5]):
                 for flat in entries:
                     found[k].where.flat[flat] = sum(slope(point, k, flat)) >= bound

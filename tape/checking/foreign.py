@@ -34,7 +34,8 @@ class Arguments:
         self.args, self.names, self._leaves = args, list[str](), list[Any]()
         self._spans, found = list[range](), {}
         for i, arg in enumerate(args):
-            leaves = leaves_of(arg, names[i] if i < len(names) else f"inputs[{i}]")
+            unnamed = f"x{i}" if len(args) > 1 else "x"
+            leaves = leaves_of(arg, names[i] if i < len(names) else unnamed)
             self._spans.append(range(len(self.names), len(self.names) + len(leaves)))
             is_open = _depth(arg) == 0 or any(isinstance(x, Tensor) for _, x in leaves)
             for k, (name, x) in enumerate(leaves, len(self.names)):
@@ -84,7 +85,7 @@ class Arguments:
                 kept = [i for i in positions if i not in optional[len(optional) - dropped :]]
                 if len(kept) == len(several):
                     return dict(zip(kept, several, strict=True))
-        raise ValueError(
+        raise NoGradient(
             f"there must be a gradient for each of {len(set(floats) - set(optional))} inputs, and "
             f"there are {len(several)}. Pass data that has none as Tensor(x, requires_grad=False)"
         )
@@ -103,7 +104,7 @@ class Arguments:
                 "plain array or number there, or a tensor with requires_grad=False",
                 [self.tensors[k] for k in left],
             )
-        found = {}
+        found: dict[int, Any] = {}
         for i, dx in owners.items():
             if self._held(i):
                 found.update(zip(self._spans[i], in_order(op, self.args[i], dx), strict=True))

@@ -4,6 +4,7 @@ A short formula that fits many measured derivatives to six digits is no accident
 truth, their difference and their ratio are each tried as a sum of a few products of those arrays.
 """
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from tape.checking.jacobians import Jacobians
 from tape.kernels import Array
 
 _ENOUGH, _MOST = 16, 64  # derivatives to fit
-_MOST_ARRAYS = 5
+_MOST_ARRAYS, _MAIN_ARRAYS = 16, 5  # only the first few go into long formulas
 Product = tuple[str, ...]  # the names of its factors; a divisor's starts with "/"
 
 
@@ -30,42 +31,36 @@ def terms(suspect: Suspect, found: Jacobians, rng: np.random.Generator) -> Itera
         moved = {
             i: np.asarray(x * rng.uniform(0.6, 1.4, x.shape)) for i, x in suspect.inputs.items()
         }
-        points += filter(None, [jacobians.measure(suspect, moved)])
+        points += filter(None, [jacobians.measure(suspect, found.number, moved)])
     if len(points) == 1:
         return
     name, live = found.name, found.has | found.needs
     gives = slope = None
     if found.is_whole and [found.x.shape] == [y.shape for y in found.results]:
         diagonal = np.eye(found.x.size, dtype=bool)
-        if not (live & ~diagonal).any():
-            each = _Samples(points, [diagonal] * len(points), rng)
-            gives, slope = each.fit(each.claim, 3), each.fit(each.truth, 3)
+        each = _Samples(points, [diagonal] * len(points), rng)
+        gives = None if found.has[~diagonal].any() else each.fit(each.claim, 3)
+        slope = None if found.needs[~diagonal].any() else each.fit(each.truth, 3)
     if gives and slope:
         yield f"For {name} it multiplies dy by {gives}, and the true slope is {slope}."
     wrong = _Samples(points, [one.wrong for one in points], rng)
-    start = f"Where it is wrong, the slope for {name}" if (live & ~found.wrong).any() else None
-    start = start or f"The slope for {name}"
+    claim, truth = wrong.claim, wrong.truth
+    start = f"Where it is wrong, the slope for {name}"
+    start = start if (live & ~found.wrong).any() else f"The slope for {name}"
     for most in (1, 2):
-        if term := wrong.fit(wrong.truth - wrong.claim, most):
-            is_surplus = term.startswith("−") and most == 1
-            yield (
-                f"{start} has a term too many: {term[1:]}."
-                if is_surplus
-                else f"{start} lacks the term {term}."
-            )
-        ratios = [
-            wrong.fit(wrong.truth / wrong.claim, most),
-            wrong.fit(wrong.claim / wrong.truth, most),
-        ]
-        if wrong.claim.all() and wrong.truth.all():
-            if ratios[0] and not (ratios[1] and "/" in ratios[0] and "/" not in ratios[1]):
-                yield f"{start} lacks the factor {ratios[0]}."
-            if ratios[1]:
-                yield f"{start} has a factor too many: {ratios[1]}."
+        if term := wrong.fit(truth - claim, most):
+            surplus = term.startswith("−") and wrong.fit(claim - truth, most)
+            fact = f"has a term too many: {surplus}" if surplus else f"lacks the term {term}"
+            yield f"{start} {fact}."
+        lacking, surplus = wrong.fit(truth / claim, most), wrong.fit(claim / truth, most)
+        if lacking and not (surplus and "/" in lacking and "/" not in surplus):
+            yield f"{start} lacks the factor {lacking}."
+        if surplus:
+            yield f"{start} has a factor too many: {surplus}."
     if slope:
         yield f"The true slope for {name} is {slope}, and it multiplies dy by something else."
     if gives:
-        yield f"For {name} it multiplies dy by {gives}, which is not the slope."
+        yield f"For {name} it only multiplies dy by {gives}, entry by entry."
 
 
 class _Samples:
@@ -86,13 +81,15 @@ class _Samples:
             is_new = not any(np.allclose(values, other) for other in factors.values())
             if is_new and np.ptp(values) > 0 and len(factors) < _MOST_ARRAYS:
                 factors[name] = values
-        plain, x = set(factors), points[0].name
+        plain, x = set(list(factors)[:_MAIN_ARRAYS]), points[0].name
+        rare = set(factors) - plain
         factors |= {f"/{name}": 1 / values for name, values in factors.items()}
         if x in factors:
             factors |= {f"({x} > 0)": 1.0 * (factors[x] > 0), f"sign({x})": np.sign(factors[x])}
         found: dict[bytes, tuple[Product, Array]] = {}  # of those in proportion, the simplest
         for degree in range(4):
-            for product in itertools.combinations_with_replacement(factors, degree):
+            names = [name for name in factors if degree < 3 or name.lstrip("/") not in rare]
+            for product in itertools.combinations_with_replacement(names, degree):
                 values = np.prod([np.ones(len(kept)), *map(factors.__getitem__, product)], 0)
                 if np.isfinite(values).all() and values.any():
                     shape = (values / values[np.abs(values).argmax()]).round(7) + 0.0
@@ -105,26 +102,15 @@ class _Samples:
         """The simplest sum of up to `most` products that gives the target."""
         if not (np.isfinite(target).all() and target.any()):
             return None
-        target_size, columns = np.linalg.norm(target), self._values
-        lengths, tolerance = np.linalg.norm(columns, axis=0), 1e-3 if self._is_coarse else 1e-6
-        distinct = len(np.unique(columns.round(9), axis=0)) if columns.shape[1] > 1 else len(target)
-        for count in range(1 if self._is_coarse else most):
-            fits = []
-            for first in (
-                itertools.combinations(self._simple, count) if distinct > 3 * count + 1 else ()
-            ):
-                basis = np.linalg.qr(columns[:, list(first)])[0]
-                rest, others = (a - basis @ (basis.T @ a) for a in (target, columns))
-                sizes = np.linalg.norm(others, axis=0)
-                misses = rest[:, None] - others * (rest @ others / sizes**2)
-                is_fit = (np.linalg.norm(misses, axis=0) < tolerance * target_size) & (
-                    sizes > 1e-6 * lengths
-                )
-                fits += [
-                    sorted([*first, k])
-                    for k in np.flatnonzero(is_fit)
-                    if count < 2 or k in self._simple
-                ]
+        columns, tolerance = self._values, 1e-3 if self._is_coarse else 1e-6
+        distinct = len(np.unique(columns, axis=0)) if columns.shape[1] > 1 else len(target)
+        for count in range(1, 1 + min(1 if self._is_coarse else most, (distinct + 1) // 3)):
+            fits = [
+                sorted([*first, last])
+                for first in itertools.combinations(self._simple, count - 1)
+                for last in _completions(columns, list(first), target, tolerance)
+                if count < 3 or last in self._simple
+            ]
             if fits:
                 best = min(fits, key=lambda ks: sum(_cost(self._products[k]) for k in ks))
                 numbers = np.linalg.lstsq(columns[:, best], target)[0]
@@ -133,12 +119,24 @@ class _Samples:
         return None
 
 
+def _completions(columns: Array, first: list[int], target: Array, tolerance: float) -> list[int]:
+    """Each column that, together with the first ones, can be combined into the target."""
+    basis, norm = np.linalg.qr(columns[:, first])[0], functools.partial(np.linalg.norm, axis=0)
+    rest, others = (a - basis @ (basis.T @ a) for a in (target, columns))
+    misses = norm(rest[:, None] - others * (rest @ others / norm(others) ** 2))
+    is_fit = (misses < tolerance * norm(target)) & (norm(others) > 1e-6 * norm(columns))
+    return [int(k) for k in np.flatnonzero(is_fit)]
+
+
 def _spread(found: Jacobians, mask: Array) -> dict[str, Array]:
     """The arrays that line up with the input or with the result, at the Jacobian's entries."""
     rows, columns = np.nonzero(mask)
     sides = [(found.x.shape, found.columns[columns])]
-    sides += [(found.results[0].shape, rows)] if len(found.results) == 1 else []
-    spread = {}
+    y = found.results[0]
+    sides += (
+        [(y.shape, rows % y.size)] if all(one.shape == y.shape for one in found.results) else []
+    )
+    spread: dict[str, Array] = {}
     for name, values in {found.name: found.x, **found.arrays}.items():
         fitting = [side for side in sides if side[0] == values.shape]
         for shape, index in fitting or [
@@ -166,7 +164,7 @@ def _term(number: float, product: Product) -> str:
 
 
 def outer_factor(found: Jacobians) -> Iterator[str]:
-    """A matrix's gradient is a sum of outer products. Where there is one alone, name its factors."""
+    """A matrix's gradient is a sum of outer products. Where there is just one, name its factor."""
     if not found.is_whole or found.x.ndim != 2:
         return
     for row in np.flatnonzero(found.wrong.any(1))[:40]:
@@ -175,11 +173,12 @@ def outer_factor(found: Jacobians) -> Iterator[str]:
             used, right = _first_factor(claim), _first_factor(truth)
             if used is None or right is None or not used.any() or _is_along(used, right):
                 continue
-            names = [_vector_like(vector, found.arrays) for vector in (used, right)]
-            if names[0] and (names[1] or right.any()):
-                belongs = names[1] or "another vector"
-                fact = f"In the outer product for {found.name} it uses {names[0]} where {belongs} belongs"
-                yield f"{fact}: is it the wrong variable, or the wrong time step?"
+            taken, due = (_vector_like(vector, found.arrays) for vector in (used, right))
+            if taken and (due or right.any()):
+                yield (
+                    f"In the outer product for {found.name} it uses {taken} where "
+                    f"{due or 'another vector'} belongs: is it the wrong variable or time step?"
+                )
 
 
 def _first_factor(matrix: Array) -> Array | None:

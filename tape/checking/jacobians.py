@@ -19,6 +19,7 @@ _SAMPLE = 40
 class Jacobians:
     """For the input `name`, whose values are `x`, in the `columns` that were measured."""
 
+    number: int
     name: str
     x: Array
     results: list[Array]
@@ -45,9 +46,9 @@ class Jacobians:
         return close(a, b, self.epsilon)
 
 
-def measure(suspect: Suspect, changed: Values | None = None) -> Jacobians | None:
-    """For the suspect's wrong input, maybe at other values. None if no error shows there."""
-    op, number, inputs = suspect.op, suspect.number, suspect.inputs | (changed or {})
+def measure(suspect: Suspect, number: int, changed: Values | None = None) -> Jacobians | None:
+    """For one of the suspect's inputs, maybe at other values. None if no error shows there."""
+    op, inputs = suspect.op, suspect.inputs | (changed or {})
     x, count = inputs[number], joined(suspect.dys).size
     columns = np.arange(x.size)
     if x.size > MOST_ENTRIES:
@@ -66,7 +67,7 @@ def measure(suspect: Suspect, changed: Values | None = None) -> Jacobians | None
         if wrong.any() and np.isfinite(claim).all():
             name, truth = op.short(op.inputs.index(number)), np.where(wrong, truth, claim)
             return Jacobians(
-                name, x, start.results, arrays, columns, claim, truth, wrong, op.epsilon
+                number, name, x, start.results, arrays, columns, claim, truth, wrong, op.epsilon
             )
     return None
 
@@ -85,7 +86,9 @@ def slopes(
         return joined(suspect.alone(inputs | {number: moved}, complete=False).results)
 
     y = results(0, 0.0)[:, None]
-    up, down = (np.stack([*map(results, columns, sign * steps)], 1) - y for sign in (1, -1))
+    up, down = (
+        np.stack([*map(results, columns.tolist(), sign * steps)], 1) - y for sign in (1, -1)
+    )
     truth, gap = differences.finite((up - down) / (2 * steps)), np.abs(up + down) / steps
     rounding = 10 * epsilon * (np.abs(differences.finite(y)).max() / steps + np.abs(truth).max())
     return truth, np.where(gap > 100 * epsilon ** (1 / 3) * np.abs(truth), gap, 0) + rounding

@@ -31,8 +31,9 @@ def torch_op(fn: Function, *, name: str | None = None) -> Function:
     PyTorch's tensors, and other arguments as they are. `name` is the op's name in a report.
 
     Of a module, `gradcheck` also checks each weight that requires a gradient, under its name. It
-    works on float64 copies of the weights and buffers, and leaves the module as it was. During a
-    check PyTorch draws the same random numbers in each run, so dropout may be on.
+    works on float64 copies of the weights and buffers, and leaves the module as it was. (The
+    weights of a TorchScript module cannot be replaced, and are not checked.) During a check
+    PyTorch draws the same random numbers in each run, so dropout may be on.
     """
     require_functions("torch_op", fn)
     library = _Torch()
@@ -68,7 +69,8 @@ class _Torch:
 
     def checked(self, fn: Any, problem: Problem) -> tuple[Function, dict[str, Tensor]]:
         """fn as a function of its weights too, which leaves no trace; and those weights."""
-        torch, is_module = self.torch, isinstance(fn, self.torch.nn.Module)
+        torch = self.torch
+        is_module = isinstance(fn, torch.nn.Module) and not isinstance(fn, torch.jit.ScriptModule)
         own = dict([*fn.named_parameters(), *fn.named_buffers()]) if is_module else {}
         weights = {k: problem.weight(k, x, self.ours(x)) for k, x in own.items() if x.requires_grad}
 
@@ -153,15 +155,18 @@ class _Jax:
     def ours(self, x: object) -> Array:
         return np.array(x)
 
-    def vjp(
-        self, fn: Function, xs: Sequence[object], again: bool = False
-    ) -> tuple[object, Function]:
+    def _is_zero(self, x: Any) -> bool:
+        return x.ndim == 0 and bool(x == 0)
+
+    def vjp(self, fn: Function, xs: Sequence[Any], again: bool = False) -> tuple[object, Function]:
         def floats(*xs: object) -> list[object]:
             return [1.0 * y for y in _several(fn(*xs))]
 
         def pull(dys: Sequence[Any]) -> object:  # not sooner, as JAX is slow to trace
             ys, back = self.jax.vjp(floats, *xs)
-            return back([dy.astype(y.dtype) for y, dy in zip(ys, dys, strict=True)])
+            dxs = back([dy.astype(y.dtype) for y, dy in zip(ys, dys, strict=True)])
+            # JAX turns a rule's None into 0, and only None marks a number as a setting.
+            return [None if not again and self._is_zero(dx) else dx for dx in dxs]
 
         if any(np.ndim(x) == 0 for x in xs):  # but a setting that cannot be traced must raise now
             self.jax.vjp(floats, *xs)

@@ -115,7 +115,7 @@ class LoggedOp:
 
     def short(self, slot: int) -> str:
         """What to call an input in a formula or a list."""
-        return self.names[slot] or ("x" if len(self.inputs) == 1 else f"inputs[{slot}]")
+        return self.names[slot] or ("x" if len(self.inputs) == 1 else f"x{slot}")
 
     def input_in(self, slot: int) -> str:
         name = self.names[slot]

@@ -25,22 +25,25 @@ def inputs(suspect: Suspect) -> Iterator[str]:
         yield f"The gradient is wrong for {listed(wrong)}{rest}."
 
 
-def entries(found: Jacobians) -> Iterator[str]:
-    """Which entries of the input get a wrong gradient, and from which entries of dy."""
-    if not found.is_whole:
-        return
+def entries(measured: list[Jacobians]) -> Iterator[str]:
+    """Which entries of the inputs get a wrong gradient, and from which entries of dy."""
+    parts, whole = [], [one for one in measured if one.is_whole]
     # Where both are 0 there was nothing to get wrong.
-    wrong, live = found.wrong, found.has | found.needs
-    at, among = (one.any(0).reshape(found.x.shape) for one in (wrong, live))
-    if (among & ~at).any():
-        yield f"It is wrong only {_where(found.name, at, among, found.x)}."
-    if wrong.sum(0).max() == 1 == live.sum(0).max() and (among & ~at).any():
-        return  # each entry has one dy, so this would say the same again
-    rows, lives = (parted(one.any(1), found.results) for one in (wrong, live))
+    wrongs, lives = [one.wrong for one in whole], [one.has | one.needs for one in whole]
+    for one, wrong, live in zip(whole, wrongs, lives, strict=True):
+        at, among = (np.asarray(mask.any(0)).reshape(one.x.shape) for mask in (wrong, live))
+        parts += [_where(one.name, at, among, one.x)] if (among & ~at).any() else []
+    if parts:
+        yield f"It is wrong only {listed(parts)}."
+    if not whole or (parts and all(live.sum(0).max() == 1 for live in lives)):
+        return  # if each entry has one dy, the rest would say the same again
+    rows, live_rows = (
+        parted(np.asarray(np.hstack(masks).any(1)), whole[0].results) for masks in (wrongs, lives)
+    )
     names = ["dy"] if len(rows) == 1 else [f"dy[{k}]" for k in range(len(rows))]
-    if any((among & ~at).any() for at, among in zip(rows, lives, strict=True)):
-        parts = [_where(*one) for one in zip(names, rows, lives, strict=True) if one[1].any()]
-        yield f"The error for {found.name} comes in only {listed(parts)}."
+    if any((among & ~at).any() for at, among in zip(rows, live_rows, strict=True)):
+        parts = [_where(*one) for one in zip(names, rows, live_rows, strict=True) if one[1].any()]
+        yield f"The error comes in only {listed(parts)}."
 
 
 def _where(name: str, at: Array, among: Array, values: Array | None = None) -> str:
@@ -54,8 +57,8 @@ def _where(name: str, at: Array, among: Array, values: Array | None = None) -> s
     text = f"at {block}"
     if (sliced & among & ~at).any():
         some = listed([str(index) for index in np.argwhere(at).tolist()][:4])
-        count = counted(int(at.sum()), "entry", "entries")
-        text = f"at {count} of {name if sliced.all() else block}{', such as' if at.sum() > 4 else ':'} {some}"
+        count, link = counted(int(at.sum()), "entry", "entries"), ", such as" * bool(at.sum() > 4)
+        text = f"at {count} of {name if sliced.all() else block}{link or ':'} {some}"
     if values is not None:
         for sign, side in (("<", values < 0), (">", values > 0)):
             if np.array_equal(at, side & among):

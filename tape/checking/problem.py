@@ -75,7 +75,7 @@ class Problem:
             self.point.append(x.data)
 
     def weight(self, name: str, original: object, values: Array) -> Tensor:
-        """The tensor that stands for a weight of foreign code. The first run adds it to the check."""
+        """The tensor that stands for a weight of foreign code. The first run has it checked."""
         if id(original) in self.weights:
             return self.weights[id(original)][1]
         x = Tensor(values, dtype=float, requires_grad=not self._has_run)

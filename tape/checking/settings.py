@@ -12,6 +12,8 @@ from tape.checking import differences
 from tape.checking.log import BackwardError, NoGradient, RunLog
 from tape.checking.problem import Float64Graph, Problem
 
+_SETTING = float, np.floating, tuple  # the forms in which one may come
+
 
 class _Trial(NamedTuple):
     problem: Problem
@@ -21,9 +23,7 @@ class _Trial(NamedTuple):
 
 def settled(problem: Problem) -> Problem:
     """The problem with its `settings` filled in."""
-    numbers = [
-        i for i in problem.made.values() if isinstance(problem.leaves[i], float | np.floating)
-    ]
+    numbers = [i for i in problem.made.values() if isinstance(problem.leaves[i], _SETTING)]
     best = first = _try(problem, frozenset())
     every = frozenset(numbers)
     for settings in dict.fromkeys([every, *[every - {i} for i in numbers]]) if numbers else ():
@@ -50,8 +50,8 @@ def _try(problem: Problem, settings: frozenset[int]) -> _Trial:
     try:
         problem.run(Float64Graph(problem), problem.point)  # which adds any foreign weights
         log = RunLog(problem, problem.point)
-        gradients = log.gradients(differences.weights_for(np.random.default_rng(0), log.results))
-        reached = {i for i in range(len(problem.tensors)) if gradients[i].any()}
+        log.gradients(differences.weights_for(np.random.default_rng(0), log.results))
+        reached = {i for i, x in enumerate(problem.tensors) if x.has_grad}
     except Exception as error:  # the user's function may refuse a tensor or a float in any way
         cause = error.__cause__ if isinstance(error, BackwardError) else error
         refused = cause.tensors if isinstance(cause, NoGradient) else ()
@@ -59,6 +59,7 @@ def _try(problem: Problem, settings: frozenset[int]) -> _Trial:
             return _try(problem, settings | more)
         if log is None:
             return _Trial(problem, error, set())
+        reached = set() if isinstance(cause, NoGradient) else None
     # An adapter lists whatever it is given, so there only a gradient, or a try at one, counts.
     listed = [op.varying for op in log.needed if reached is None or not op.is_adapted]
     used = set(reached or ()).union(*listed)

@@ -92,7 +92,7 @@ class Comparison:
             self._here = {flat: Judgement(Verdict.WRONG, claim, self._f.slope(flat), 0, 0)}
         self._found = dict(self._here)  # and what is found nearby, in place of any non-verdict
         self._look_nearby()
-        self.is_wrong = self._has(Verdict.WRONG)
+        self.is_wrong, self.has_moved = self._has(Verdict.WRONG), self._f.has_moved
         self.is_resolved = self._has(Verdict.RIGHT) and (by_entry or not self._open())
         self.row = self._row(int(movable.sum()), is_nearby=self.run is not run)
 

@@ -135,7 +135,7 @@ def norm_with_fixed_statistics(g, x):
     return unary(g, "norm_with_fixed_statistics", x, (x.data - mean) / std, lambda dy: dy / std)
 
 
-@slip("input where the result belongs", V)
+@slip("by x − x², and the true slope is y − y²", V)
 def sigmoid_of_input(g, x):
     y = 1 / (1 + np.exp(-x.data))
     return unary(g, "sigmoid_of_input", x, y, lambda dy: x.data * (1 - x.data) * dy)
@@ -153,7 +153,7 @@ def swish_one_term(g, x):
     return unary(g, "swish_one_term", x, x.data * s, lambda dy: s * dy)
 
 
-@slip("factor too many, its input", V)
+@slip("by 3·y, and the true slope is 3·x²", V)
 def cube_power_kept(g, x):
     return unary(g, "cube_power_kept", x, x.data**3, lambda dy: 3 * x.data**3 * dy)
 
@@ -191,7 +191,7 @@ def relu_of_dy(g, x):
     return unary(g, "relu_of_dy", x, np.maximum(x.data, 0), lambda dy: dy * (dy > 0))
 
 
-@slip("mask is inverted", V)
+@slip(r"by 1 − \(x > 0\), and the true slope is \(x > 0\)", V)
 def relu_inverted(g, x):
     return unary(g, "relu_inverted", x, np.maximum(x.data, 0), lambda dy: dy * (x.data < 0))
 
@@ -271,22 +271,24 @@ HOT, POSITIVE = np.eye(4)[[3, 1]], np.abs(V)
 # fmt: off
 pair("batch_not_divided", "divide by 2",
      lambda x: surprise(x).mean(), lambda dy, x: dy * (softmax(x) - HOT), WIDE)
-pair("label_not_subtracted", "one-hot label",
+pair("label_not_subtracted", r"(?s)term too many: 1\..*only at 2 entries.*\[0, 3\] and \[1, 1\]",
      lambda x: surprise(x).sum(), lambda dy, x: dy * softmax(x), WIDE)
 pair("target_minus_guess", "wrong sign", mse, lambda dy, x: dy * (U - x) / 2, V)
 pair("mse_without_two", "0.5 times", mse, lambda dy, x: dy * (x - U) / 4, V)
 pair("sqrt_without_half", ": 2 times", np.sqrt, lambda dy, x: dy / np.sqrt(x), POSITIVE)
-pair("log_times_x", "divides by the slope", np.log, lambda dy, x: dy * x, POSITIVE)
-pair("bell_outer_only", "inner derivative",
+pair("log_times_x", "by x, and the true slope is 1/x",
+     np.log, lambda dy, x: dy * x, POSITIVE)
+pair("bell_outer_only", "by y, and the true slope is −2·x·y",
      lambda x: np.exp(-x * x), lambda dy, x: dy * np.exp(-x * x), V)
-pair("chirp_outer_only", "inner derivative",
+pair("chirp_outer_only", "lacks the factor 2·x",
      lambda x: np.sin(x * x), lambda dy, x: dy * np.cos(x * x), V)
 pair("cos_without_minus", "wrong sign", np.cos, lambda dy, x: dy * np.sin(x), V)
-pair("tanh_not_squared", "square is missing", np.tanh, lambda dy, x: dy * (1 - np.tanh(x)), V)
-pair("abs_without_sign", "wrong sign for some", np.abs, lambda dy, x: dy, V)
+pair("tanh_not_squared", "by 1 − y, and the true slope is 1 − y²",
+     np.tanh, lambda dy, x: dy * (1 - np.tanh(x)), V)
+pair("abs_without_sign", "by 1, and the true slope is sign", np.abs, lambda dy, x: dy, V)
 pair("leak_forgotten", "gives 0 for derivatives",
      lambda x: np.maximum(x, 0.1 * x), lambda dy, x: dy * (x > 0), V)
-pair("values_as_mask", "factor too many, its input",
+pair("values_as_mask", r"by y, and the true slope is \(x > 0\)",
      lambda x: np.maximum(x, 0), lambda dy, x: dy * np.maximum(x, 0), V)
 pair("slope_added", "not linear in dy", np.sin, lambda dy, x: dy + np.cos(x), V)
 pair("max_to_all", "mask is missing",
@@ -307,12 +309,13 @@ pair("softmax_over_the_batch", "sum on the wrong axes",
 pair("variance_held_constant", "path through a statistic",
      lambda x: centred(x) / x.std(-1, keepdims=True),
      lambda dy, x: centred(dy) / x.std(-1, keepdims=True), WIDE)
-pair("skip_forgotten", "skip connection",
+pair("skip_forgotten", "lacks the term 1",
      lambda x: x + np.tanh(x), lambda dy, x: dy * (1 - np.tanh(x) ** 2), V)
 pair("one_side_of_a_form", "product rule",
      lambda x: x @ SQUARE @ x, lambda dy, x: dy * (SQUARE @ x), V)
-pair("star_for_at", "`@` for", np.matmul, lambda dy, a, b: (dy * b, a.T @ dy), OTHER, SQUARE)
-pair("norm_not_divided", "factor too many, its result", np.linalg.norm, lambda dy, x: dy * x, V)
+pair("star_for_at", "multiplies dy by x1, entry by entry",
+     np.matmul, lambda dy, a, b: (dy * b, a.T @ dy), OTHER, SQUARE)
+pair("norm_not_divided", "factor too many: y", np.linalg.norm, lambda dy, x: dy * x, V)
 pair("gain_summed_whole", "sum on the wrong axes",
      np.multiply, lambda dy, x, w: (dy * w, np.full(4, (dy * x).sum())), WIDE, V)
 pair("dropout_not_scaled", "0.5 times",

@@ -151,10 +151,11 @@ def test_torch_code_may_take_float32_alone(torch, order):
     assert failure(torch_op(lambda x: half.apply(net(x))), WIDE).guilty[0].kind == "factor"
 
 
-def test_float32_is_tried_whatever_the_words_of_the_refusal(torch):
+@pytest.mark.parametrize("error", [ValueError, TypeError, AssertionError])
+def test_float32_is_tried_whatever_the_words_of_the_refusal(torch, error):
     def sine(x):
         if x.dtype != torch.float32:
-            raise ValueError("single precision only")
+            raise error("single precision only")
         return x.sin()
 
     assert "works in float32" in str(tape.gradcheck(torch_op(sine), V))
@@ -265,3 +266,70 @@ def test_an_adapter_is_an_op_like_any_other(library):
     with pytest.warns(UserWarning, match="runs its Python"):
         tape.compile(lambda g: g.sum(op(g, x)))()
     assert x.grad.tolist() == [3, 12]
+
+
+def test_a_modules_weights_are_checked_by_name_and_it_is_left_as_it_was(torch):
+    nn = torch.nn
+    net = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout(0.3), nn.GRU(3, 2))
+    net[0].bias.requires_grad = False
+    net[0].weight.grad = torch.ones(3, 4)
+    before = {name: x.clone() for name, x in net.state_dict().items()}
+    parameters, state = list(net.parameters()), torch.get_rng_state()
+    report = tape.gradcheck(torch_op(net), SQUARE)
+    trained = [name for name, x in net.named_parameters() if x.requires_grad]
+    assert [row.name for row in report.rows] == ["input", *trained]
+    assert "float32" not in str(report)
+    torch.testing.assert_close(dict(net.state_dict()), before, rtol=0, atol=0)
+    assert all(a is b for a, b in zip(net.parameters(), parameters, strict=True))
+    assert [x.grad is None for x in parameters] == [False] + [True] * (len(parameters) - 1)
+    assert (net[0].weight.grad == 1).all() and torch.equal(torch.get_rng_state(), state)
+    assert net.training and net(torch.ones(2, 4))[0].dtype == torch.float32
+
+
+def test_a_wrong_gradient_for_a_modules_weight_is_found_also_inside_a_function(torch):
+    cube = torch_cube(torch, lambda z, _, dy: 3.003 * z * z * dy)
+
+    class Table(torch.nn.Embedding):
+        def forward(self, ids):
+            return cube.apply(self.weight)[ids]
+
+    op = torch_op(Table(3, 2))
+    for fn in (op, lambda g, ids: g.tanh(op(g, ids))):
+        report = failure(fn, [0, 2, 2])
+        assert [row.name for row in report.rows] == ["weight"]
+        assert "1.001 times" in report.guilty[0].message
+
+
+def test_a_float_is_a_setting_for_torch(torch):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, k):
+            ctx.k = k
+            return k * x
+
+        backward = staticmethod(lambda ctx, dy: (ctx.k * dy, None))
+
+    functional = torch.nn.functional
+    for fn in (Scale.apply, functional.leaky_relu, functional.dropout):
+        assert len(tape.gradcheck(torch_op(fn), V, 0.2).rows) == 1
+    assert len(tape.gradcheck(torch_op(torch.mul), V, 0.2).rows) == 2
+
+
+def test_jax_takes_settings_and_dicts_of_weights(jax):
+    def layer(p, x, settings):
+        y = x @ p["w"]
+        return y / (y.std() + float(settings["eps"])) if settings["mode"] == "train" else y
+
+    report = tape.gradcheck(jax_op(layer), {"w": WIDE.T}, V, {"eps": 0.1, "mode": "train"})
+    assert [row.name for row in report.rows] == ["p.w", "x"]
+    fixed = jax.custom_vjp(lambda k, x: k * x, nondiff_argnums=(0,))
+    fixed.defvjp(lambda k, x: (k * x, None), lambda k, _, dy: (k * dy,))
+    none = jax.custom_vjp(lambda k, x: k * x)
+    none.defvjp(lambda k, x: (k * x, k), lambda k, dy: (None, k * dy))
+    for rule in (fixed, none):
+        assert [row.name for row in tape.gradcheck(jax_op(rule), 0.2, V).rows] == ["x"]
+
+
+def test_jax_code_may_take_float32_alone(jax):
+    report = tape.gradcheck(jax_op(lambda x: jax.lax.mul(x, np.float32(U))), V)
+    assert "works in float32" in str(report)

@@ -38,6 +38,8 @@ AWKWARD = {
     "paths that cancel": (lambda g, x: x * 1e8 / 3 - x / 3 * 1e8, X),
     "all dead": (lambda g, x: g.relu(x), -P),
     "normalised constants": (lambda g, x: g.instance_norm(x), np.full(4, 7.0)),
+    "the variance of equal values": (lambda g, x: g.var(x), np.full((2, 3), 3.8563)),
+    "and of copies of one": (lambda g, x: g.var(g.index(x, [0] * 6)), np.array([3.8563])),
     "just off a kink": (lambda g, x: g.abs(x - 1), 1 + np.logspace(-14, -2, 13)),
     "on the edge": (lambda g, x: x**1.5, np.array([0.0, 1.0])),
     "a banned class": (lambda g, x: g.log_softmax(x), np.array([0.5, -np.inf, 1])),

@@ -24,7 +24,7 @@ def test_a_spoiled_op_is_caught_and_named(seed, op):
     assert mutants.hunt(seed, case, spoil) == "named"
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 439])  # the last has a variance of equal values
 def test_a_right_program_raises_no_alarm(seed):
     assert mutants.vet(seed) == "passed"
 
