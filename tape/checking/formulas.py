@@ -83,6 +83,9 @@ class _Samples:
                 factors[name] = values
         plain, x = set(list(factors)[:_MAIN_ARRAYS]), points[0].name
         rare = set(factors) - plain
+        # Two terms can fit any function of a factor that takes just two values.
+        few = {name for name, values in factors.items() if 2 <= len(np.unique(values)) < 6}
+        few -= {name for name in few if set(factors[name]) == {0, 1}}
         factors |= {f"/{name}": 1 / values for name, values in factors.items()}
         if x in factors:
             factors |= {f"({x} > 0)": 1.0 * (factors[x] > 0), f"sign({x})": np.sign(factors[x])}
@@ -96,7 +99,10 @@ class _Samples:
                     found.setdefault(shape.tobytes(), (product, values))
         self._products = [product for product, _ in found.values()]
         self._values = np.stack([values for _, values in found.values()], 1)
-        self._simple = [k for k, p in enumerate(self._products) if len(p) < 3 and plain >= set(p)]
+        self._unsure = {k for k, p in enumerate(self._products) if few & {f.lstrip("/") for f in p}}
+        self._simple = [
+            k for k, p in enumerate(self._products) if len(p) < 3 and plain - few >= set(p)
+        ]
 
     def fit(self, target: Array, most: int) -> str | None:
         """The simplest sum of up to `most` products that gives the target."""
@@ -109,7 +115,7 @@ class _Samples:
                 sorted([*first, last])
                 for first in itertools.combinations(self._simple, count - 1)
                 for last in _completions(columns, list(first), target, tolerance)
-                if count < 3 or last in self._simple
+                if count == 1 or (last not in self._unsure if count == 2 else last in self._simple)
             ]
             if fits:
                 best = min(fits, key=lambda ks: sum(_cost(self._products[k]) for k in ks))
