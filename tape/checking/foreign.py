@@ -14,7 +14,7 @@ from tape.checking.log import AdaptedBackward, NoGradient
 from tape.checking.problem import Float64Graph, Problem, is_one_array, leaves_of, rebuilt
 from tape.checking.report import listed
 from tape.core import Tensor
-from tape.derivatives.nested import InnerGraph
+from tape.derivatives.inner import InnerGraph
 from tape.graph import Graph
 from tape.kernels import Array
 

@@ -18,7 +18,7 @@ from tape.callers import name_of
 from tape.checking.foreign import Function, Gradients, Source, problem_of, require_functions
 from tape.checking.problem import Problem
 from tape.core import Tensor
-from tape.derivatives.nested import InnerGraph
+from tape.derivatives.inner import InnerGraph
 from tape.graph import Graph
 from tape.kernels import Array
 from tape.tracing import Untraceable
