@@ -316,7 +316,6 @@ def test_inputs_have_roles_only_where_the_signature_leaves_no_doubt():
 def test_a_value_that_cannot_be_checked_after_backward_is_marked_as_the_present_one():
     g, w, b = Graph(), Tensor([1, 2], name="w"), Tensor([3, 4], name="b")
     loss = g.vdot(g.softmax(w), b)
-    assert not tensor(facts(g), "w")["mayBeNewer"]
     g.backward(loss)
     assert [tensor(facts(g), name)["mayBeNewer"] for name in "wb"] == [True, False]
 

@@ -24,7 +24,7 @@ def moved_leaves(tape: Tape, calls: list[OpCall]) -> tuple[set[Tensor], set[Tens
     known = set(validation.changed_leaves(tape))
     verdicts: dict[bool | None, set[Tensor]] = {True: set(), False: set(), None: set()}
     linear: dict[Tensor, list[OpCall]] = {}
-    for call in calls if tape.finished else ():
+    for call in calls:
         x, *others = call.entry.inputs
         leaves = {x for x in call.entry.inputs if x.is_leaf}
         if not leaves or leaves & known:
