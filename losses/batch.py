@@ -10,6 +10,7 @@ from tape.core import Operand, Tensor
 from tape.core.watching import composite
 from tape.graph import Graph
 from tape.losses import domains
+from tape.tracing.shapes import is_one
 
 Reduction = Literal["none", "sum", "mean", "batchmean"]
 _REDUCTIONS = get_args(Reduction)
@@ -161,7 +162,7 @@ class Batch:
                 return g.mean(terms) if terms.ndim else terms
             count = g.sum(mask)  # divide first: the sum may overflow
             terms = g.div(terms, g.where(count, count, 1))  # all masked: 0 / 1
-        elif self.reduction == "batchmean" and (examples := math.prod(self.shape[:-1])) > 1:
+        elif self.reduction == "batchmean" and not is_one(examples := math.prod(self.shape[:-1])):
             terms = g.div(terms, examples)
         return g.sum(terms) if terms.ndim else terms
 

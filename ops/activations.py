@@ -234,7 +234,7 @@ def _bipolar(g: Tape, name: str, x: Operand, f: Callable[..., Tensor], *settings
     (x,) = g.operands(x)
     if x.ndim == 0:
         raise ValueError(f"{name}: a scalar has no last axis to alternate along")
-    signs = np.resize([1, -1], x.shape[-1])
+    signs = 1 - tracing.arange(x.shape[-1]) % 2 * 2
     return mul(g, signs, f(g, mul(g, signs, x), *settings))
 
 

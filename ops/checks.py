@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -14,6 +13,7 @@ from tape.core import Operand, Tape, Tensor, arrays, binary_op
 from tape.core.operators import Axes as Axes
 from tape.core.watching import F
 from tape.kernels import Array
+from tape.tracing.shapes import common, whole
 
 _ONE_ID = (int, np.int64, np.int32)
 _NUMBERS = {float, *_ONE_ID}
@@ -45,9 +45,11 @@ def shape_of(x: Any) -> tuple[int, ...]:
         return np.shape(x)
     if _NUMBERS.issuperset(map(type, x)):
         return (len(x),)
-    if len(shapes := set(map(shape_of, x))) > 1:
-        raise ValueError(f"the items of a list must have one shape, not {sorted(shapes)[:2]}")
-    return (len(x), *shapes.pop())
+    first, *others = map(shape_of, x)
+    for other in others:
+        if other != first:
+            raise ValueError(f"the items of a list must have one shape, not {sorted([first, other])}")
+    return (len(x), *first)
 
 
 def is_one_array(x: object, is_entry: Callable[[object], bool]) -> bool:
@@ -65,7 +67,7 @@ def is_one_array(x: object, is_entry: Callable[[object], bool]) -> bool:
 def common_shape(op: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The shape that these broadcast to."""
     try:
-        return np.broadcast_shapes(*shapes)
+        return common(*shapes)
     except ValueError:
         raise ValueError(
             f"{op}: cannot broadcast shapes {' and '.join(map(str, shapes))}: "
@@ -81,7 +83,7 @@ def broadcasting_op(function: F) -> F:
 def whole_number(op: str, name: str, value: Any, least: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{op}: {name} must be a whole number, not {value!r}")
-    number = operator.index(value)
+    number = value if type(value) is int else whole(value)
     if least is not None and number < least:
         raise ValueError(f"{op}: {name} must be at least {least}, not {number}")
     return number

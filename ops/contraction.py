@@ -6,6 +6,7 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.tracing.reductions import contracted, spelled_out
+from tape.tracing.shapes import is_one
 
 
 @op
@@ -61,8 +62,9 @@ def _parsed(equation: str, xs: tuple[Tensor, ...]) -> tuple[list[str], str]:
     sizes: dict[str, int] = {}
     for term, x in zip(terms, xs, strict=True):
         for letter, size in zip(term, x.shape, strict=True):
-            known = sizes[letter] = size if sizes.get(letter, 1) == 1 else sizes[letter]
-            if size not in (1, known) or size != x.shape[term.index(letter)]:
+            known = sizes[letter] = size if is_one(sizes.get(letter, 1)) else sizes[letter]
+            fits = is_one(size) or size == known or 1 in (size, known)
+            if not fits or size != x.shape[term.index(letter)]:
                 what = f"the letter {letter}" if letter in equation else "an axis of ..."
                 raise ValueError(f"{problem}: {what} stands for two sizes")
     return terms, result

@@ -8,6 +8,7 @@ from tape import tracing
 from tape.core import Operand, Tape, Tensor, op
 from tape.kernels import Array
 from tape.ops import checks
+from tape.tracing.shapes import larger, same
 
 Padding = str | int | tuple[int, int]
 
@@ -40,16 +41,17 @@ def conv1d(
     _check_shapes(x, weight, biases, groups)
     stride = checks.whole_number("conv1d", "stride", stride, least=1)
     dilation = checks.whole_number("conv1d", "dilation", dilation, least=1)
-    (outputs, channels, width), T = weight.shape, len(x)
+    (outputs, channels, width), T = weight.shape, x.shape[0]
     before, after = _zeros(checked_padding("conv1d", padding), T, (width - 1) * dilation, stride)
     widths = [(before, after)] + [(0, 0)] * (x.ndim - 1)
-    padded = np.pad(x.array, widths) if before or after else x.array
-    steps = (len(padded) - (width - 1) * dilation - 1) // stride + 1
+    padded = x.array if same((before, after), (0, 0)) else np.pad(x.array, widths)
+    steps = (padded.shape[0] - (width - 1) * dilation - 1) // stride + 1
     taps = [
         slice(k * dilation, k * dilation + (steps - 1) * stride + 1, stride) for k in range(width)
     ]
     # Whole channels are quicker to gather, but the weight must then be transposed to match.
-    axis = -2 if groups == 1 and padded.size > max(outputs * channels, 4096) else -1
+    is_large = type(padded.size) is int and padded.size > larger(outputs * channels, 4096)
+    axis = -2 if groups == 1 and is_large else -1
     windows = np.stack([padded[tap] for tap in taps], axis)  # (steps, B, width, in) or (in, width)
     matching = weight.array if axis == -1 else tracing.copied(weight.array.swapaxes(1, 2))
     rows = _split(windows.reshape(-1, groups * channels * width), groups)
@@ -84,7 +86,7 @@ def _split(rows: Array, groups: int) -> Array:
     """A matrix as a stack of one for each group of its columns. One group stays a matrix."""
     if groups == 1:
         return rows
-    return tracing.copied(rows.reshape(len(rows), groups, rows.shape[1] // groups).swapaxes(0, 1))
+    return tracing.copied(rows.reshape(rows.shape[0], groups, rows.shape[1] // groups).swapaxes(0, 1))
 
 
 def _joined(stack: Array) -> Array:
@@ -101,7 +103,7 @@ def _check_shapes(x: Tensor, weight: Tensor, biases: list[Tensor], groups: int) 
         )
     if len(weight) % groups:
         raise ValueError(f"conv1d: {groups} groups cannot share the {len(weight)} outputs equally")
-    if len(x) == 0 or weight.size == 0:
+    if x.shape[0] == 0 or weight.size == 0:
         raise ValueError(f"conv1d: the sequence {x.shape} or the weight {weight.shape} is empty")
     if biases and biases[0].shape != weight.shape[:1]:
         raise ValueError(f"conv1d: the bias has shape {biases[0].shape}, not ({len(weight)},)")
@@ -125,7 +127,7 @@ def _zeros(padding: str | tuple[int, int], length: int, reach: int, stride: int)
     if padding == "causal":
         return reach, 0
     if padding == "same":
-        zeros = max(reach - (length - 1) % stride, 0)
+        zeros = larger(reach - (length - 1) % stride, 0)
         return zeros // 2, zeros - zeros // 2
     before, after = (0, 0) if isinstance(padding, str) else padding
     if before + length + after <= reach:

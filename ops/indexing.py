@@ -31,7 +31,7 @@ def index(g: Tape, x: Operand, key: Index) -> Tensor:
     [1.0, 3.0]
     """
     (x,) = g.operands(x)
-    is_view = x.strided.size >= _MANY and _is_basic(key)
+    is_view = type(x.strided) is np.ndarray and x.strided.size >= _MANY and _is_basic(key)
     try:
         y = x.strided[key] if is_view else tracing.picked(x.array, key)
     except (IndexError, TypeError) as error:
@@ -66,11 +66,12 @@ def take_along_axis(g: Tape, x: Operand, ids: ArrayLike, axis: int = -1) -> Tens
     others = [(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
     checks.common_shape(name, *others)
     size, strides = x.shape[axis], [math.prod(x.shape[i + 1 :]) for i in range(x.ndim)]
-    if tracing.is_traced(picks) or not all_below(picks.ravel(), size):
-        picks += size * ((picks < 0) & (picks >= -size))
+    if tracing.is_traced(picks) or type(size) is not int or not all_below(picks.ravel(), size):
+        picks = picks + size * ((picks < 0) & (picks >= -size))
         picks = checks.ids_below(name, "id", picks, size)
-    rest = np.tensordot(strides, np.indices(others[0]), 1)  # where each row of picks starts
-    flat = (picks if strides[axis] == 1 else picks * strides[axis]) + rest
+    starts = [i * n for i, n in zip(tracing.indices(others[0]), strides, strict=True)]
+    rest = sum(starts[1:], starts[0])  # where each row of picks starts
+    flat = (picks if axis == x.ndim - 1 else picks * strides[axis]) + rest
 
     def backward(dy: Array) -> None:
         dx = tracing.scattered(dy, flat, x.size, repeats=flat.size // max(rest.size, 1))
@@ -126,7 +127,7 @@ def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
     data: Any = table if source is None else source.array
     if data.ndim != 2:
         raise ValueError(f"lookup: the table must be (vocabulary, size), not {data.shape}")
-    rows = checks.ids_below("lookup", "id", ids, len(data))
+    rows = checks.ids_below("lookup", "id", ids, data.shape[0])
     y = tracing.take_rows(data, rows)
     if source is None:
         return g.record("lookup", arrays.floats(y), (), None)

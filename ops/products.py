@@ -18,7 +18,7 @@ def matmul(g: Tape, a: Operand, b: Operand) -> Tensor:
     """
     a, b = g.operands(a, b)
     left, right = a.strided, b.strided
-    if left.ndim == 2 and right.ndim == 1 and left.shape[1] == len(right):
+    if left.ndim == 2 and right.ndim == 1 and left.shape[1] == right.shape[0]:
         return _linear(g, "matmul", (a, b), b, a)  # W @ x is linear(x, W)
     _check_matmul(a.shape, b.shape)
     if right.ndim <= 2:  # only stacks take any strides, and a matrix on the right a transpose
@@ -99,7 +99,7 @@ def _linear(
             bias.accumulate(dy, broadcast=True)
 
     return g.record(
-        name, y.reshape(*x.shape[:-1], len(weight)) if is_stack else y, inputs, backward
+        name, y.reshape(*x.shape[:-1], y.shape[1]) if is_stack else y, inputs, backward
     )
 
 

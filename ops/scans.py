@@ -75,9 +75,7 @@ def logcumsumexp(g: Tape, x: Operand, axis: int) -> Tensor:
     (x,) = g.operands(x)
     axis = checks.one_axis("logcumsumexp", axis, x.ndim)
     steps, most = tracing.copied(x.array.swapaxes(0, axis)), float(np.finfo(x.dtype).max)
-    top = np.maximum(steps, -most)  # the largest so far, by which each step's sum is divided
-    for gap in (1 << power for power in range((len(top) - 1).bit_length())):
-        top[gap:] = np.maximum(top[gap:], top[:-gap])
+    top = tracing.running_largest(np.maximum(steps, -most))  # by which each step's sum is divided
     with np.errstate(all="ignore"):
         shares = tracing.exp(lowered(steps, top))
         fading = tracing.exp(lowered(np.concatenate([top[:1], top[:-1]]), top))

@@ -213,7 +213,7 @@ def stack(g: Tape, xs: Iterable[Operand], axis: int = 0) -> Tensor:
         for x, dx in zip(inputs, np.moveaxis(dy, axis, 0) if axis else dy, strict=True):
             add(x, dx)
 
-    if axis or values[0].size >= tracing.LARGE // 8:
+    if axis or (type(values[0]) is np.ndarray and values[0].size >= tracing.LARGE // 8):
         y = tracing.joined([x[(slice(None),) * axis + (None,)] for x in values], axis)
     else:
         y = tracing.as_array(values)  # which is quicker

@@ -36,7 +36,7 @@ def attention(
     [0.25, 0.75]
     """
     v, w = g.operands(_stacked(g, values), _stacked(g, weights))
-    if v.ndim < 2 or v.shape[:-1] != w.shape or len(v) == 0:
+    if v.ndim < 2 or v.shape[:-1] != w.shape or v.shape[0] == 0:
         raise ValueError(
             f"attention: the values have shape {v.shape} and the weights {w.shape}, "
             "but they must be (S, ..., D) and (S, ...) with S at least 1"
@@ -78,7 +78,10 @@ def dot_product_attention(
     """
     q, k, v, *biases = g.operands(q, k, v, *(() if bias is None else (bias,)))
     axis = checks.one_axis(_NAME, time_axis, q.ndim)
-    scores = _scores_shape(q.shape, k.shape, v.shape, axis)
+    runs_kernels = tracing.runs_kernels(q.array)  # or else a size may be unknown, and so no key
+    scores = (_scores_shape if runs_kernels else _scores_shape.__wrapped__)(
+        q.shape, k.shape, v.shape, axis
+    )
     if biases:
         if arrays.own_dtype(bias) == np.dtype(bool):
             raise TypeError(f"{_NAME}: the bias is added to the scores; pass booleans as mask=")
@@ -88,7 +91,7 @@ def dot_product_attention(
         mask = np.atleast_2d(boolean_mask(g, mask))
     scale = q.shape[-1] ** -0.5 if scale is None else checks.setting(_NAME, "scale", scale)
     offset = _checked_offset(causal, offset, *scores[-2:])
-    attend = _fused if tracing.runs_kernels(q.array) and v.size else _composed
+    attend = _fused if runs_kernels and v.size else _composed
     return attend(g, (q, k, v, *biases), axis, mask, scale, offset)
 
 
@@ -175,7 +178,7 @@ def _composed(
     q, k, v = (transpose(g, x, order) for x in inputs[:3])
     T, S = q.shape[-2], k.shape[-2]
     if offset is not None:
-        earlier = np.arange(S) <= np.arange(T)[:, None] + offset
+        earlier = tracing.arange(S) <= tracing.arange(T)[:, None] + offset
         mask = earlier if mask is None else mask & earlier
     if mask is not None:  # padding may hold NaN, which a weight of 0 would let through
         asking, seen = (np.expand_dims(mask.any(axis), -1) for axis in (-1, -2))
@@ -200,7 +203,7 @@ def _scores_shape(q: _Shape, k: _Shape, v: _Shape, axis: int) -> _Shape:
         raise ValueError(f"{problem}, but q and k need one width and k and v one length, above 0")
     batches = [x[:axis] + x[axis + 1 : -1] for x in (q, k, v)]
     checks.common_shape(problem, *batches)
-    return *np.broadcast_shapes(*batches[:2]), q[axis], k[axis]
+    return *checks.common_shape(problem, *batches[:2]), q[axis], k[axis]
 
 
 def _checked_offset(causal: bool, offset: int | None, T: int, S: int) -> int | None:

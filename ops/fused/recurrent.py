@@ -105,11 +105,11 @@ def _layer(
             raise ValueError(f"{op}: a state has shape {one.shape}; this x needs {(*steps[1:], H)}")
     T, B = steps[0], steps[1] if len(steps) == 2 else 1
     lengths = None if lengths is None else _checked_lengths(op, lengths, T, B)
-    valid = None if lengths is None else np.arange(T)[:, None] < lengths
+    valid = None if lengths is None else tracing.arange(T)[:, None] < lengths
     if ids is not None:
-        ids = checks.ids_below(op, "id", ids.reshape(T, B), len(source), valid)
+        ids = checks.ids_below(op, "id", ids.reshape(T, B), source.shape[0], valid)
         ids = ids if valid is None else np.where(valid, ids, np.maximum(ids.max(), 0))
-        if (padding := indexing.padding_row(table)) is not None:
+        if g.recording and (padding := indexing.padding_row(table)) is not None:
             picked = np.arange(len(source))
             if len(source) >= T * B:  # a table of just the rows that the steps read
                 picked, ids = ids.ravel(), np.arange(T * B).reshape(T, B)

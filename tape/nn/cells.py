@@ -9,6 +9,7 @@ from typing import ClassVar, Generic
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tape import tracing
 from tape.core import Operand, Tensor
 from tape.core.operators import entered
 from tape.graph import Graph
@@ -46,7 +47,7 @@ class _Cell(Module, Generic[State]):
         if x is None:
             if self.input_size:
                 raise TypeError(f"{type(self).__name__}: x may be None only if input_size is 0")
-            x = np.zeros((*shape_of(parts[0])[:-1], 0) if parts else 0)
+            x = tracing.full((*shape_of(parts[0])[:-1], 0) if parts else (0,), 0.0)
         _, x, *old = g.operands(self._any_weight(), x, *parts)  # constants take the cell's dtype
         check_features(self, shape := x.shape, (self.input_size,))
         needed = (*shape[:-1], self.hidden_size)
@@ -57,7 +58,7 @@ class _Cell(Module, Generic[State]):
                     f"but x of shape {shape} needs {needed}"
                 )
         if not old:
-            _, *old = g.operands(x, *[np.zeros(needed)] * len(self._state_names))
+            _, *old = g.operands(x, *[tracing.full(needed, 0.0)] * len(self._state_names))
         new = self._step(g, x, state_of(old))
         return new[0] if isinstance(new, tuple) else new, new
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tape import tracing
 from tape.core import Operand, Tensor
 from tape.graph import Graph
 from tape.kernels import Array
@@ -53,5 +54,5 @@ def real_steps(g: Graph, layer: str, lengths: ArrayLike, T: int, batch: tuple[in
             f"{layer}: lengths has shape {counts.shape}, but a batch of shape {batch} "
             "needs one length for each example"
         )
-    g.check_values(partial(checks.require_lengths, layer, T), counts)
-    return np.arange(T).reshape(T, *[1] * len(batch)) < counts.reshape(batch)
+    g.check_values(partial(checks.require_lengths, layer), T, counts)
+    return tracing.arange(T).reshape(T, *[1] * len(batch)) < counts.reshape(batch)

@@ -155,7 +155,7 @@ class TracedFunction:
                     places[id(x)] = len(tensors)
                     tensors.append(g.ours(x))
                 self._layout.append(("tensor", places[id(x)]))
-            elif type(x) is Traced:
+            elif issubclass(type(x), Traced):
                 kind: _Leaf = "scalar" if isinstance(x, np.generic) else "array"
                 self._layout.append(("number" if x.weak else kind, len(arrays)))
                 arrays.append(x)

@@ -1,13 +1,14 @@
 """Traced arrays, which turn NumPy code into calls of a few primitives. Nothing here knows an op.
 
     trace         what a trace is, and how a primitive finds the one that its inputs belong to
+    shapes        rules for shapes, whose sizes may be known only when an exported model runs
     primitives    each primitive's function on plain arrays, and its shape rule
     functions     with `reductions`, NumPy's functions in terms of the primitives
     array         `Traced`, which answers NumPy's dispatch with those
     program       the trace that writes the primitives down, for `tape.machine` to run
     foreign       calls of Python and of hand-written kernels, which a program repeats
 
-    formulas, products, moving, along and normalizing hold the array functions that ops call.
+    The other files hold the array functions that ops call.
 
 Each of those chooses a kernel for plain arrays, and comes down to primitives on traced ones.
 """
@@ -20,6 +21,7 @@ from tape.tracing.along import (
     dot,
     first_largest,
     largest,
+    running_largest,
     running_total,
     scan,
     summed_to,
@@ -51,6 +53,7 @@ from tape.tracing.formulas import (
     tanh,
     where,
 )
+from tape.tracing.making import arange, full, indices
 from tape.tracing.moving import (
     add_at,
     at_most,

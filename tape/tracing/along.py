@@ -16,6 +16,7 @@ from tape.kernels import Array, arrays, scans, threads
 from tape.tracing.foreign import LARGE, SMALL, Launch, by_rows, empty, launch_parts
 from tape.tracing.formulas import formula
 from tape.tracing.moving import copied, dense
+from tape.tracing.shapes import is_size
 from tape.tracing.trace import Shape, runs_kernels
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
@@ -119,7 +120,9 @@ _times = formula(lambda a, b: a * b)
 
 def times(a: Array, b: Array, like: Array | None = None) -> Array:
     """a * b. For the gradient of an array `like`, a large one is `summed_to` that in one pass."""
-    if a.size + b.size <= _MANY or not (has_kernels(a) and has_kernels(b) and a.dtype == b.dtype):
+    if not type(a) is type(b) is ndarray or a.size + b.size <= _MANY:
+        return a * b
+    if a.dtype != b.dtype or not has_kernels(a):
         return a * b
     if like is not None and like.size < b.size and a.shape == b.shape:
         return summed_to(a, like.shape, b)
@@ -135,19 +138,19 @@ def dot(a: Array, b: Array) -> Array:
 def divided_total(x: Array, axes: Shape, count: int = 1, weights: Array | None = None) -> Array:
     """`total` divided by a count, in the dtype of x."""
     sums = total(x, axes, weights)
-    return (sums if count == 1 else sums / count).astype(x.dtype, copy=False)
+    return (sums if type(count) is int and count == 1 else sums / count).astype(x.dtype, copy=False)
 
 
 def largest(x: Array, axes: Shape) -> Array:
     """`x.max`, along axes that are not empty."""
-    if x.size > SMALL and has_kernels(x):
+    if type(x) is ndarray and x.size > SMALL and has_kernels(x):
         return _reduced(arrays.max, axes, x.dtype, x)
     return x.max(axes, keepdims=True)  # type: ignore[no-any-return]
 
 
 def first_largest(x: Array, axis: int) -> Array:
     """`x.argmax`, likewise."""
-    if x.size > SMALL and has_kernels(x) and axis < x.ndim - 1:  # NumPy vectorises the last
+    if axis < x.ndim - 1 and has_kernels(x) and x.size > SMALL:  # NumPy vectorises the last
         return _reduced(arrays.argmax, (axis,), np.intp, x)
     return x.argmax(axis, keepdims=True)  # type: ignore[no-any-return]
 
@@ -166,12 +169,35 @@ def running_total(x: Array, axis: int, reverse: bool = False) -> Array:
     return y
 
 
+def running(update: Callable[..., Array], first: Array, *sequences: Array) -> Array:
+    """`first`, and then `update(last, *entries)` for each step of sequences of unknown length."""
+
+    def step(entries: list[Array], state: list[Array]) -> tuple[list[Array], list[Array]]:
+        return state, [update(*state, *entries)]
+
+    assert is_size(T := sequences[0].shape[0])
+    spare = np.zeros_like(first)[None]  # one more step, which gives the last state out
+    return T.loop(step, [np.concatenate([x, spare]) for x in sequences], [first])[0][0]
+
+
+def running_largest(x: Array) -> Array:
+    """The largest of x[0] to x[t], for each t. It may write to x."""
+    if is_size(x.shape[0]):
+        return running(np.maximum, np.full_like(x, -np.inf, shape=x.shape[1:]), x)[1:]
+    for gap in (1 << power for power in range((len(x) - 1).bit_length())):
+        x[gap:] = np.maximum(x[gap:], x[:-gap])
+    return x
+
+
 def scan(a: Array, b: Array, h: Array, reverse: bool = False) -> Array:
     """h, and then a[t] ⊙ h + b[t] for each t: T + 1 steps. In `reverse`, h is the last of them.
 
     a and b are (T, ...), and h is one step of that.
     """
-    T, width = len(a), h.size
+    T, width = a.shape[0], h.size
+    if is_size(T):
+        order = np.s_[:: -1 if reverse else 1]
+        return running(lambda h, a, b: a * h + b, h, a[order], b[order])[order]
     if not runs_kernels(a):
         steps = [h[None]]
         for t in reversed(range(T)) if reverse else range(T):

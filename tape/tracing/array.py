@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tape.tracing import functions, primitives, reductions
+from tape.tracing import functions, primitives, reductions, shapes
 from tape.tracing.trace import Shape, Symbol, Trace, Untraceable, is_left_over, is_traced
 
 _FUNCTIONS = functions.FUNCTIONS | reductions.REDUCTIONS
@@ -87,7 +87,7 @@ class Traced(Symbol, NDArrayOperatorsMixin):
 
     def _write(self, new: Any) -> None:
         is_ready = isinstance(new, Traced) and new.trace is self.trace
-        if not (is_ready and (new.shape, new.dtype) == (self.shape, self.dtype)):
+        if not (is_ready and new.dtype == self.dtype and shapes.same(new.shape, self.shape)):
             new = functions.full_like(self, new)
         if new.trace is not self.trace:
             _refuse("a write into an array that is left over from another call (assign a new one)")
@@ -213,7 +213,15 @@ class Traced(Symbol, NDArrayOperatorsMixin):
         return self.transpose()
 
     def __len__(self) -> int:
-        return len(np.empty(self.shape, np.dtype([])))
+        return len(np.empty(self.shape[:1], np.dtype([])))
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, list | tuple | str) and isinstance(self, int | np.integer):
+            return other * self.__index__()  # Python repeats it, and NumPy would multiply
+        return super().__mul__(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self * other if isinstance(other, list | tuple | str) else super().__rmul__(other)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))

@@ -120,11 +120,11 @@ normal_pdf = _entrywise(
 
 def _unary(ufunc: Any) -> Callable[[Array], Array]:
     """NumPy's `ufunc`, but threads share a large array."""
-    return lambda x: ufunc(x) if x.size < LARGE else _on_threads(ufunc, x)
+    return lambda x: ufunc(x) if type(x) is not ndarray or x.size < LARGE else _on_threads(ufunc, x)
 
 
 def _binary(ufunc: Any) -> Callable[[Array, Array], Array]:
-    return lambda a, b: ufunc(a, b) if a.size < LARGE else _on_threads(ufunc, a, b)
+    return lambda a, b: ufunc(a, b) if type(a) is not ndarray or a.size < LARGE else _on_threads(ufunc, a, b)
 
 
 def _on_threads(ufunc: Any, *xs: Array) -> Array:
@@ -142,7 +142,7 @@ log, log1p, expm1 = map(_unary, (np.log, np.log1p, np.expm1))
 def where(condition: Any, a: Any, b: Any) -> Array:
     """`np.where` for arrays of one dtype, or one and a float. NumPy's branches on each entry."""
     like = b if type(a) is float else a
-    if like.size > SMALL or condition.size > SMALL:
+    if type(like) is type(condition) is ndarray and (like.size > SMALL or condition.size > SMALL):
         xs = condition, a, b
         if deepest(xs) is None:
             return _broadcasting(entrywise.loop(np.where, 3), xs, like.dtype)

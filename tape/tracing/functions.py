@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
-from tape.tracing import foreign, primitives
+from tape.tracing import foreign, making, primitives, shapes
 from tape.tracing.trace import Axis, Shape, Symbol, Untraceable, as_array, deepest
 
 _PYTHON_TYPES: dict[str, Any] = {"b": primitives.BOOL, "i": int, "f": float}
@@ -107,7 +107,7 @@ def clip(
 
 def _sizes(given: Any) -> Shape:
     is_several = isinstance(given, tuple | list | range) or np.ndim(given)
-    return tuple(map(operator.index, given if is_several else [given]))
+    return tuple(map(shapes.whole, given if is_several else [given]))
 
 
 def axes_of(x: Array, axis: Axis) -> Shape:
@@ -119,14 +119,26 @@ def axes_of(x: Array, axis: Axis) -> Shape:
 
 
 def _like(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A change of shape, as NumPy's own `function` makes it."""
-    return lambda a, *args, **kwargs: a.reshape(
-        function(np.empty(a.shape, np.dtype([])), *args, **kwargs).shape
-    )
+    """Adding or dropping axes of size 1, as NumPy's own `function` does it."""
+
+    def change(a: Array, *args: Any, **kwargs: Any) -> Array:
+        others = [n for n in a.shape if not shapes.is_one(n)]
+        example = np.empty([1 if shapes.is_one(n) else 0 for n in a.shape])
+        found = function(example, *args, **kwargs).shape
+        return a.reshape([n or others.pop(0) for n in found])
+
+    return change
+
+
+def squeeze(a: Array, axis: Axis = None) -> Array:
+    axes = [i for i in axes_of(a, axis) if a.shape[i] == 1]
+    if axis is not None and len(set(axes)) < len(axes_of(a, axis)):
+        raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
+    return a.reshape([n for i, n in enumerate(a.shape) if i not in axes])
 
 
 def reshaped(x: Any, shape: Any) -> Any:
-    return primitives.reshape(x, shape=np.empty(x.shape, np.dtype([])).reshape(_sizes(shape)).shape)
+    return primitives.reshape(x, shape=shapes.reshaped(x.shape, _sizes(shape)))
 
 
 def transposed(x: Any, axes: Any) -> Any:
@@ -154,10 +166,9 @@ def concatenate(arrays: Any, axis: Axis = 0) -> Array:
 
 def stack(arrays: Any, axis: int = 0) -> Array:
     xs = [as_array(x) for x in arrays]
-    if len({x.shape for x in xs}) > 1:
+    if any(x.shape != xs[0].shape for x in xs):
         raise ValueError("all input arrays must have the same shape")
-    shape = np.expand_dims(np.empty(xs[0].shape, np.dtype([])), axis).shape
-    return concatenate([x.reshape(shape) for x in xs], axis)
+    return concatenate([np.expand_dims(x, axis) for x in xs], axis)
 
 
 def _splitting(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -190,9 +201,11 @@ _COPYING_MODES = None, "constant", "edge", "reflect", "symmetric", "wrap"
 def pad(array: Array, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
     if mode != "constant" or np.ndim(value := options.get("constant_values", 0)):
         return _moving(np.pad)(array, pad_width, mode=mode, **options)
-    widths = np.broadcast_to(pad_width, (array.ndim, 2))
-    y = full_like(array, value, shape=(widths.sum(1) + array.shape).tolist())
-    y[tuple(slice(low, low + n) for (low, _), n in zip(widths, array.shape, strict=True))] = array
+    is_spelled_out = shapes.sizes_in(pad_width)  # as a pair for each axis
+    widths = pad_width if is_spelled_out else np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+    axes = [(low, n, high) for (low, high), n in zip(widths, array.shape, strict=True)]
+    y = full_like(array, value, shape=[sum(sizes) for sizes in axes])
+    y[tuple(slice(low, low + n) for low, n, _ in axes)] = array
     return y
 
 
@@ -207,7 +220,7 @@ def take(a: Array, indices: Array, axis: int | None = None) -> Array:
 
 
 def _along_axis(x: Array, indices: Array, axis: int) -> tuple[Any, ...]:
-    key: list[Array] = list(np.indices(x.shape, sparse=True))
+    key: list[Array] = making.indices(x.shape)
     key[axis] = indices
     return tuple(key)
 
@@ -272,7 +285,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.transpose: lambda a, axes=None: a.transpose(axes),
     np.broadcast_to: broadcast_to,
     np.broadcast_arrays: lambda *xs: [
-        np.broadcast_to(x, np.broadcast_shapes(*map(np.shape, xs))) for x in xs
+        np.broadcast_to(x, shapes.common(*map(np.shape, xs))) for x in xs
     ],
     np.concatenate: concatenate,
     np.stack: stack,
@@ -288,7 +301,12 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.zeros_like: _filled(0),
     np.empty_like: _filled(0),
     np.ones_like: _filled(1),
-    **{f: _like(f) for f in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d)},
+    np.arange: making.arange,  # these four come here through `like=`
+    np.full: making.full,
+    np.zeros: lambda shape, dtype=float: making.full(shape, 0, dtype),
+    np.ones: lambda shape, dtype=float: making.full(shape, 1, dtype),
+    np.squeeze: squeeze,
+    **{f: _like(f) for f in (np.expand_dims, np.atleast_1d, np.atleast_2d)},
     **{f: _reordering(f) for f in (np.swapaxes, np.moveaxis)},
     **{f: _splitting(f) for f in (np.split, np.array_split)},
     **{f: _moving(f) for f in (np.roll, np.tile, np.repeat, np.diag, np.diagonal)},

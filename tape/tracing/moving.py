@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from tape.kernels import Array, rows, threads
 from tape.kernels.arrays import transpose
-from tape.tracing import primitives
+from tape.tracing import making, primitives, shapes
 from tape.tracing.foreign import LARGE, SMALL, by_rows
 from tape.tracing.formulas import where
 from tape.tracing.trace import DType, Primitive, Shape, Symbol, deepest
@@ -23,14 +23,14 @@ def _assigned(y: Array, x: Array) -> Array:
 
 def filled(like: Array, values: Array) -> Array:
     """`np.full_like`, for values of as many axes."""
-    if like.size < LARGE or not type(like) is type(values) is ndarray:
+    if not type(like) is type(values) is ndarray or like.size < LARGE:
         return np.full_like(like, values)
     return _assigned(np.empty(like.shape, like.dtype), values)
 
 
 def joined(xs: Sequence[Array], axis: int) -> Array:
     """`np.concatenate`, for arrays of one dtype."""
-    if xs[0].size < LARGE // 8 or deepest(xs) is not None:
+    if type(xs[0]) is not ndarray or xs[0].size < LARGE // 8 or deepest(xs) is not None:
         return np.concatenate(xs, axis)
     return _joined_on_threads(xs, axis)
 
@@ -54,7 +54,7 @@ def _joined_on_threads(xs: Sequence[Array], axis: int) -> Array:
 
 def padded(x: Array, shape: Shape, inside: tuple[Any, ...], value: Array) -> Array:
     """An array that has x at these slices, one for each axis, and `value` around it."""
-    if x.size <= 16 * SMALL or not type(x) is type(value) is ndarray:
+    if not type(x) is type(value) is ndarray or x.size <= 16 * SMALL:
         y = np.full_like(value, value, shape=shape)
         y[inside] = x
         return y
@@ -68,7 +68,7 @@ def padded(x: Array, shape: Shape, inside: tuple[Any, ...], value: Array) -> Arr
 
 def copied(x: Array) -> Array:
     """`x.copy()`, which for a large transposed array would miss the cache at every entry."""
-    if x.size <= 16 * SMALL or type(x) is not ndarray:
+    if type(x) is not ndarray or x.size <= 16 * SMALL:
         return x.copy()
     y, view = np.empty(x.shape, x.dtype), x.squeeze()
     if not 2 <= view.ndim <= 4 or view.strides[-1] == x.itemsize:
@@ -133,8 +133,8 @@ def scattered(values: Array, ids: Array, size: int, repeats: int) -> Array:
 
 def one_hot(ids: Array, classes: int, dtype: DType) -> Array:
     """A 1 at each id, and 0 elsewhere. The row of an id of −1 is all 0."""
-    if ids.size * classes <= SMALL or type(ids) is not ndarray:
-        return (ids[..., None] == np.arange(classes)).astype(dtype)  # type: ignore[no-any-return]
+    if not (type(ids) is ndarray and type(classes) is int) or ids.size * classes <= SMALL:
+        return (ids[..., None] == making.arange(classes)).astype(dtype)  # type: ignore[no-any-return]
     y = np.zeros((*ids.shape, classes), dtype)
     y.reshape(-1, classes)[np.arange(ids.size), ids.ravel()] = ids.ravel() >= 0
     return y
@@ -155,7 +155,7 @@ def last_picks(x: Array, key: Any) -> Array:
 
 def at_most(count: Any, bound: int) -> int:
     """A size from 0 to `bound`. A traced one is not known yet, and so takes all the room."""
-    return bound if isinstance(count, Symbol) else max(min(int(count), bound), 0)
+    return bound if isinstance(count, Symbol) else shapes.larger(shapes.smaller(int(count), bound), 0)
 
 
 def _in_range(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
@@ -169,6 +169,8 @@ in_range = Primitive("in_range", _in_range, lambda x, **_: (x.shape, x.dtype), e
 
 def checked_ids(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
     """The ids, if all are in range(count). Otherwise `refuse` gets the first that is not."""
-    if type(ids) is ndarray:
+    if type(ids) is ndarray and type(count) is int:
         return _in_range(ids, count, refuse)
+    if shapes.is_size(count) and type(ids) is ndarray:
+        return count.trace.apply(in_range, [ids], {"count": count, "refuse": refuse})
     return in_range(ids, count=count, refuse=refuse)

@@ -13,17 +13,18 @@ import numpy as np
 
 from tape.kernels import Array, entrywise, rows
 from tape.kernels.matmul import product
+from tape.tracing import shapes
+from tape.tracing.shapes import ARRAY as ARRAY
+from tape.tracing.shapes import Key as Key
 from tape.tracing.trace import Form, Primitive, Shape, Symbol, as_array
 
-Key = tuple[Any, ...]  # an index, with a slice as a triple and ARRAY in place of each array
-ARRAY = "array"
 BOOL, INTEGER = np.dtype(bool), np.dtype(np.intp)
 _NOTHING = np.dtype([])  # entries that take no memory, for finding a result's shape
 
 
 def common_shape(inputs: tuple[Any, ...]) -> Shape:
-    shapes = {x.shape for x in inputs} - {()}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    first, *others = [x.shape for x in inputs if x.shape] or [()]
+    return first if all(shapes.same(first, x) for x in others) else shapes.common(first, *others)
 
 
 @functools.cache
@@ -40,19 +41,27 @@ where = Primitive("where", np.where, lambda *xs: (common_shape(xs), xs[1].dtype)
 cast = Primitive("cast", lambda x, dtype: x.astype(dtype), lambda x, dtype: (x.shape, dtype))
 
 
-def _moving(name: str, function: Callable[..., Array]) -> Primitive:
-    """A primitive that only moves entries."""
-
-    def infer(*xs: Any, **params: Any) -> Form:
-        return function(*[np.empty(x.shape, _NOTHING) for x in xs], **params).shape, xs[0].dtype
-
-    return Primitive(name, function, infer)
+def _transposed_form(x: Any, axes: Shape) -> Form:
+    order = np.empty(tuple(range(len(x.shape)))).transpose(axes).shape  # NumPy checks the axes
+    return tuple(x.shape[axis] for axis in order), x.dtype
 
 
-reshape = _moving("reshape", lambda x, shape: x.reshape(shape))
-transpose = _moving("transpose", lambda x, axes: x.transpose(axes))
-broadcast = _moving("broadcast", lambda x, shape: np.broadcast_to(x, shape))
-concatenate = _moving("concatenate", lambda *xs, axis: np.concatenate(xs, axis))
+reshape = Primitive(
+    "reshape",
+    lambda x, shape: x.reshape(shape),
+    lambda x, shape: (shapes.reshaped(x.shape, shape), x.dtype),
+)
+transpose = Primitive("transpose", lambda x, axes: x.transpose(axes), _transposed_form)
+broadcast = Primitive(
+    "broadcast",
+    lambda x, shape: np.broadcast_to(x, shape),
+    lambda x, shape: (shapes.stretched(x.shape, shape), x.dtype),
+)
+concatenate = Primitive(
+    "concatenate",
+    lambda *xs, axis: np.concatenate(xs, axis),
+    lambda *xs, axis: (shapes.joined([x.shape for x in xs], axis % len(xs[0].shape)), xs[0].dtype),
+)
 
 
 def split_key(given: Any) -> tuple[Key, list[Any]]:
@@ -62,7 +71,7 @@ def split_key(given: Any) -> tuple[Key, list[Any]]:
     for part in given if isinstance(given, tuple) else (given,):
         if isinstance(part, slice):
             bounds = part.start, part.stop, part.step
-            key.append(tuple(None if one is None else operator.index(one) for one in bounds))
+            key.append(tuple(None if one is None else shapes.whole(one) for one in bounds))
         elif part is None or part is Ellipsis:
             key.append(part)
         elif issubclass(type(part), int | np.integer) and type(part) is not bool:
@@ -86,6 +95,8 @@ def joined_key(key: Key, arrays: Any) -> tuple[Any, ...]:
 
 
 def _index_form(x: Any, *arrays: Any, key: Key) -> Form:
+    if shapes.sizes_in([x.shape, key, *[a.shape for a in arrays]]):
+        return shapes.indexed(x.shape, key, arrays), x.dtype
     examples = [np.zeros(a.shape, a.dtype) if isinstance(a, Symbol) else a for a in arrays]
     return np.shape(np.empty(x.shape, _NOTHING)[joined_key(key, examples)]), x.dtype
 
@@ -133,7 +144,7 @@ cumsum = Primitive("cumsum", lambda x, axis: x.cumsum(axis), lambda x, axis: (x.
 def _matmul_form(a: Array, b: Array) -> Form:
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"matmul: the inner sizes of {a.shape} and {b.shape} differ")
-    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
+    return (*shapes.common(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
 
 
 matmul = Primitive("matmul", product, _matmul_form)  # of matrices, or stacks of them

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
-from tape.tracing import along, moving, primitives
+from tape.tracing import along, moving, primitives, shapes
 from tape.tracing.functions import axes_of, cast, result_type
 from tape.tracing.trace import Axis, Untraceable, as_array
 
@@ -161,7 +161,8 @@ def contracted(terms: list[str], result: str, xs: list[Any]) -> Array:
         batch, summed = [c for c in shared if c in later], [c for c in shared if c not in later]
         left, right = ([c for c in own if c not in shared] for own in (letters, others))
         sizes = dict(zip(letters, y.shape, strict=True))
-        sizes |= {c: n for c, n in zip(others, x.shape, strict=True) if sizes.get(c, 1) == 1}
+        sizes |= {c: n for c, n in zip(others, x.shape, strict=True) if c not in sizes}
+        sizes |= {c: shapes.common((sizes[c],), (x.shape[others.index(c)],))[0] for c in shared}
         a = _grouped(y, letters, sizes, batch, left, summed)
         b = _grouped(x, others, sizes, batch, summed, right)
         if not summed:
@@ -187,7 +188,7 @@ def _reduced_to(x: Array, term: str, needed: str) -> tuple[Any, str]:
 
 def _grouped(x: Array, letters: str, sizes: dict[str, int], *groups: list[str]) -> Array:
     shape = tuple(sizes[c] for c in letters)
-    x = x if x.shape == shape else np.broadcast_to(x, shape).copy()
+    x = x if shapes.same(x.shape, shape) else np.broadcast_to(x, shape).copy()
     x = x.transpose([letters.index(c) for group in groups for c in group])
     return x.reshape([math.prod(sizes[c] for c in group) for group in groups])
 
