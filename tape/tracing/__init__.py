@@ -22,6 +22,7 @@ from tape.tracing.along import (
     first_largest,
     largest,
     running_largest,
+    running_product,
     running_total,
     scan,
     summed_to,
@@ -70,4 +71,5 @@ from tape.tracing.moving import (
     take_rows,
 )
 from tape.tracing.products import add_product, product
+from tape.tracing.sorting import sorting_order
 from tape.tracing.trace import Untraceable, as_array, is_traced, runs_kernels
