@@ -17,6 +17,7 @@ from tape.kernels import Array
 from tape.kernels.rows import all_below
 from tape.ops import checks
 from tape.ops.selection import where
+from tape.tracing.shapes import is_one
 
 _WHOLE = int, np.int64, np.int32
 _BASIC = {*_WHOLE, slice, type(None), type(...)}
@@ -71,7 +72,7 @@ def take_along_axis(g: Tape, x: Operand, ids: ArrayLike, axis: int = -1) -> Tens
         picks = checks.ids_below(name, "id", picks, size)
     starts = [i * n for i, n in zip(tracing.indices(others[0]), strides, strict=True)]
     rest = sum(starts[1:], starts[0])  # where each row of picks starts
-    flat = (picks if axis == x.ndim - 1 else picks * strides[axis]) + rest
+    flat = (picks if is_one(strides[axis]) else picks * strides[axis]) + rest
 
     def backward(dy: Array) -> None:
         dx = tracing.scattered(dy, flat, x.size, repeats=flat.size // max(rest.size, 1))
@@ -95,7 +96,7 @@ def sort(g: Tape, x: Operand, axis: int | None = -1) -> Tensor:
     lines = values.swapaxes(last, -1)
     count, length = math.prod(lines.shape[:-1]), lines.shape[-1]
     rows = lines.reshape(count, length)
-    flat = tracing.sorting_order(rows) + length * np.arange(count)[:, None]
+    flat = tracing.sorting_order(rows) + length * tracing.arange(count)[:, None]
 
     def backward(dy: Array) -> None:
         dx = tracing.scattered(dy.swapaxes(last, -1).reshape(rows.shape), flat, x.size, repeats=1)

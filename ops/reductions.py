@@ -159,9 +159,9 @@ def var(g: Tape, x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof:
 
 
 def _degrees_of_freedom(name: str, count: int, ddof: int) -> float:
-    if (divisor := count - checks.setting(name, "ddof", 1 if ddof is True else ddof)) <= 0:
+    if count <= (taken := checks.setting(name, "ddof", 1 if ddof is True else ddof)):
         raise ValueError(f"{name}: ddof={ddof} must be below the number of entries, {count}")
-    return divisor
+    return count - taken
 
 
 @op

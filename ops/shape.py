@@ -10,6 +10,7 @@ from tape.core import Operand, Tape, Tensor, op, views
 from tape.core.views import Add, accumulate
 from tape.kernels import Array
 from tape.ops import checks
+from tape.tracing.shapes import larger
 
 Shape = int | Sequence[int]
 
@@ -135,7 +136,7 @@ def roll(g: Tape, x: Operand, shift: Shape, axis: checks.Axes = None) -> Tensor:
     def rolled(values: Array, sign: int) -> Array:
         y = values.reshape(shape)
         for places, one in np.broadcast(shifts, axes):
-            last = sign * int(places) % (shape[one] or 1)
+            last = sign * int(places) % larger(shape[one], 1)
             y = tracing.joined(_pieces(y, [shape[one] - last, last], int(one))[::-1], int(one))
         return y.reshape(values.shape) if shifts and axes else values.copy()
 
@@ -192,13 +193,23 @@ def pad(g: Tape, x: Operand, widths: Any, value: Operand = 0, *, mode: str = "co
     return g.record("pad", y, (x, value), backward)
 
 
+def _sources(n: int, before: int, after: int, *, mode: str) -> Array:
+    """`np.pad(np.arange(n), (before, after), mode)`, for an n that may not be known yet."""
+    places = tracing.arange(-before, n + after)
+    if mode in ("edge", "wrap"):
+        return np.clip(places, 0, n - 1) if mode == "edge" else places % n
+    period = 2 * n if mode == "symmetric" else larger(2 * n - 2, 1)
+    places = places % period
+    return np.minimum(places, period - places - (mode == "symmetric"))  # type: ignore[no-any-return]
+
+
 def _padded_from_itself(g: Tape, x: Tensor, pairs: list[Any], mode: Any) -> Tensor:
     y, steps = x.array, []
     for axis, pair in enumerate(pairs):
         if any(pair):
             if not x.shape[axis]:
                 raise ValueError(f"pad: axis {axis} of shape {x.shape} has no entry to pad with")
-            sources = np.pad(np.arange(x.shape[axis]), pair, mode)
+            sources = _sources(x.shape[axis], *pair, mode=mode)
             y = tracing.take_rows(y.swapaxes(0, axis), sources).swapaxes(0, axis)
             steps.append((axis, sources))
 

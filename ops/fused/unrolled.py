@@ -31,7 +31,7 @@ def layer(
     state = [reshape(g, zeros if one is None else one, (B, H)) for one in states]
     outputs = []
     for t in reversed(range(T)) if reverse else range(T):
-        new = _step(g, kind, inputs[t], linear(g, state[0], weight_hh, bias_hh), *state)
+        new = step(g, kind, inputs[t], linear(g, state[0], weight_hh, bias_hh), *state)
         if valid is not None:
             new = [where(g, valid[t, :, None], *pair) for pair in zip(new, state, strict=True)]
         state = new
@@ -41,7 +41,7 @@ def layer(
     return reshape(g, y, (*steps, H)), *[reshape(g, last, (*steps[1:], H)) for last in state]
 
 
-def _step(g: Tape, kind: int, a: Tensor, b: Tensor, h: Tensor, c: Any = None) -> list[Tensor]:
+def step(g: Tape, kind: int, a: Tensor, b: Tensor, h: Tensor, c: Any = None) -> list[Tensor]:
     """The next state, from the products a of the input and b of the state."""
     if kind == recurrent.GRU:
         (ar, az, an), (br, bz, bn) = split(g, a, 3), split(g, b, 3)

@@ -32,6 +32,13 @@ class Watcher:
         """Run a function that is marked as a composite. Most tools want to see its ops."""
         return function(g, *args, **kwargs)
 
+    def loop(self, g: Any, step: Function, sequences: Args, state: Any) -> tuple[Any, Any] | None:
+        """Take over `y, state = step(state, *entries)` along the first axis of the sequences.
+
+        Returns each y, stacked, and the last state. None leaves the loop to the caller.
+        """
+        return None
+
     def recorded(self, entry: Any) -> Any:
         """See the entry of any op, marked or not, and return the one to keep."""
         return entry

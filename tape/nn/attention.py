@@ -96,7 +96,7 @@ class MultiheadAttention(Module):
         if swaps := self.batch_first and batch:
             xs = [swapped(g, x) for x in xs]
         old = 0 if cache is None else self._cached_steps(cache, batch)
-        T, S = len(xs[0]), old + len(xs[-1]) * append
+        T, S = xs[0].shape[0], old + xs[-1].shape[0] * append
         if lengths is not None:
             real = real_steps(g, _NAME, lengths, S, batch)  # (S, B)
             new = real[old:, ..., None]

@@ -17,7 +17,7 @@ from tape.nn.module import Module
 from tape.ops import checks
 from tape.ops.indexing import as_padding
 from tape.state.members import first_tensor
-from tape.tracing import as_array, is_traced
+from tape.tracing import arange, as_array, is_traced
 
 Cell = Callable[..., tuple[Tensor, Any]]  # its state may have any form
 Context = dict[str, object]  # the keyword arguments that each step gets
@@ -99,13 +99,26 @@ class Recurrent(Module):
             x = safely_padded(x, valid)
         if self.reverse:
             x = _at(g, x, order)
-        outputs, all_start = [], valid is None or (not is_traced(valid) and valid[0].all())
-        for t in range(len(x)):
-            mask = None if valid is None or (t == 0 and all_start) else valid[t]
-            y, state = _step(self.cell, g, _at(g, x, t), mask, state, context)
-            outputs.append(y)
-        y = g.stack(outputs) if valid is None else _select(g, valid, g.stack(outputs))
+        y, state = _loop(self.cell, g, x, valid, state, context)
+        y = y if valid is None else _select(g, valid, y)
         return g.index(y, order) if self.reverse else y, state
+
+
+def _loop(
+    cell: Cell, g: Graph, x: Tensor | Array, valid: Array | None, state: object, context: Context
+) -> tuple[Tensor, Any]:
+    def step(state: object, x: Tensor | Array, valid: Array | None = None) -> tuple[Tensor, object]:
+        return _step(cell, g, x, valid, state, context)
+
+    sequences = [x] if valid is None else [x, valid]
+    if g.watcher is not None and (result := g.watcher.loop(g, step, sequences, state)):
+        return result
+    outputs, all_start = [], valid is None or (not is_traced(valid) and valid[0].all())
+    for t in range(len(x)):
+        mask = None if valid is None or (t == 0 and all_start) else valid[t]
+        y, state = _step(cell, g, _at(g, x, t), mask, state, context)
+        outputs.append(y)
+    return g.stack(outputs), state
 
 
 def _time_and_batch(x: Tensor | Array) -> tuple[int, ...]:
@@ -140,14 +153,14 @@ def _schedule(
     g: Graph, lengths: ArrayLike | None, x: Tensor | Array, reverse: bool
 ) -> tuple[Array | None, Order]:
     """Which steps are no padding, (T, B) or (T,); and the index that puts x in reading order."""
-    T, batch = len(x), _time_and_batch(x)[1:]
+    T, batch = x.shape[0], _time_and_batch(x)[1:]
     if lengths is None:
         return None, np.s_[:: -1 if reverse else 1]
     valid = real_steps(g, "Recurrent", lengths, T, batch)
     if not reverse:
         return valid, np.s_[:]
-    steps = np.arange(T).reshape(T, *[1] * len(batch))
-    return valid, (np.where(valid, valid.sum(0) - 1 - steps, steps), *map(np.arange, batch))
+    steps = arange(T).reshape(T, *[1] * len(batch))
+    return valid, (np.where(valid, valid.sum(0) - 1 - steps, steps), *map(arange, batch))
 
 
 def _select_state(g: Graph, valid: Array, new: object, old: object) -> object:

@@ -1,28 +1,21 @@
 """`export`: record a function on its examples, and write the program down."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tape import trees
-from tape.callers import name_of, positional_names, users_line
-from tape.core import Tensor
+from tape.callers import name_of
 from tape.files import FilePath, atomic_write
 from tape.machine import passes
-from tape.nn import Module
-from tape.onnx import nodes
+from tape.onnx import axes, nodes
+from tape.onnx.building import fresh
+from tape.onnx.loops import SCAN
 from tape.onnx.lowering import Exporter
-from tape.onnx.nodes import Named
-from tape.recorder.refusal import Failure, Refusal
-from tape.recorder.symbolic_graph import TensorSpec
-from tape.recorder.traced_function import Purpose, TracedFunction
-from tape.tracing import Traced
+from tape.onnx.recording import Call
 from tape.tracing.program import Node
 
 _NAME = "tape.onnx.export"
-_VALUES = Tensor, Traced, np.ndarray, np.generic, int, float
 _MOST_BYTES = (1 << 31) - 1  # of a protocol buffer
 
 
@@ -32,6 +25,7 @@ def export(
     path: FilePath | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the forward pass of `fn(g, *examples)`, or of a module, with training off.
@@ -40,7 +34,18 @@ def export(
     of the arguments and results, with tuples, lists and dicts flattened. None, strings and booleans
     are settings, and no inputs. `path` may also be the last positional argument.
 
-    What cannot be exported raises a `ValueError`. The file is replaced whole or not at all.
+    `input_names` and `output_names` give a name to each. By default an input has its argument's,
+    as in `ids` or `state_0`, and the outputs are `output`, or `output_0` and so on. `metadata`
+    becomes the model's `metadata_props`.
+
+    `dynamic_axes` says which axes of the inputs may have any size from 1 on, as in
+    `{"ids": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}`. Axes of one name have one size.
+    A list of axes, as in `{"ids": [0, 1]}`, gives each a name of its own. An axis whose example is
+    empty may also have the size 0. The outputs' sizes follow from the inputs', so entries for
+    `output_names` are not needed, and have no effect.
+
+    What cannot be exported raises a `ValueError` that names the line. That includes Python which
+    needs a dynamic size as a number, or branches on one. The file is replaced whole or not at all.
     """
     if path is None and examples and isinstance(last := examples[-1], str | os.PathLike):
         examples, path = examples[:-1], last
@@ -58,18 +63,22 @@ def export(
         message = f"{_NAME} needs the package onnx: pip install onnx"
         raise ImportError(message, name="onnx") from error
 
-    g = Exporter()
-    inputs, outputs, paths = _record(g, fn, examples)
-    inputs = _named("input", input_names, inputs, taken)
-    outputs = _named("output", output_names, outputs, taken)
+    call = Call(fn, examples)
+    names = _named("input", input_names, call.names, taken)
+    places = axes.places(dynamic_axes, dict(zip(names, call.shapes, strict=True)), output_names)
+    found = call.record(names, places)
+    g, inputs = found.g, list(zip(names, found.inputs, strict=True))
+    names = _named("output", output_names, [name for name, _ in found.outputs], taken)
+    outputs = [(name, y) for name, (_, y) in zip(names, found.outputs, strict=True)]
     weights = {}
     for x in g.closed_over:
-        name = nodes.fresh(paths.get(x) or x.name or "parameter", taken)
+        name = fresh(found.paths.get(x) or x.name or "parameter", taken)
         weights[g.data_of(x).value] = name, np.asarray(x.array)
     program = _needed(g, [y for _, y in outputs])
     weights = {x: weights[x] for x in program if x in weights}
     _require_room(nodes.stored_bytes(program) + sum(x.nbytes for _, x in weights.values()))
-    data = nodes.Writer(onnx, taken).model(name_of(fn), program, inputs, outputs, weights, metadata)
+    writer = nodes.Writer(onnx, taken, g.sizes, places)
+    data = writer.model(name_of(fn), program, inputs, outputs, weights, metadata)
     _require_room(len(data))
     with atomic_write(path) as file:
         file.write(data)
@@ -78,8 +87,12 @@ def export(
 def _needed(g: Exporter, outputs: list[Node]) -> list[Node]:
     """The nodes that the outputs depend on. That leaves out the checks of values."""
     found = passes.ancestors(g.program.nodes, outputs)
+    used = set(found)
+    for node in reversed(g.program.nodes):
+        if node.primitive is SCAN and node in used:
+            used.update(node.params["body"].nodes)
     for node, refusal in g.program.refusals.items():
-        if node in found:
+        if node in used:
             raise ValueError(f"{_NAME}: {refusal}")
     return [node for node in g.program.nodes if node in found]
 
@@ -90,72 +103,6 @@ def _require_room(size: int) -> None:
             f"{_NAME}: the model takes {size:,} bytes with its parameters and the arrays that it "
             "closes over, and the format holds 2 GB. Pass the largest as inputs"
         )
-
-
-def _record(
-    g: Exporter, fn: Callable[..., object], examples: tuple[object, ...]
-) -> tuple[Named, Named, dict[Tensor, str]]:
-    """Run the function on stand-ins: its inputs, its outputs, and its parameters' paths."""
-    inner = inspect.unwrap(fn)  # of a compiled function
-    leaves, structure = trees.flatten(examples, _is_array)
-    arguments = positional_names(inner.forward if isinstance(inner, Module) else inner)[1:]
-    arguments += [f"input_{i}" for i in range(len(arguments), len(examples))]
-    stand_ins = [_stand_in(g, x) for x in leaves]
-    names = [_joined(arguments[first], rest) for (_, first), *rest in trees.paths(structure)]
-    pairs = zip(names, stand_ins, strict=True)
-    given = {name: x for name, x in pairs if isinstance(x, Tensor | Traced)}
-    args = trees.rebuild(structure, iter(stand_ins))
-    try:
-        found = TracedFunction(g, fn, args, {}, list(given.values()), Purpose.EXPORT)
-    except Failure as failure:
-        raise failure.__cause__ from None  # type: ignore[misc]
-    except Refusal as refusal:
-        place = refusal.place or users_line()
-        raise ValueError(
-            f"{_NAME}: {place}, {refusal.did}, which the model cannot repeat. {refusal.cure}"
-        ) from None
-    count = len(found.wanted)
-    results, form = trees.flatten(found.rebuilt(found.outputs, found.outputs[count:], as_is=True))
-    outputs = [
-        (_joined("output", path), _node(g, y))
-        for path, y in zip(trees.paths(form), results, strict=True)
-        if y is not None
-    ]
-    if not outputs:
-        raise ValueError(f"{_NAME}: the function returns no tensor")
-    inputs = [(name, x.value) for name, x in zip(given, found.inputs.values(), strict=False)]
-    modules = [x for x in reversed(found.guard.reached.values()) if isinstance(x, Module)]
-    paths = {x: path for one in modules for path, x in one.named_parameters().items()}
-    return inputs, outputs, paths
-
-
-def _is_array(x: object) -> bool:
-    """Whether it is a list of numbers, or of such lists."""
-    numbers = int | float | np.generic
-    return type(x) is list and bool(x) and all(isinstance(y, numbers) or _is_array(y) for y in x)
-
-
-def _stand_in(g: Exporter, x: object) -> object:
-    if x is None or isinstance(x, bool | str):
-        return x
-    if isinstance(x, Tensor):
-        return g.tensor(TensorSpec.of(x, False), in_place=False)
-    if not isinstance(x, (list, *_VALUES)) or (array := np.asarray(x)).dtype.kind not in "biuf":
-        raise TypeError(
-            f"{_NAME}: examples are real arrays, numbers, tensors, strings, None, or tuples, lists "
-            f"and dicts of those, not {getattr(x, 'dtype', type(x).__name__)}"
-        )
-    return g.data(array if type(x) is list else x)
-
-
-def _node(g: Exporter, y: object) -> Node:
-    if isinstance(y, str):
-        raise TypeError(f"{_NAME}: cannot return a str; return tensors, arrays and numbers")
-    return y if type(y) is Node else g.program.node(y)
-
-
-def _joined(name: str, path: Iterable[tuple[type, object]]) -> str:
-    return "_".join([name, *[str(key) for _, key in path]])
 
 
 def _are_strings(values: Iterable[object]) -> bool:
@@ -175,11 +122,10 @@ def _chosen(**given: Sequence[str] | None) -> set[str]:
     return taken
 
 
-def _named(kind: str, chosen: Sequence[str] | None, found: Named, taken: set[str]) -> Named:
-    """The inputs or the outputs, under the names that they will have in the file."""
+def _named(kind: str, chosen: Sequence[str] | None, own: list[str], taken: set[str]) -> list[str]:
+    """The names that the inputs or the outputs will have in the file."""
     if chosen is None:
-        return [(nodes.fresh(name, taken), x) for name, x in found]
-    if len(chosen) != len(found):
-        own = [name for name, _ in found]
+        return [fresh(name, taken) for name in own]
+    if len(chosen) != len(own):
         raise ValueError(f"{_NAME}: {len(chosen)} {kind}_names for the {len(own)} {kind}s {own}")
-    return [(name, x) for name, (_, x) in zip(chosen, found, strict=True)]
+    return list(chosen)

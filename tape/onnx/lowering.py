@@ -1,21 +1,24 @@
 """Lowering a forward pass to the primitives that ONNX has. The others give way to their twins."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tape import tracing
-from tape.callers import users_line
+from tape import tracing, trees
+from tape.callers import is_built_in, users_line
 from tape.core import Tensor, validation
-from tape.graph import Recorder
+from tape.graph import Graph, Recorder
 from tape.kernels import Array
-from tape.onnx import nodes, recurrent
+from tape.onnx import loops, nodes, recurrent
+from tape.onnx.sizes import Sizes, key_of
 from tape.ops.fused import unrolled
+from tape.recorder.guard.builder import GuardBuilder
+from tape.recorder.refusal import Refusal
 from tape.recorder.symbolic_graph import Ops, TensorSpec
-from tape.tracing import foreign
-from tape.tracing.program import CONSTANT, Node, Program
+from tape.tracing import Traced, Untraceable, foreign, primitives, shapes
+from tape.tracing.program import CONSTANT, RESULT, Node, Program
 from tape.tracing.trace import Primitive
 
 
@@ -58,13 +61,32 @@ _TWINS: dict[str, Callable[..., Any]] = {
     "isfinite": lambda x: np.abs(x) < np.inf,
     "invert": lambda x: -x - 1,
 }
+_RESIZING = primitives.reshape, primitives.broadcast
 
 
 class _Watcher(Ops):
+    is_in_our_op = False  # and not in a user's, or in none
+
     @property
     def subject(self) -> str:
         """Of an error's sentence."""
         return f"the op {self.running[0]!r}" if self.running else "the function"
+
+    def call(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
+        before, self.is_in_our_op = self.is_in_our_op, is_built_in(function)
+        try:
+            return super().call(function, g, args, kwargs)
+        finally:
+            self.is_in_our_op = before
+
+    def loop(self, g: Any, step: loops.Step, sequences: Sequence[Any], state: Any) -> Any:
+        """If the length is fixed, a loop that is no `Scan` can still be unrolled."""
+        if shapes.is_size(sequences[0].shape[0]):
+            return loops.over_time(g, step, sequences, state)
+        try:
+            return loops.over_time(g, step, sequences, state)
+        except (Refusal, Untraceable, Exception):  # a plain mistake comes up again
+            return None
 
     def call_composite(self, function: Callable[..., Any], g: Any, args: Any, kwargs: Any) -> Any:
         """A recurrent layer stays whole. onnxruntime has its node for float32 alone."""
@@ -74,6 +96,8 @@ class _Watcher(Ops):
             is_constant = all(g.program.node(x).primitive is CONSTANT for x in given)
             if source.dtype == np.float32 and not is_constant:
                 function = recurrent.layer
+            elif shapes.is_size(args[3][0]):
+                function = recurrent.scanned
         return function(g, *args, **kwargs)
 
 
@@ -85,7 +109,12 @@ class _Program(Program):
     def __init__(self, ops: _Watcher) -> None:
         super().__init__()
         self.refusals: dict[Node, str] = {}
+        self.writes: list[Callable[[], None]] = []  # how to take each back
         self._ops = ops
+        self._sized: dict[object, Any] = {}  # the results of the calls that have a dynamic size
+
+    def note_write(self, undo: Callable[[], None]) -> None:
+        self.writes.append(undo)
 
     def apply(self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
         name = "" if _is_foreign(primitive.function) else primitive.name
@@ -95,7 +124,8 @@ class _Program(Program):
             y = twin(*[self.traced(self.node(x)) for x in inputs], **params)
             return self.traced(self.node(np.broadcast_to(y, shape).astype(dtype)))
         count = len(self.nodes)
-        result = super().apply(primitive, inputs, params)
+        is_sized = shapes.sizes_in([*params.values(), *map(np.shape, inputs)])
+        result = (self._apply_sized if is_sized else super().apply)(primitive, inputs, params)
         for node in self.nodes[count:]:
             if node.primitive is primitive and name not in nodes.RULES:
                 self.refusals[node] = (
@@ -103,6 +133,26 @@ class _Program(Program):
                     f"{self._ops.subject} uses {_spelled(node)}, for which ONNX has no node"
                 )
         return result
+
+    def _apply_sized(
+        self, primitive: Primitive, inputs: Sequence[Any], params: dict[str, Any]
+    ) -> Any:
+        """A program's own savings would compare sizes, or compute with them."""
+        given = tuple(map(self.node, inputs))
+        key = primitive, given, key_of([*params.values()])
+        if (found := self._sized.get(key)) is None:
+            if type(form := primitive.infer(*inputs, **params)) is list:
+                call = Node(primitive, given, params)
+                found = [Node(RESULT, (call,), {"position": i}, *x) for i, x in enumerate(form)]
+                self.nodes += [call, *found]
+            else:
+                if primitive is primitives.reshape and given[0].primitive is primitive:
+                    given = given[0].inputs
+                if primitive in _RESIZING and shapes.same(form[0], given[0].shape):
+                    return self.traced(given[0])
+                self.nodes.append(found := Node(primitive, given, params, *form))
+            self._sized[key] = found
+        return [self.traced(y) for y in found] if type(found) is list else self.traced(found)
 
 
 def _is_foreign(function: object) -> bool:
@@ -123,15 +173,44 @@ def _spelled(node: Node) -> str:
 
 
 class Exporter(Recorder):
-    """Records a forward pass with training off."""
+    """Records a forward pass with training off. The `examples` are the dynamic axes' sizes."""
 
     ops: _Watcher
     program: _Program
 
-    def __init__(self) -> None:
+    def __init__(self, examples: Mapping[str, int], may_be_empty: set[str]) -> None:
         super().__init__(record=False, training=False)
         self.watcher = self.ops = _Watcher()
         self.program = _Program(self.ops)
+        self.sizes = Sizes(self, examples, may_be_empty)
+        self.reached: list[object] = []  # by the bodies of loops
+
+    @property
+    def is_in_our_op(self) -> bool:
+        return self.ops.is_in_our_op
+
+    def loop(
+        self, step: shapes.Step, sequences: list[Array], state: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        return loops.scanned(self.program, step, sequences, state)
+
+    def repeatable(self, function: Callable[..., Any], *args: object) -> Any:
+        """`function(*args)`, unless it changes something, so that its next call might differ."""
+        builder, results, start = GuardBuilder(Graph, runs_once=False), [], len(self.program.writes)
+        builder.follow([function, args], lambda: results.append(function(*args)))
+        self.reached += (reached := [*builder.guard.reached.values()])
+        if len(self.program.writes) > start:
+            results = [trees.mapped(lambda x: x.copy() if type(x) is Traced else x, results[0])]
+            self._require_unwritten([x for x in reached if type(x) is Traced], start)
+        return results[0]
+
+    def _require_unwritten(self, arrays: list[Traced], start: int) -> None:
+        """A guard does not look into a traced array. Taking the writes back shows any change."""
+        after = [x.value for x in arrays]
+        while len(self.program.writes) > start:
+            self.program.writes.pop()()
+        if after != [x.value for x in arrays]:
+            self.refuse("the cell writes to an array from outside it", "Make that a part of the state")
 
     def ours(self, x: Any) -> Any:
         """Here an earlier graph's result is as good as a parameter."""

@@ -1,83 +1,73 @@
 """The walk over a program, which writes each primitive as a few of ONNX's nodes."""
 
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from types import ModuleType
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
-from tape.tracing.primitives import ARRAY, BOOL, Key
+from tape.onnx.building import INTEGER, Builder, Named, NodeInput, fresh, is_one_number
+from tape.onnx.loops import Body
+from tape.tracing import shapes
+from tape.tracing.primitives import BOOL, Key
 from tape.tracing.program import CONSTANT, Node
 from tape.tracing.trace import Form, Primitive, Shape
 
 OPSET, FORMAT = 18, 8
-Named = list[tuple[str, Node]]
-NodeInput = Node | str | int | Sequence[int]  # a program's node, a name in the model, or integers
-_INTEGER = np.dtype(np.int64)
+_LAST = np.iinfo(INTEGER).max  # a slice's stop, for any size
 
 
 def _layer_forms(x: Array, *others: Array, **_: object) -> list[Form]:
     states = [(first.shape, first.dtype) for first in others[4:]]
-    return [((len(x), *states[0][0]), x.dtype), *states]
+    return [((x.shape[0], *states[0][0]), x.dtype), *states]
 
 
 layer = Primitive("layer", NotImplemented, _layer_forms)  # RNN, GRU or LSTM, as ONNX takes them
 
 
-def fresh(name: str, taken: set[str]) -> str:
-    """The name, with a number if it is taken. Now that one is."""
-    choices = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(1)))
-    taken.add(found := next(one for one in choices if one not in taken))
-    return found
-
-
 def _wide(x: Node) -> DTypeLike:
     """The dtype to compute in: runtimes have little arithmetic for booleans and small integers."""
-    return x.dtype if x.dtype.kind == "f" else _INTEGER
+    return x.dtype if x.dtype.kind == "f" else INTEGER
 
 
-def _is_one_number(array: Array) -> bool:
-    """Whether it is the same throughout, and large enough to be written so."""
-    return array.size > 8 and not any(array.strides)
+def _is_empty(x: Node) -> bool:
+    """Whether it is so at every size."""
+    return any(type(n) is int and n == 0 for n in x.shape)
 
 
 def stored_bytes(program: list[Node]) -> int:
     """The size of the constants that the model must hold."""
     constants = [x.params["array"] for x in program if x.primitive is CONSTANT]
-    return sum(x.nbytes for x in constants if not _is_one_number(x))
+    return sum(x.nbytes for x in constants if not is_one_number(x))
 
 
-class Writer:
-    """Most methods add to `nodes`, and return the name of the result. `y` is the node to write."""
+class Writer(Builder):
+    """It has a rule for each primitive, in which `y` is the node to write."""
 
-    def __init__(self, onnx: ModuleType, taken: set[str]) -> None:
-        self.onnx, self.taken = onnx, taken
-        self.code = onnx.helper.np_dtype_to_tensor_dtype
-        self.nodes: list[object] = []
-        self.names: dict[Node, str] = {}
-        self.numbers: dict[str, str] = {}  # the name of each constant of whole numbers, by its text
-        self.results: dict[Node, list[str]] = {}  # of the nodes that have several
+    @cached_property
+    def results(self) -> dict[Node, list[str]]:
+        """The names for the nodes that have several."""
+        return {}
 
     def model(
         self, title: str, program: list[Node], inputs: Named, outputs: Named,
         weights: dict[Node, tuple[str, Array]], metadata: Mapping[str, str],
     ) -> bytes:  # fmt: skip
         """The whole file. The names of the inputs, outputs and weights are among the `taken`."""
-        self.names = {x: name for name, x in inputs} | {x: name for x, (name, _) in weights.items()}
-        for node in program:
-            if node not in self.names:
-                self.names[node] = self.write(node)
+        self.names |= {x: name for name, x in inputs} | {x: one[0] for x, one in weights.items()}
+        known, zero = len(self.sizes.conditions), self.checked_zero()
+        self.write_all(program)
+        assert len(self.sizes.conditions) == known, "writing a model compares no sizes"
         for name, y in outputs:
-            self.node("Identity", y, names=[name])
+            if zero is None:
+                self.node("Identity", y, names=[name])
+            else:  # so that no runtime drops the checks
+                shape = self.node("Add", self.node("Shape", y), zero)
+                self.node("Reshape", y, shape, allowzero=1, names=[name])
         helper = self.onnx.helper
-        forms = [
-            [helper.make_tensor_value_info(name, self.code(x.dtype), x.shape) for name, x in side]
-            for side in (inputs, outputs)
-        ]
+        forms = [[self.form(*pair) for pair in side] for side in (inputs, outputs)]
         stored = [self.onnx.numpy_helper.from_array(x, name) for name, x in weights.values()]
         model = helper.make_model(
             helper.make_graph(self.nodes, title, *forms, stored),
@@ -86,9 +76,13 @@ class Writer:
         helper.set_model_props(model, dict(metadata))
         return bytes(model.SerializeToString())
 
+    def write_all(self, program: list[Node]) -> None:
+        for node in program:
+            if node not in self.names:
+                self.names[node] = self.write(node)
+
     def write(self, y: Node) -> str:
-        is_empty_sum = y.primitive.name in ("sum", "matmul") and 0 in y.inputs[0].shape
-        if 0 in y.shape or is_empty_sum:
+        if _is_empty(y) or (y.primitive.name in ("sum", "matmul") and _is_empty(y.inputs[0])):
             return self.zeros(y)
         if y.primitive.name in _SIGNED and y.inputs[0].dtype == np.uint64:
             raise ValueError(
@@ -97,36 +91,8 @@ class Writer:
             )
         return RULES[y.primitive.name](self, y, *y.inputs, **y.params)
 
-    def node(
-        self, kind: str, *inputs: NodeInput, names: Sequence[str] = (), **options: object
-    ) -> str:
-        given = [self.name(x) for x in inputs]
-        outputs = names or [fresh(f"{kind}_{len(self.nodes)}", self.taken)]
-        self.nodes.append(self.onnx.helper.make_node(kind, given, outputs, **options))
-        return outputs[0]
-
-    def name(self, x: NodeInput) -> str:
-        if isinstance(x, Node | str):
-            return self.names[x] if isinstance(x, Node) else x
-        if repr(x) not in self.numbers:
-            self.numbers[repr(x)] = self.values(np.array(x, _INTEGER))
-        return self.numbers[repr(x)]
-
-    def values(self, array: Array) -> str:
-        if _is_one_number(array):
-            return self.node("Expand", self.values(np.array(array.flat[0])), array.shape)
-        return self.node("Constant", value=self.onnx.numpy_helper.from_array(array))
-
     def zeros(self, y: Node, **_: object) -> str:
-        return self.values(np.broadcast_to(np.zeros((), y.dtype), y.shape))
-
-    def cast(self, x: Node | str, dtype: DTypeLike) -> str:
-        if isinstance(x, Node) and x.dtype == dtype:
-            return self.names[x]
-        return self.node("Cast", x, to=self.code(np.dtype(dtype)))
-
-    def shaped(self, x: NodeInput, shape: Sequence[int]) -> str:
-        return self.node("Reshape", x, shape, allowzero=1)
+        return self.node("Expand", self.values(np.zeros((), y.dtype)), y.shape)
 
     def arithmetic(
         self, y: Node, *inputs: NodeInput, kind: str, dtype: DTypeLike | None = None, **options: int
@@ -150,7 +116,7 @@ class Writer:
         """
         if y.dtype.kind == "f":
             return self.node("Mod", *operands, fmod=1)
-        a, b = (self.cast(x, _INTEGER) for x in operands)
+        a, b = (self.cast(x, INTEGER) for x in operands)
         traps = self.node("Or", self.node("Equal", b, 0), self.node("Equal", b, -1))
         safe = self.node("Where", traps, 1, b)
         quotient = self.node("Div", a, safe)  # rounded towards 0
@@ -159,7 +125,7 @@ class Writer:
             return self.cast(rest, y.dtype)
         is_negative = self.node("Xor", self.node("Less", a, 0), self.node("Less", b, 0))
         is_high = self.node("And", is_negative, self.node("Not", self.node("Equal", rest, 0)))
-        quotient = self.node("Sub", quotient, self.cast(is_high, _INTEGER))
+        quotient = self.node("Sub", quotient, self.cast(is_high, INTEGER))
         return self.arithmetic(y, traps, self.node("Mul", a, b), quotient, kind="Where")
 
     def sum(self, y: Node, x: Node, axes: Shape, kind: str = "ReduceSum", **_: object) -> str:
@@ -187,7 +153,7 @@ class Writer:
 
     def in_range(self, y: Node, ids: Node, count: int, **_: object) -> str:
         """A lookup that fails for a wrong id. A negative one would count from the end."""
-        wide = self.cast(ids, _INTEGER)
+        wide = self.cast(ids, INTEGER)
         picks = self.node("Where", self.node("Less", wide, 0), count, wide)
         return self.arithmetic(y, self.node("Range", 0, count, 1), picks, kind="Gather")
 
@@ -196,7 +162,7 @@ class Writer:
 
     def put(self, y: Node, x: Node, values: Node, *arrays: Node, key: Key, how: str) -> str:
         """The key picks from the entries' numbers, which shows where each value goes."""
-        if 0 in values.shape:
+        if _is_empty(values):
             return self.names[x]
         numbers = self.shaped(self.node("Range", 0, math.prod(x.shape), 1), x.shape)
         places = self.picked(numbers, x.shape, key, arrays)
@@ -205,46 +171,64 @@ class Writer:
 
     def picked(self, x: str, shape: Shape, key: Key, arrays: tuple[Node, ...]) -> str:
         """x[key], but for axes of size 1."""
-        slices, picks = self._by_axis(shape, key, arrays)
+        given = [one.params["array"] if one.dtype == BOOL else one for one in arrays]
+        slices, picks = list[Shape](), dict[int, tuple[str, Shape]]()
+        for axis, part in shapes.axes_of_key(key, given, len(shape)):
+            if type(part) is int:
+                slices.append((part, part + 1 or _LAST, axis, 1))
+            elif isinstance(part, Node):
+                picks[axis] = self.cast(part, INTEGER), part.shape
+            elif isinstance(part, np.ndarray):  # from a mask, which is always a constant
+                picks[axis] = self.values(part.astype(INTEGER)), part.shape
+            elif part is None or all(one is None for one in part):
+                continue
+            elif (part[2] or 1) > 0:
+                start, stop = 0 if part[0] is None else part[0], _LAST if part[1] is None else part[1]
+                slices.append((start, stop, axis, part[2] or 1))
+            else:  # `Slice` differs from Python for a start that is out of range
+                start, count, step = shapes.sliced(shape[axis], *part)
+                ids = self.node("Range", start, start + count * step, step)
+                x = self.node("Gather", x, ids, axis=axis)
         if slices:
             x = self.node("Slice", x, *zip(*slices, strict=True))
         if not picks:
             return x
-        # The arrays' axes stay in place if they and the integers are side by side; else they lead.
-        places = [i for i, part in enumerate(key) if part is ARRAY or type(part) is int]
-        at = min(picks) if places[-1] - places[0] < len(places) else 0
+        at = min(picks) if shapes.picks_stay(key) else 0
         if list(picks) == [at]:
             return self.node("Gather", x, picks[at][0], axis=at)
-        common = np.broadcast_shapes(*[own for _, own in picks.values()])
+        common = shapes.common(*[own for _, own in picks.values()])
         columns = [self.shaped(self.node("Expand", i, common), [-1, 1]) for i, _ in picks.values()]
         rest = [axis for axis in range(len(shape)) if axis not in picks]
         x = self.node("Transpose", x, perm=[*picks, *rest])
         x = self.node("GatherND", x, self.node("Concat", *columns, axis=1))
         return self.node("Transpose", x, perm=[*range(1, at + 1), 0, *range(at + 1, len(rest) + 1)])
 
-    def _by_axis(
-        self, shape: Shape, key: Key, arrays: tuple[Node, ...]
-    ) -> tuple[list[Shape], dict[int, tuple[str, Shape]]]:
-        """Each slice as (start, stop, axis, step), and by axis each array of ids and its shape."""
-        slices, picks, axis, rest = list[Shape](), dict[int, tuple[str, Shape]](), 0, iter(arrays)
-        for part in key:
-            if part is Ellipsis:
-                named = [1 for one in key if type(one) in (int, tuple)]
-                named += [len(x.shape) if x.dtype == BOOL else 1 for x in arrays]
-                axis += len(shape) - sum(named)
-            elif part is ARRAY and (array := next(rest)).dtype != BOOL:
-                picks[axis], axis = (self.cast(array, _INTEGER), array.shape), axis + 1
-            elif part is ARRAY:  # a mask is always a constant
-                for ids in np.argwhere(array.params["array"]).T:
-                    picks[axis], axis = (self.values(ids.astype(_INTEGER)), ids.shape), axis + 1
-            elif part is not None:
-                whole = range(shape[axis])
-                kept = whole[slice(*part)] if type(part) is tuple else whole[part:][:1]
-                if kept != whole:  # a stop of −1 would count from the end
-                    stop = kept.stop if kept.stop >= 0 else -len(whole) - 1
-                    slices.append((kept.start, stop, axis, kept.step))
-                axis += 1
-        return slices, picks
+    def sorting_order(self, y: Node, x: Node) -> str:
+        """`TopK` keeps the order of ties. It does not rank a NaN, so a second pass moves those."""
+
+        def order(keys: str) -> str:
+            names = [fresh("TopK", self.taken) for _ in range(2)]
+            self.node("TopK", keys, x.shape[1:], names=names, largest=0)
+            return names[1]
+
+        is_nan, last = self.node("IsNaN", x), self.values(np.array(np.inf, x.dtype))
+        ids = order(self.node("Where", is_nan, last, x))
+        flags = self.node("GatherElements", self.cast(is_nan, np.float32), ids, axis=1)
+        return self.arithmetic(y, ids, order(flags), kind="GatherElements", axis=1)
+
+    def scan(self, y: Node, *inputs: Node, body: Body) -> str:
+        """Its inputs are the state, the sequences, and all else that the body reads."""
+        inner = Writer(self.onnx, self.taken, self.sizes, self.places, self.root)
+        self.names |= {x: fresh("step", self.taken) for x in body.inputs}
+        inner.write_all(body.nodes)
+        outputs = [inner.form(inner.node("Identity", x), x) for x in body.outputs]
+        forms = [inner.form(self.names[x], x) for x in body.inputs]
+        graph = self.onnx.helper.make_graph(inner.nodes, fresh("body", self.taken), forms, outputs)
+        self.results[y] = [fresh("Scan", self.taken) for _ in outputs]
+        return self.node(
+            "Scan", *inputs[: len(forms)], names=self.results[y], body=graph,
+            num_scan_inputs=len(forms) - body.carried,
+        )  # fmt: skip
 
     def layer(self, y: Node, *inputs: Node, kind: str, **options: object) -> str:
         """Its inputs are x, W, R, B, the lengths and the states. It gives y and each last state."""
@@ -295,5 +279,10 @@ RULES: dict[str, Callable[..., str]] = {
     "index": Writer.index,
     "put": partial(Writer.put, how="none"),
     "add_at": partial(Writer.put, how="add"),
+    "sorting_order": Writer.sorting_order,
     "layer": Writer.layer,
+    "scan": Writer.scan,
+    "arange": lambda w, y, n: w.arithmetic(y, 0, n, 1, kind="Range"),
+    "size": lambda w, y, polynomial: w.name(w.sizes.size(polynomial)),
+    "truth": lambda w, y, condition: w.truth(condition),
 }

@@ -1,11 +1,14 @@
-"""A fused recurrent op as one of ONNX's nodes `RNN`, `GRU` and `LSTM`."""
+"""A fused recurrent op as one of ONNX's nodes `RNN`, `GRU` and `LSTM`, or else as a `Scan`."""
+
+from typing import Any
 
 import numpy as np
 
 from tape import tracing
 from tape.core import Tape, Tensor
 from tape.kernels import Array, recurrent
-from tape.onnx import nodes
+from tape.onnx import loops, nodes
+from tape.ops.fused import unrolled
 
 # ONNX's node, where each of its gates is among ours, and its attributes.
 _LAYERS: dict[int, tuple[str, list[int], dict[str, object]]] = {
@@ -31,9 +34,9 @@ def layer(
 
     x = source.array if ids is None else tracing.take_rows(source.array, ids)
     W, R, *biases = map(reordered, weights)
-    zeros = np.zeros((1, B, H), np.float32)
+    zeros = tracing.full((1, B, H), 0, np.float32)
     firsts = [zeros if one is None else one.array.reshape(1, B, H) for one in states]
-    lengths = np.full(B, T) if valid is None else np.maximum(valid.sum(0), 1)
+    lengths = tracing.full((B,), T) if valid is None else np.maximum(valid.sum(0), 1)
     x = x.reshape(T, B, source.shape[-1])
     y, *lasts = nodes.layer(
         x, W, R, np.concatenate(biases, 1), lengths.astype(np.int32), *firsts,
@@ -49,6 +52,31 @@ def layer(
     return tuple(map(g.wrap, results))
 
 
+def scanned(
+    g: Any, kind: int, source: Tensor, ids: Array | None, steps: tuple[int, ...],
+    weights: tuple[Tensor, Tensor, Tensor | None, Tensor | None], states: list[Tensor | None],
+    valid: Array | None, reverse: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The same for float64, whose steps cannot be unrolled if their number is not known."""
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+    T, B, H = steps[0], steps[1] if len(steps) == 2 else 1, weight_hh.shape[1]
+    x = g.reshape(source if ids is None else g.lookup(source, ids), (T, B, source.shape[-1]))
+    real = tracing.full((T, B, 1), True) if valid is None else valid[:, :, None]
+    order, zeros = np.s_[:: -1 if reverse else 1], tracing.full((B, H), 0, source.dtype)
+
+    def step(entries: list[Array], old: list[Array]) -> tuple[list[Array], list[Array]]:
+        a, *state = map(g.wrap, (entries[0], *old))
+        new = unrolled.step(g, kind, a, g.linear(state[0], weight_hh, bias_hh), *state)
+        kept = [np.where(entries[1], x.array, before) for x, before in zip(new, old, strict=True)]
+        return kept[:1], kept
+
+    firsts = [zeros if one is None else one.array.reshape(B, H) for one in states]
+    sequences = [g.linear(x, weight_ih, bias_ih).array[order], real[order]]
+    (y,), lasts = loops.scanned(g.program, step, sequences, firsts)
+    y = np.where(real, y[order], 0).reshape(*steps, H)
+    return tuple(map(g.wrap, [y, *[last.reshape(*steps[1:], H) for last in lasts]]))
+
+
 def _spoiled(
     x: Array, weights: list[Array], firsts: list[Array], valid: Array | None, reverse: bool
 ) -> Array:
@@ -58,7 +86,7 @@ def _spoiled(
     first step, and all at the second.
     """
     (T, B, _), H = x.shape, firsts[0].shape[-1]
-    real = np.ones((T, B, 1), bool) if valid is None else valid[:, :, None]
+    real = tracing.full((T, B, 1), True) if valid is None else valid[:, :, None]
 
     def so_far(flags: Array) -> Array:
         return flags[::-1].cumsum(0)[::-1] if reverse else flags.cumsum(0)

@@ -219,6 +219,8 @@ def running_product(x: Array) -> Array:
     one = np.ones_like(x, shape=x.shape[1:])
     if runs_kernels(x):
         return scan(x, np.zeros_like(x), one)
+    if is_size(x.shape[0]):
+        return running(np.multiply, one, x)
     y = np.concatenate([one[None], x])
     for gap in (1 << power for power in range((len(x) - 1).bit_length())):  # in log T steps
         y = np.concatenate([y[:gap], y[gap:] * y[:-gap]])
