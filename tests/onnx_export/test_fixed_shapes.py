@@ -12,35 +12,8 @@ import pytest
 import tape
 from tape import Graph, Tensor, losses, nn, tracing
 from tests.losses.table import CASES as LOSSES
+from tests.onnx_export.models import CELLS, LAYERS, arrays, built, count, floats, onnx, run
 from tests.ops.table import CASES, leaves
-
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def floats(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-def arrays(tree):
-    return [
-        np.asarray(getattr(x, "data", x) if isinstance(x, Tensor) else x)
-        for x in leaves(tree)
-        if x is not None
-    ]
-
-
-def run(*inputs):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession("m.onnx", options, ["CPUExecutionProvider"])
-    names = [x.name for x in session.get_inputs()]
-    return session.run(None, dict(zip(names, arrays(inputs), strict=True)))
-
 
 def check(fn, *inputs):
     """Export on zeros, so that a frozen value would show, and run on the inputs."""
@@ -58,10 +31,6 @@ def check(fn, *inputs):
         assert (y.shape, y.dtype) == (wanted.shape, wanted.dtype)
         np.testing.assert_allclose(y, wanted, rtol=1e-5, atol=1e-5)
     return onnx.load("m.onnx")
-
-
-def count(model, kind):
-    return sum(node.op_type == kind for node in model.graph.node)
 
 
 # Every op, loss and layer
@@ -118,20 +87,7 @@ def test_every_loss_that_takes_other_arguments(name):
     check(getattr(losses, name), *OTHER_LOSSES[name])
 
 
-LAYERS = [name for name in nn.__all__ if name not in ("init", "Module", "Recurrent")]
-CELLS = [name for name in LAYERS if name.endswith("Cell")]
-SIZES = {"Embedding": (7, 4), "Conv1d": (4, 6, 2), "MultiheadAttention": (4, 2)}
 INPUTS = {"Embedding": (IDS,), "CRF": (X, IDS % 4, LENGTHS), "MultiheadAttention": (X, X, X)}
-
-
-def built(name, **options):
-    """A layer for 4 features, unless `SIZES` has it. No weight is as simple as it starts."""
-    parameters = inspect.signature(getattr(nn, name)).parameters.values()
-    sizes = SIZES.get(name, (4, 6)[: sum(p.default is p.empty for p in parameters)])
-    layer = getattr(nn, name)(*sizes, **options)
-    for seed, weight in enumerate(layer.parameters()):
-        weight.data[...] = floats(*weight.shape, seed=seed) / 2
-    return layer
 
 
 @pytest.mark.parametrize("name", LAYERS)
