@@ -176,8 +176,8 @@ def integers(op: str, what: str, values: Operand) -> Array:
 
 def ids_below(op: str, what: str, values: Any, count: int, mask: Array | None = None) -> Array:
     """A copy of ids in range(count). Any that `mask` omits may be anything; they become −1."""
-    if type(values) in _ONE_ID and mask is None and 0 <= values < count:  # for op-by-op loops
-        return np.array(values, np.intp)
+    if type(values) in _ONE_ID and mask is None and type(count) is int and 0 <= values < count:
+        return np.array(values, np.intp)  # for op-by-op loops
     ids = integers(op, what, values)
     if mask is not None and mask.shape != ids.shape:
         raise ValueError(f"{op}: the mask has shape {mask.shape} and the {what}s {ids.shape}")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tape.ops.normalization import softmax
 from tape.ops.products import matmul
 from tape.ops.selection import where
 from tape.ops.shape import reshape, stack, transpose
+from tape.tracing import shapes
 
 _NAME = "dot_product_attention"
 _CURE = "Pass an additive mask as bias=, and any other as booleans"
@@ -216,14 +217,20 @@ def _composed(
 @functools.lru_cache(16)
 def _scores_shape(q: _Shape, k: _Shape, v: _Shape, axis: int) -> _Shape:
     """(..., T, S), if the three shapes fit together."""
-    problem = f"{_NAME}: q, k and v have shapes {q}, {k} and {v}"
+
+    def refuse(need: str) -> NoReturn:
+        raise ValueError(f"{_NAME}: q, k and v have shapes {q}, {k} and {v}, but {need}") from None
+
     if not len(q) == len(k) == len(v) or axis == len(q) - 1:
-        raise ValueError(f"{problem}, but each needs the same axes: time, any others, and features")
+        refuse("each needs the same axes: time, any others, and features")
     if q[-1] != k[-1] or k[axis] != v[axis] or 0 in q + k:
-        raise ValueError(f"{problem}, but q and k need one width and k and v one length, above 0")
+        refuse("q and k need one width and k and v one length, above 0")
     batches = [x[:axis] + x[axis + 1 : -1] for x in (q, k, v)]
-    checks.common_shape(problem, *batches)
-    return *checks.common_shape(problem, *batches[:2]), q[axis], k[axis]
+    try:
+        shapes.common(*batches)
+    except ValueError:
+        refuse("one cannot broadcast their batch axes, whose sizes must be equal or 1")
+    return *shapes.common(*batches[:2]), q[axis], k[axis]
 
 
 def _checked_offset(causal: bool, offset: int | None, T: int, S: int) -> int | None:

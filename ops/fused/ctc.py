@@ -12,9 +12,11 @@ from tape.kernels.ctc import forward
 from tape.ops import checks
 from tape.ops.arithmetic import add, sub
 from tape.ops.indexing import index
+from tape.ops.looping import accumulated
 from tape.ops.reductions import logsumexp
 from tape.ops.selection import where
-from tape.ops.shape import reshape, split
+from tape.ops.shape import reshape
+from tape.tracing.shapes import smaller
 
 
 @op
@@ -59,17 +61,20 @@ def _fused(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> Ten
 
 def _composed(g: Tape, x: Tensor, states: Array, steps: Array, sizes: Array) -> Tensor:
     """The twin, which has higher derivatives. `kernels/ctc.py` explains the states and moves."""
-    (B, S), T, batch = states.shape, len(x), x.shape[1:-1]
+    (B, S), T, batch = states.shape, x.shape[0], x.shape[1:-1]
     x = reshape(g, x, (T, B, x.shape[-1]))
-    places, moves = np.arange(S), np.arange(3)[:, None]
+    places, moves = tracing.arange(S), np.arange(3)[:, None]
     sources = np.maximum(places - moves, 0)  # (3, S)
     allowed = (places >= moves) & ((moves < 2) | (states[:, sources] != states[:, None]))
-    live = np.arange(T)[:, None, None] < steps[:, None]
-    emitted = where(g, live, index(g, x, np.s_[:, np.arange(B)[:, None], states]), 0)
-    alpha: Operand = np.tile(np.where(places == 0, 0, -np.inf), (1, B, 1)).astype(x.dtype)
-    for t, step in enumerate(split(g, emitted, T, axis=0)):
+    live = tracing.arange(T)[:, None, None] < steps[:, None]
+    emitted = where(g, live, index(g, x, np.s_[:, tracing.arange(B)[:, None], states]), 0)
+    (first,) = g.operands(np.where(places == 0, tracing.full((1, B, 1), 0, x.dtype), -np.inf))
+
+    def extended(alpha: Tensor, step: Tensor, is_live: Array) -> Tensor:
         arrivals = where(g, allowed, index(g, alpha, np.s_[..., sources]), -np.inf)
-        alpha = where(g, live[t], add(g, logsumexp(g, arrivals, -2), step), alpha)
+        return where(g, is_live, add(g, logsumexp(g, arrivals, -2), step), alpha)
+
+    alpha = index(g, accumulated(g, extended, first, emitted, live), np.s_[-1:])
     to_go = 2 * sizes[:, None] - places
     total = logsumexp(g, where(g, (to_go == 0) | (to_go == 1), alpha, -np.inf), (0, 2))
     return reshape(g, sub(g, 0, total), batch)
@@ -112,7 +117,7 @@ def _checked(
     labels = labels.reshape(1, labels.size) if len(shape) == 2 else labels
     steps, sizes = steps.ravel(), sizes.ravel()
     room = labels.shape[-1]
-    places = np.arange(longest := tracing.at_most(sizes.max(), min(room, T)))
+    places = tracing.arange(longest := tracing.at_most(sizes.max(), smaller(room, T)))
     if is_concatenated := labels.ndim == 1:
         starts = np.cumsum(sizes) - sizes
         labels = tracing.take_rows(labels, np.clip(starts[:, None] + places, 0, room - 1))
@@ -123,7 +128,7 @@ def _checked(
     if lenient:  # a target that has been cut to T labels must not come to fit
         steps = np.where(sizes > steps, 0, steps)
 
-    blanks = np.full((B, longest + 1), blank)
+    blanks = tracing.full((B, longest + 1), blank)
     pairs = np.stack([blanks, np.concatenate([labels, blanks[:, :1]], 1)], 2)
     states = pairs.reshape(B, -1)[:, :-1]
     # A compiled function may check after the kernel has run, which must stay within its arrays.

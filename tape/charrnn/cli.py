@@ -100,7 +100,7 @@ def _parse(argv: Sequence[str]) -> Namespace:
     new.add_argument("--json", action="store_true", help="print one JSON object")
 
     new = command("export", _export, "write a model in a form to share")
-    forms = ".safetensors for the best weights alone, .onnx for one step, .html for a web page"
+    forms = ".safetensors for the best weights alone, .onnx for the network, .html for a web page"
     new.add_argument("out", metavar="OUT", help=f"the file to write: {forms}")
     new.add_argument("--force", action="store_true", help="overwrite OUT if it exists")
 

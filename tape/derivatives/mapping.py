@@ -98,7 +98,7 @@ class _Mapped(NamedTuple):
                 sizes[at] = shape[axis]
         if not sizes:
             raise ValueError("vmap: in_axes must give some argument an axis to map along")
-        if len({*sizes.values()}) > 1:
+        if any(n != sizes[min(sizes)] for n in sizes.values()):
             each = [f"{self._name(structure, at)} has {n}" for at, n in sizes.items()]
             raise ValueError(
                 f"vmap: the mapped axes must have one length, but {callers.some_of(each, 8)}. An "

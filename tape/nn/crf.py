@@ -12,6 +12,8 @@ from tape.nn.building import Builder, Seed
 from tape.nn.inputs import real_steps
 from tape.nn.module import Module
 from tape.ops import checks
+from tape.ops.looping import accumulated
+from tape.tracing import arange, full
 
 
 class CRF(Module):
@@ -46,7 +48,7 @@ class CRF(Module):
                 f"need {shape}"
             )
         (T, B), K = live.shape, self.num_tags
-        times, examples = np.arange(T)[:, None], np.arange(B)
+        times, examples = arange(T)[:, None], arange(B)
         last = np.maximum(live.sum(0) - 1, 0), examples
         path = np.maximum(checks.ids_below("CRF", "tag", tags, K, live.reshape(shape)), 0)
         path = path.reshape(T, B)
@@ -56,11 +58,11 @@ class CRF(Module):
             ends = start[path[0]] + end[path[last]]
             given = x[times, examples, path].sum(0) + moves.sum(0) + ends
 
-            first, *rest = g.split(x, T, axis=0)
-            alphas = [first + start]  # (1, B, K): the paths so far that end in each tag
-            for step in rest:
-                alphas.append(g.logsumexp(alphas[-1].reshape(B, K, 1) + transitions, 1) + step)
-            every = g.logsumexp(g.concat(alphas, 0)[last] + end, 1)
+            def extended(paths: Tensor, step: Tensor) -> Tensor:
+                """(1, B, K): the paths so far that end in each tag."""
+                return g.logsumexp(paths.reshape(B, K, 1) + transitions, 1) + step
+
+            every = g.logsumexp(accumulated(g, extended, x[:1] + start, x[1:])[last] + end, 1)
             every = g.maximum(every, np.finfo(x.dtype).min)  # if all are banned, inf and not NaN
             return g.where(live[0], every - given, 0).reshape(shape[1:])
 
@@ -80,17 +82,20 @@ class CRF(Module):
 
         def moved(paths: Tensor, moves: Tensor) -> Tensor:
             """One step on. Only differences matter, so the sums are kept near 0 and precise."""
-            return g.logsumexp(g.log_softmax(paths).reshape(B, K, 1) + moves, 1)
+            return g.logsumexp(g.log_softmax(paths).reshape(1, B, K, 1) + moves, 2)
+
+        def onwards(paths: Tensor, step: Tensor) -> Tensor:
+            return moved(paths + step, transitions)
+
+        def backwards(paths: Tensor, step: Tensor, is_live: Array) -> Tensor:
+            return g.where(is_live, moved(paths + step, back), end)
 
         with g:
-            x = g.where(live, given.reshape(T, B, K), 0)
-            steps, back = g.split(x, T, axis=0), transitions.T
-            # (B, K): the paths that lead to each tag, and those that follow it, without its score
-            before, after = [g.broadcast_to(start, (B, K))], [g.broadcast_to(end, (B, K))]
-            for t in range(1, T):
-                before.append(moved(before[-1] + steps[t - 1], transitions))
-                after.append(g.where(live[T - t], moved(after[-1] + steps[T - t], back), end))
-            through = g.where(live, g.stack(before) + x + g.stack(after[::-1]), 0)
+            x, back = g.where(live, given.reshape(T, B, K), 0), transitions.T
+            # The paths that lead to each tag, and those that follow it, without its score
+            before = accumulated(g, onwards, g.broadcast_to(start, (1, B, K)), x[:-1])
+            after = accumulated(g, backwards, g.broadcast_to(end, (1, B, K)), x[:0:-1], live[:0:-1])
+            through = g.where(live, before + x + after[::-1], 0)
             g.check_values(_require_a_path, through)
             return g.where(live, g.softmax(through), 0).reshape(given.shape)
 
@@ -141,7 +146,7 @@ class CRF(Module):
                 f"{self.num_tags}) or (time, {self.num_tags}), with at least one step"
             )
         T, batch = shape[0], shape[1:-1]
-        live = real_steps(g, "CRF", np.full(batch, T) if lengths is None else lengths, T, batch)
+        live = real_steps(g, "CRF", full(batch, T) if lengths is None else lengths, T, batch)
         return live if batch else live[:, None]
 
 

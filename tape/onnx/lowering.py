@@ -197,6 +197,7 @@ class Exporter(Recorder):
     def repeatable(self, function: Callable[..., Any], *args: object) -> Any:
         """`function(*args)`, unless it changes something, so that its next call might differ."""
         builder, results, start = GuardBuilder(Graph, runs_once=False), [], len(self.program.writes)
+        builder.found.allow(self)
         builder.follow([function, args], lambda: results.append(function(*args)))
         self.reached += (reached := [*builder.guard.reached.values()])
         if len(self.program.writes) > start:

@@ -187,8 +187,8 @@ class Writer(Builder):
                 slices.append((start, stop, axis, part[2] or 1))
             else:  # `Slice` differs from Python for a start that is out of range
                 start, count, step = shapes.sliced(shape[axis], *part)
-                ids = self.node("Range", start, start + count * step, step)
-                x = self.node("Gather", x, ids, axis=axis)
+                x, start = self.node("Slice", x, [-1], [-_LAST], [axis], [-1]), shape[axis] - 1 - start
+                slices.append((start, start - count * step, axis, -step))
         if slices:
             x = self.node("Slice", x, *zip(*slices, strict=True))
         if not picks:

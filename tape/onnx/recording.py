@@ -17,7 +17,7 @@ from tape.onnx.sizes import NeedsNumber
 from tape.recorder.refusal import Failure, Refusal
 from tape.recorder.symbolic_graph import TensorSpec
 from tape.recorder.traced_function import Purpose, TracedFunction
-from tape.tracing import Traced, Untraceable
+from tape.tracing import Traced
 from tape.tracing.program import Node
 from tape.tracing.trace import Shape
 
@@ -25,8 +25,8 @@ _NAME = "tape.onnx.export"
 _VALUES = list, Traced, np.ndarray, np.generic, int, float
 _FOLLOW = (
     "A dynamic size can go into arithmetic, slices and the ops' shapes. Read it as x.shape[0], "
-    "not len(x); make an array with `like=`, as in np.arange(T, like=ids); and loop over time with "
-    "nn.Recurrent"
+    "not len(x); make arrays by np.arange(T, like=ids) and np.full(shape, 0.0, like=ids); and loop "
+    "over time with nn.Recurrent"
 )
 
 
@@ -62,15 +62,15 @@ class Call:
             try:
                 self._trace(Exporter(sizes, may_be_empty), labels)
             except Refusal as refusal:
-                return type(refusal) is not Failure
+                return not _is_mistake(refusal)
             return True
 
         g = Exporter(examples, may_be_empty)
         try:
             found = self._trace(g, labels)
-        except Failure as failure:
-            raise failure.__cause__ from None  # type: ignore[misc]
         except Refusal as refusal:
+            if _is_mistake(refusal):
+                raise refusal.__cause__ from None  # type: ignore[misc]
             raise ValueError(f"{_NAME}: {_explained(refusal)}") from None
         if g.sizes.spelled_at is not None:
             raise ValueError(
@@ -98,13 +98,23 @@ class Call:
         )
 
 
+def _need(error: BaseException | None) -> NeedsNumber | None:
+    """The request for a size that an error goes back to, if any."""
+    if error is None or isinstance(error, NeedsNumber):
+        return error
+    return _need(error.__cause__ or error.__context__)
+
+
+def _is_mistake(refusal: Refusal) -> bool:
+    """Whether the function has raised, as it would on the plain tape."""
+    return type(refusal) is Failure and not _need(refusal)
+
+
 def _explained(refusal: Refusal) -> str:
-    place, cause = refusal.place or users_line(), refusal.__cause__
-    while isinstance(cause, Untraceable) and not isinstance(cause, NeedsNumber):
-        cause = cause.__context__
-    if isinstance(cause, NeedsNumber):
-        how, size = cause.args[:2]
-        return f"{place}, needs the value of `{size}` in Python, through {how}. {_FOLLOW}"
+    place = refusal.place or users_line()
+    if need := _need(refusal):
+        how = need.args[0].partition(" (")[0]
+        return f"{place}, needs the value of `{need.size}` in Python, through {how}. {_FOLLOW}"
     return f"{place}, {refusal.did}, which the model cannot repeat. {refusal.cure}"
 
 

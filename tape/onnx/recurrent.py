@@ -26,7 +26,7 @@ def layer(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """What `unrolled.layer` gives for the same arguments."""
     name, gates, attributes = _LAYERS[kind]
-    T, B, H = steps[0], steps[1] if len(steps) == 2 else 1, weights[1].shape[1]
+    T, B, H = steps[0], steps[1] if len(steps) == 2 else 1, int(weights[1].shape[1])
 
     def reordered(w: Tensor | None) -> Array:
         data = np.zeros(len(gates) * H, np.float32) if w is None else w.array

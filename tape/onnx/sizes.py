@@ -26,7 +26,9 @@ _ONE = Polynomial.number(1)
 
 
 class NeedsNumber(Untraceable):
-    """Python asked for the value of a size. The arguments say how, and what the size is."""
+    """Python asked for the value of a `size`. Its argument says how."""
+
+    size = ""
 
 
 class Recording(Protocol):
@@ -164,7 +166,9 @@ class _Number(Traced):
         raise NotImplementedError
 
     def _concrete(self, call: str) -> NoReturn:
-        raise NeedsNumber(call, self.text)
+        refusal = NeedsNumber(call)
+        refusal.size = self.text
+        raise refusal
 
     def __eq__(self, other: object) -> Any:
         is_numeric = isinstance(other, numbers.Number) or hasattr(other, "dtype")

@@ -22,6 +22,7 @@ from tape.tracing.along import (
     dot,
     first_largest,
     largest,
+    running,
     running_largest,
     running_product,
     running_total,

@@ -16,7 +16,7 @@ from tape.kernels import Array, arrays, scans, threads
 from tape.tracing.foreign import LARGE, SMALL, Launch, by_rows, empty, launch_parts
 from tape.tracing.formulas import formula
 from tape.tracing.moving import copied, dense
-from tape.tracing.shapes import is_size
+from tape.tracing.shapes import is_one, is_size, same
 from tape.tracing.trace import Shape, runs_kernels
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
@@ -107,10 +107,11 @@ def total(x: Array, axes: Shape, weights: Array | None = None) -> Array:
 
 def summed_to(x: Array, shape: Shape, weights: Array | None = None) -> Array:
     """x or x ⊙ weights, summed over the axes along which this shape was broadcast."""
-    if (x.shape == shape or x.ndim < len(shape)) and weights is None:
+    is_same = x.shape == shape if type(x) is ndarray else same(x.shape, shape)
+    if (is_same or x.ndim < len(shape)) and weights is None:
         return x
     new = x.ndim - len(shape)
-    stretched = [new + axis for axis, size in enumerate(shape) if size == 1 != x.shape[new + axis]]
+    stretched = [i for i, size in enumerate(shape, new) if is_one(size) and not is_one(x.shape[i])]
     sums = total(x, (*range(new), *stretched), weights)
     return sums.reshape(sums.shape[new:]).astype(x.dtype)
 
@@ -176,8 +177,9 @@ def running(update: Callable[..., Array], first: Array, *sequences: Array) -> Ar
         return state, [update(*state, *entries)]
 
     assert is_size(T := sequences[0].shape[0])
-    spare = np.zeros_like(first)[None]  # one more step, which gives the last state out
-    return T.loop(step, [np.concatenate([x, spare]) for x in sequences], [first])[0][0]
+    # Each step gives out the state that it takes, so one more is needed. Then no loop is empty.
+    longer = [np.concatenate([x, np.zeros_like(x, shape=(1, *x.shape[1:]))]) for x in sequences]
+    return T.loop(step, longer, [first])[0][0]
 
 
 def running_largest(x: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape.kernels import Array
-from tape.tracing import foreign, moving, primitives
+from tape.tracing import foreign, making, moving, primitives
 from tape.tracing.primitives import ARRAY, BOOL, Key
 from tape.tracing.trace import DType, Form, Primitive, Shape
 
@@ -44,7 +44,7 @@ class Examples(NamedTuple):
         if not self.is_batched or len(self.shape) == ndim:
             return self.array
         ones = (1,) * (ndim - len(self.shape))
-        return primitives.reshape(self.array, shape=(len(self.array), *ones, *self.shape))
+        return primitives.reshape(self.array, shape=(self.array.shape[0], *ones, *self.shape))
 
     def at(self, i: int) -> Array:
         return self.array[i, ...] if self.is_batched else self.array
@@ -112,7 +112,7 @@ def located(
     neighbours, and otherwise in front.
     """
     whole: Key = (_ALL,) * x.is_batched + key
-    like = [np.zeros(i.shape, int) if i.is_batched else i.array for i in ids]
+    like = [making.full(i.shape, 0) if i.is_batched else i.array for i in ids]
     ndim = len(primitives.index.infer(x, *like, key=key)[0])
     order = list(range(ndim + 1))
     if not ids:
@@ -129,7 +129,7 @@ def located(
     elif not x.is_batched:
         order.insert(0, order.pop(before))
     else:  # the number of the example is one more index array, in front
-        whole, arrays = (ARRAY, *key), [np.arange(size).reshape(size, *(1,) * width), *arrays]
+        whole, arrays = (ARRAY, *key), [making.arange(size).reshape(size, *(1,) * width), *arrays]
         order[1 : 1 + width + before] = order[1 + width :][:before] + order[1 : 1 + width]
     return whole, arrays, tuple(order)
 

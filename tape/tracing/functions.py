@@ -209,6 +209,12 @@ def pad(array: Array, pad_width: Any, mode: str = "constant", **options: Any) ->
     return y
 
 
+def _diagonals(m: Array) -> Array:
+    """How far each entry of a matrix is above the main diagonal. A vector is each row of one."""
+    rows, columns = making.indices((m.shape[-2:][0], m.shape[-1]))
+    return columns - rows  # type: ignore[no-any-return]
+
+
 def flip(m: Array, axis: Axis = None) -> Array:
     return m[tuple(slice(None, None, -1 if i in axes_of(m, axis) else 1) for i in range(m.ndim))]
 
@@ -301,16 +307,17 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.zeros_like: _filled(0),
     np.empty_like: _filled(0),
     np.ones_like: _filled(1),
-    np.arange: making.arange,  # these four come here through `like=`
-    np.full: making.full,
-    np.zeros: lambda shape, dtype=float: making.full(shape, 0, dtype),
-    np.ones: lambda shape, dtype=float: making.full(shape, 1, dtype),
+    np.arange: making.arange,  # these three come here through `like=`
+    np.full: lambda shape, fill_value, dtype=None, **_: making.full(shape, fill_value, dtype),
+    np.ones: lambda shape, dtype=None, **_: making.full(shape, 1.0, dtype),
+    np.tril: lambda m, k=0: np.where(_diagonals(m) <= k, m, np.zeros((), m.dtype)),
+    np.triu: lambda m, k=0: np.where(_diagonals(m) >= k, m, np.zeros((), m.dtype)),
     np.squeeze: squeeze,
     **{f: _like(f) for f in (np.expand_dims, np.atleast_1d, np.atleast_2d)},
     **{f: _reordering(f) for f in (np.swapaxes, np.moveaxis)},
     **{f: _splitting(f) for f in (np.split, np.array_split)},
     **{f: _moving(f) for f in (np.roll, np.tile, np.repeat, np.diag, np.diagonal)},
-    **{f: _moving(f) for f in (np.tril, np.triu, np.delete)},
+    np.delete: _moving(np.delete),
     **{f: _without_slope(f) for f in (np.argsort, np.argpartition, np.searchsorted)},
     **{f: _without_slope(f) for f in (np.isclose, np.allclose)},
     np.sort: lambda a, axis=-1: take_along_axis(a, np.argsort(a, axis), axis),

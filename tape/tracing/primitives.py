@@ -16,7 +16,7 @@ from tape.kernels.matmul import product
 from tape.tracing import shapes
 from tape.tracing.shapes import ARRAY as ARRAY
 from tape.tracing.shapes import Key as Key
-from tape.tracing.trace import Form, Primitive, Shape, Symbol, as_array
+from tape.tracing.trace import Form, Primitive, Shape, Symbol, Untraceable, as_array
 
 BOOL, INTEGER = np.dtype(bool), np.dtype(np.intp)
 _NOTHING = np.dtype([])  # entries that take no memory, for finding a result's shape
@@ -41,6 +41,13 @@ where = Primitive("where", np.where, lambda *xs: (common_shape(xs), xs[1].dtype)
 cast = Primitive("cast", lambda x, dtype: x.astype(dtype), lambda x, dtype: (x.shape, dtype))
 
 
+def _broadcast(x: Array, shape: Shape) -> Any:
+    try:
+        return np.broadcast_to(x, shape)
+    except Untraceable:  # x is plain, but a size is not
+        return shapes.sizes_in(shape)[0].trace.apply(broadcast, [x], {"shape": shape})
+
+
 def _transposed_form(x: Any, axes: Shape) -> Form:
     order = np.empty(tuple(range(len(x.shape)))).transpose(axes).shape  # NumPy checks the axes
     return tuple(x.shape[axis] for axis in order), x.dtype
@@ -53,9 +60,7 @@ reshape = Primitive(
 )
 transpose = Primitive("transpose", lambda x, axes: x.transpose(axes), _transposed_form)
 broadcast = Primitive(
-    "broadcast",
-    lambda x, shape: np.broadcast_to(x, shape),
-    lambda x, shape: (shapes.stretched(x.shape, shape), x.dtype),
+    "broadcast", _broadcast, lambda x, shape: (shapes.stretched(x.shape, shape), x.dtype)
 )
 concatenate = Primitive(
     "concatenate",
@@ -81,7 +86,7 @@ def split_key(given: Any) -> tuple[Key, list[Any]]:
             if array.dtype == BOOL:  # the result's shape depends on its values
                 array = np.asarray(array)
             key.append(ARRAY)
-            arrays.append(array if array.size or array.dtype == BOOL else array.astype(INTEGER))
+            arrays.append(array if array.dtype.kind in "biu" or array.size else array.astype(INTEGER))
     return tuple(key), arrays
 
 

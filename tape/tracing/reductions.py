@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tape.kernels import Array
-from tape.tracing import along, moving, primitives, shapes
+from tape.tracing import along, making, moving, primitives, shapes
 from tape.tracing.functions import axes_of, cast, result_type
 from tape.tracing.trace import Axis, Untraceable, as_array
 
@@ -180,7 +180,10 @@ def _reduced_to(x: Array, term: str, needed: str) -> tuple[Any, str]:
         raise ValueError(f"einsum: the letters {term!r} do not fit the shape {x.shape}")
     letters = "".join(dict.fromkeys(term))
     if letters != term:
-        x = x.ravel()[np.einsum(f"{term}->{letters}", np.arange(x.size).reshape(x.shape))]
+        if any(n != x.shape[term.index(c)] for c, n in zip(term, x.shape, strict=True)):
+            raise ValueError(f"einsum: the letters {term!r} do not fit the shape {x.shape}")
+        grids = making.indices(tuple(x.shape[term.index(c)] for c in letters))
+        x = x[tuple(grids[letters.index(c)] for c in term)]
     if axes := tuple(i for i, c in enumerate(letters) if c not in needed):
         x = along.divided_total(x, axes).squeeze(axes) if x.dtype.kind == "f" else x.sum(axes)
     return x, "".join(c for c in letters if c in needed)

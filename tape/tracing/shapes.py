@@ -54,7 +54,7 @@ def whole(n: Any) -> int:
 
 
 def is_one(n: object) -> bool:
-    return not is_size(n) and n == 1
+    return n == 1 if type(n) is int or not is_size(n) else False
 
 
 def same(a: Shape, b: Shape) -> bool:

@@ -108,18 +108,20 @@ def test_the_best_weights_alone_sample_score_and_start_a_run(run, refused, train
 
 
 @pytest.mark.parametrize("cell", ["lstm", "mingru", "slstm"])
-def test_one_step_in_onnx_carries_its_state_and_names_its_symbols(cell, tmp_path):
+def test_onnx_takes_any_length_and_batch_carries_its_state_and_names_its_symbols(cell, tmp_path):
     pytest.importorskip("onnx")
     runtime = pytest.importorskip("onnxruntime")
     model = charrnn.train(TEXT, words=2, cell=cell, layers=2, hidden=8, steps=5, quiet=True)
     model.export(tmp_path / "m.onnx")
     session = runtime.InferenceSession(str(tmp_path / "m.onnx"))
     facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-    state = np.zeros(session.get_inputs()[1].shape, np.float32)
-    for one in facts["start"] + "ht ":
-        ids = np.array([[facts["symbols"].index(one)]])
-        logits, state = session.run(["logits", "next_state"], {"ids": ids, "state": state})
-    odds = Graph().softmax(logits.ravel()).data
-    assert dict(zip(facts["symbols"], odds, strict=True)) == pytest.approx(
-        model.probabilities("ht "), abs=1e-5
-    )
+    parts, batch, width = session.get_inputs()[1].shape
+    assert batch == "batch"
+    for primes in ["ht "], ["ht ", "tt ", "hh "]:
+        ids = np.array([[*map(facts["symbols"].index, facts["start"] + one)] for one in primes]).T
+        state = np.zeros((parts, len(primes), width), np.float32)
+        for steps in ids[:-1], ids[-1:]:
+            logits, state = session.run(["logits", "next_state"], {"ids": steps, "state": state})
+        for prime, odds in zip(primes, Graph().softmax(logits[-1]).data, strict=True):
+            found = dict(zip(facts["symbols"], odds, strict=True))
+            assert found == pytest.approx(model.probabilities(prime), abs=1e-5)

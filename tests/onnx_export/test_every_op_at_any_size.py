@@ -8,6 +8,10 @@ from tests.onnx_export.models import assert_same, exported, on_the_tape
 from tests.ops.table import CASES, F, leaves
 
 
+# Some call of each fixes a size, by an argument or a weight. Other tests vary their time and batch.
+FIXING = {"broadcast_to", "conv1d", "gru", "index", "lstm", "put", "rnn", "split"}
+
+
 def is_input(case, x):
     """A mask that indexes decides the result's shape, and so cannot be one."""
     is_data = isinstance(x, np.ndarray) and (x.dtype != bool or case.op not in ("index", "put"))
@@ -50,7 +54,6 @@ def outcome(case, axes, example):
         model = exported(fn, drawn(case, axes, example), axes)
     except ValueError as error:
         assert str(error).startswith(f"tape.onnx.export: {__file__.rpartition('onnx_export')[0]}")
-        print("REFUSED", case, axes, str(error).split(", ", 2)[2][:130])
         return False
     others = [dict.fromkeys(example, n) for n in (1, 2, 6)]
     others += [example | {letter: n} for letter in example for n in (1, 2 * example[letter])]
@@ -66,4 +69,6 @@ def outcome(case, axes, example):
 
 @pytest.mark.parametrize("case", [case for case in CASES if any(choices(case))], ids=repr)
 def test_an_op_follows_or_is_refused(case):
-    [outcome(case, *choice) for choice in choices(case)]
+    refused = [sizes for axes, sizes in choices(case) if not outcome(case, axes, sizes)]
+    if case.op not in FIXING:  # but an axis of size 1 may have been there to be broadcast
+        assert all(1 in sizes.values() for sizes in refused)

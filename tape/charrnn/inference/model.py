@@ -259,7 +259,7 @@ class Model:
         return Score(loss, loss / math.log(2), math.exp(min(loss, 709)), len(known))
 
     def export(self, path: FilePath, *, force: bool = False) -> None:
-        """Write the best weights alone, one step as ONNX, or a web page, by the path's suffix."""
+        """Write the best weights alone, the network as ONNX, or a web page, by the path's suffix."""
         if Path(path).exists() and not force:
             raise FileExistsError(f"{path} exists; --force overwrites it")
         facts = {  # docs/model-file.md describes them
@@ -273,6 +273,7 @@ class Model:
                 tape.onnx.export(
                     self.network, np.zeros((1, 1), np.int64), self.network.zero_state(1), path=path,
                     input_names=["ids", "state"], output_names=["logits", "next_state"],
+                    dynamic_axes={"ids": {0: "time", 1: "batch"}, "state": {1: "batch"}},
                     metadata={name: json.dumps(value) for name, value in facts.items()},
                 )  # fmt: skip
             case ".html":

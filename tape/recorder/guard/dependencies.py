@@ -49,6 +49,10 @@ class Dependencies:
         """For the closures: whatever they name is noted anew."""
         self.state, self._visited, self._is_late = state, set(), True
 
+    def allow(self, thing: object) -> None:
+        """Let the function name this, unwatched: the graph that it records on."""
+        self._visited.add((id(thing), False))
+
     def note(self, kind: type[places.Place], owner: object, name: str, path: str) -> Any:
         return self.state.note(kind, owner, name, places.Label(path, self.line))
 
