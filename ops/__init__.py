@@ -1,7 +1,8 @@
 """One function per op, `tanh(g, x)`. Each is also a method of `Graph`: `g.tanh(x)`.
 
 Each file holds the family of ops that it is named for, and `fused/` those with a backward kernel.
-Two hold no ops: `checks` checks arguments, and `matching` finds the op for each primitive.
+Three hold no ops: `checks` checks arguments, `matching` finds the op for each primitive, and
+`looping` repeats ops over time.
 """
 
 # ruff: noqa: F403

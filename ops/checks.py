@@ -48,7 +48,9 @@ def shape_of(x: Any) -> tuple[int, ...]:
     first, *others = map(shape_of, x)
     for other in others:
         if other != first:
-            raise ValueError(f"the items of a list must have one shape, not {sorted([first, other])}")
+            raise ValueError(
+                f"the items of a list must have one shape, not {sorted([first, other])}"
+            )
     return (len(x), *first)
 
 

@@ -86,7 +86,9 @@ def _split(rows: Array, groups: int) -> Array:
     """A matrix as a stack of one for each group of its columns. One group stays a matrix."""
     if groups == 1:
         return rows
-    return tracing.copied(rows.reshape(rows.shape[0], groups, rows.shape[1] // groups).swapaxes(0, 1))
+    return tracing.copied(
+        rows.reshape(rows.shape[0], groups, rows.shape[1] // groups).swapaxes(0, 1)
+    )
 
 
 def _joined(stack: Array) -> Array:

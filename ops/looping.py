@@ -1,4 +1,4 @@
-"""A loop over time for code that is composed from ops, which an exported model repeats as a loop."""
+"""A loop over time that is composed from ops. An exported model can run it at any length."""
 
 from collections.abc import Callable
 

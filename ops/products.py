@@ -98,9 +98,7 @@ def _linear(
         if bias is not None:
             bias.accumulate(dy, broadcast=True)
 
-    return g.record(
-        name, y.reshape(*x.shape[:-1], y.shape[1]) if is_stack else y, inputs, backward
-    )
+    return g.record(name, y.reshape(*x.shape[:-1], y.shape[1]) if is_stack else y, inputs, backward)
 
 
 @binary_op

@@ -90,8 +90,8 @@ class Builder:
         return self.node("Reshape", x, shape, allowzero=1)
 
     def form(self, name: str, x: Node) -> object:
-        """What a graph declares of an input or output. Runtimes take equal names for equal sizes."""
-        sizes = [n.text if type(n) is Dynamic else n for n in x.shape]
+        """How an input or an output is declared. Runtimes take equal names for equal sizes."""
+        sizes = [getattr(n, "text", n) for n in x.shape]
         known = [None if isinstance(n, str) and "..." in n else n for n in sizes]
         return self.onnx.helper.make_tensor_value_info(name, self.code(x.dtype), known)
 
@@ -131,7 +131,8 @@ class Builder:
     def checked_zero(self) -> str | None:
         """0, from nodes that fail unless the sizes are as the recording took them to be.
 
-        ONNX cannot raise, but a lookup can miss. Its node is named for what is needed.
+        ONNX cannot raise, but a lookup can miss. Its node is named for what is needed. From now on
+        all sizes wait for these nodes, since onnxruntime can crash on a size that makes no sense.
         """
         tests = {}
         for i, (axis, (first, *others)) in enumerate(self.places.items()):
@@ -147,4 +148,9 @@ class Builder:
             self.node("Gather", [0], self.node("Where", test, 0, 1), name=f"the model needs {need}")
             for need, test in tests.items()
         ]
-        return self.node("Max", *zeros) if zeros else None
+        if not zeros:
+            return None
+        zero, axes = self.node("Max", *zeros), range(len(self.places))
+        self.variables = {i: self.node("Add", self._variable(i), zero) for i in axes}
+        self.numbers = {}
+        return zero

@@ -57,7 +57,7 @@ def _choices(sizes: Sizes) -> Iterator[Axes]:
     marks = {abs(x.constant) for x in polynomials} | {*examples.values()}
     numbers = _USUAL | {n + step for n in marks for step in (-1, 0, 1, n)}
     least = {one.operation: one.least or 0 for one in sizes.variables if not one.operands}
-    groups = [(name,) for name in examples]
+    groups: list[tuple[str, ...]] = [(name,) for name in examples]
     groups += [tuple(name for name in examples if examples[name] == n) for n in examples.values()]
     for n in sorted(numbers):
         for group in dict.fromkeys([*groups, tuple(examples)]):

@@ -1,5 +1,6 @@
 """Lowering a forward pass to the primitives that ONNX has. The others give way to their twins."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -152,7 +153,7 @@ class _Program(Program):
                     return self.traced(given[0])
                 self.nodes.append(found := Node(primitive, given, params, *form))
             self._sized[key] = found
-        return [self.traced(y) for y in found] if type(found) is list else self.traced(found)
+        return [self.traced(y) for y in found] if isinstance(found, list) else self.traced(found)
 
 
 def _is_foreign(function: object) -> bool:
@@ -195,23 +196,26 @@ class Exporter(Recorder):
         return loops.scanned(self.program, step, sequences, state)
 
     def repeatable(self, function: Callable[..., Any], *args: object) -> Any:
-        """`function(*args)`, unless it changes something, so that its next call might differ."""
-        builder, results, start = GuardBuilder(Graph, runs_once=False), [], len(self.program.writes)
-        builder.found.allow(self)
-        builder.follow([function, args], lambda: results.append(function(*args)))
-        self.reached += (reached := [*builder.guard.reached.values()])
-        if len(self.program.writes) > start:
-            results = [trees.mapped(lambda x: x.copy() if type(x) is Traced else x, results[0])]
-            self._require_unwritten([x for x in reached if type(x) is Traced], start)
-        return results[0]
+        """`function(*args)`, unless it changes something, so that its next call might differ.
 
-    def _require_unwritten(self, arrays: list[Traced], start: int) -> None:
-        """A guard does not look into a traced array. Taking the writes back shows any change."""
-        after = [x.value for x in arrays]
-        while len(self.program.writes) > start:
-            self.program.writes.pop()()
-        if after != [x.value for x in arrays]:
-            self.refuse("the cell writes to an array from outside it", "Make that a part of the state")
+        A guard does not look into a traced array. Taking all writes back shows whether one changed.
+        """
+        builder, writes = GuardBuilder(Graph, runs_once=False), self.program.writes
+        builder.found.allow(self)
+        results, start = [], len(writes)
+        try:
+            builder.follow([function, args], lambda: results.append(function(*args)))
+            result = trees.mapped(lambda x: copy.copy(x) if type(x) is Traced else x, results[0])
+            reached = [*builder.guard.reached.values()]
+            arrays = [x for x in reached if type(x) is Traced and len(writes) > start]
+            values = [x.value for x in arrays]
+        finally:
+            while len(writes) > start:
+                writes.pop()()
+        if values != [x.value for x in arrays]:
+            self.refuse("the cell writes to an array from outside it", "Keep that in the state")
+        self.reached += reached
+        return result
 
     def ours(self, x: Any) -> Any:
         """Here an earlier graph's result is as good as a parameter."""

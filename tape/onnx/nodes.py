@@ -58,6 +58,7 @@ class Writer(Builder):
         """The whole file. The names of the inputs, outputs and weights are among the `taken`."""
         self.names |= {x: name for name, x in inputs} | {x: one[0] for x, one in weights.items()}
         known, zero = len(self.sizes.conditions), self.checked_zero()
+        self.names |= {x: self.shaped(x, x.shape) for _, x in inputs if shapes.sizes_in(x.shape)}
         self.write_all(program)
         assert len(self.sizes.conditions) == known, "writing a model compares no sizes"
         for name, y in outputs:
@@ -183,11 +184,17 @@ class Writer(Builder):
             elif part is None or all(one is None for one in part):
                 continue
             elif (part[2] or 1) > 0:
-                start, stop = 0 if part[0] is None else part[0], _LAST if part[1] is None else part[1]
+                start, stop = (
+                    0 if part[0] is None else part[0],
+                    _LAST if part[1] is None else part[1],
+                )
                 slices.append((start, stop, axis, part[2] or 1))
             else:  # `Slice` differs from Python for a start that is out of range
                 start, count, step = shapes.sliced(shape[axis], *part)
-                x, start = self.node("Slice", x, [-1], [-_LAST], [axis], [-1]), shape[axis] - 1 - start
+                x, start = (
+                    self.node("Slice", x, [-1], [-_LAST], [axis], [-1]),
+                    shape[axis] - 1 - start,
+                )
                 slices.append((start, start - count * step, axis, -step))
         if slices:
             x = self.node("Slice", x, *zip(*slices, strict=True))

@@ -90,7 +90,9 @@ class Call:
         leaves = self._leaves.copy()
         for i, leaf in enumerate(self._inputs):
             sizes = enumerate(self.shapes[i])
-            shape = tuple(g.sizes.axis(labels[i, at]) if (i, at) in labels else n for at, n in sizes)
+            shape = tuple(
+                g.sizes.axis(labels[i, at]) if (i, at) in labels else n for at, n in sizes
+            )
             leaves[leaf] = _stand_in(g, leaves[leaf], shape)
         args = trees.rebuild(self._structure, iter(leaves))
         return TracedFunction(

@@ -221,7 +221,9 @@ class Dynamic(_Number, shapes.Size):
         given = list(inputs)
         if ufunc in _ROUNDED and type(given[1]) is float and math.isfinite(given[1]):
             given[1] = _ROUNDED[ufunc](given[1])
-        is_plain = method == "__call__" and all(x == "out" and options[x][0] is self for x in options)
+        is_plain = method == "__call__" and all(
+            x == "out" and options[x][0] is self for x in options
+        )
         is_whole = all(issubclass(type(x), Dynamic | int | np.integer) for x in given)
         is_root = ufunc is np.power and (type(given[1]) is not int or not 0 <= given[1] <= 4)
         if not (ufunc in _RULES and is_plain and is_whole) or is_root:

@@ -6,7 +6,7 @@ The axes come in order. Results keep them, with size 1.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -176,10 +176,10 @@ def running(update: Callable[..., Array], first: Array, *sequences: Array) -> Ar
     def step(entries: list[Array], state: list[Array]) -> tuple[list[Array], list[Array]]:
         return state, [update(*state, *entries)]
 
-    assert is_size(T := sequences[0].shape[0])
+    T: Any = sequences[0].shape[0]
     # Each step gives out the state that it takes, so one more is needed. Then no loop is empty.
     longer = [np.concatenate([x, np.zeros_like(x, shape=(1, *x.shape[1:]))]) for x in sequences]
-    return T.loop(step, longer, [first])[0][0]
+    return T.loop(step, longer, [first])[0][0]  # type: ignore[no-any-return]
 
 
 def running_largest(x: Array) -> Array:

@@ -124,7 +124,9 @@ def _unary(ufunc: Any) -> Callable[[Array], Array]:
 
 
 def _binary(ufunc: Any) -> Callable[[Array, Array], Array]:
-    return lambda a, b: ufunc(a, b) if type(a) is not ndarray or a.size < LARGE else _on_threads(ufunc, a, b)
+    return lambda a, b: (
+        ufunc(a, b) if type(a) is not ndarray or a.size < LARGE else _on_threads(ufunc, a, b)
+    )
 
 
 def _on_threads(ufunc: Any, *xs: Array) -> Array:

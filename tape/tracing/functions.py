@@ -212,7 +212,7 @@ def pad(array: Array, pad_width: Any, mode: str = "constant", **options: Any) ->
 def _diagonals(m: Array) -> Array:
     """How far each entry of a matrix is above the main diagonal. A vector is each row of one."""
     rows, columns = making.indices((m.shape[-2:][0], m.shape[-1]))
-    return columns - rows  # type: ignore[no-any-return]
+    return columns - rows
 
 
 def flip(m: Array, axis: Axis = None) -> Array:

@@ -15,7 +15,7 @@ _count = Primitive("arange", lambda n: np.arange(n), lambda n: ((n,), primitives
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Array:
     """`np.arange`."""
     try:
-        return np.arange(start, stop, step, dtype)
+        return np.arange(start, stop, step, dtype=dtype)
     except Untraceable:
         if not (sizes := shapes.sizes_in([start, stop])):
             raise
@@ -39,4 +39,4 @@ def full(shape: Any, fill_value: Any, dtype: DTypeLike | None = None) -> Array:
         if not (sizes := shapes.sizes_in([shape, fill_value])):
             raise
     dtype = np.result_type(fill_value) if dtype is None else dtype
-    return np.full_like(sizes[0], fill_value, dtype, shape=shape)  # type: ignore[no-any-return]
+    return np.full_like(sizes[0], fill_value, dtype, shape=shape)

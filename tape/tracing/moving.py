@@ -155,7 +155,9 @@ def last_picks(x: Array, key: Any) -> Array:
 
 def at_most(count: Any, bound: int) -> int:
     """A size from 0 to `bound`. A traced one is not known yet, and so takes all the room."""
-    return bound if isinstance(count, Symbol) else shapes.larger(shapes.smaller(int(count), bound), 0)
+    return (
+        bound if isinstance(count, Symbol) else shapes.larger(shapes.smaller(int(count), bound), 0)
+    )
 
 
 def _in_range(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Array:
@@ -172,5 +174,5 @@ def checked_ids(ids: Array, count: int, refuse: Callable[[int], NoReturn]) -> Ar
     if type(ids) is ndarray and type(count) is int:
         return _in_range(ids, count, refuse)
     if shapes.is_size(count) and type(ids) is ndarray:
-        return count.trace.apply(in_range, [ids], {"count": count, "refuse": refuse})
+        ids = np.zeros_like(count, ids.dtype) + ids  # traced, so that the check waits for the size
     return in_range(ids, count=count, refuse=refuse)

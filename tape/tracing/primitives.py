@@ -86,7 +86,9 @@ def split_key(given: Any) -> tuple[Key, list[Any]]:
             if array.dtype == BOOL:  # the result's shape depends on its values
                 array = np.asarray(array)
             key.append(ARRAY)
-            arrays.append(array if array.dtype.kind in "biu" or array.size else array.astype(INTEGER))
+            arrays.append(
+                array if array.dtype.kind in "biu" or array.size else array.astype(INTEGER)
+            )
     return tuple(key), arrays
 
 

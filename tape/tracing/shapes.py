@@ -60,17 +60,19 @@ def is_one(n: object) -> bool:
 def same(a: Shape, b: Shape) -> bool:
     """Whether two shapes are equal at every size."""
     pairs = zip(a, b, strict=True)
-    return len(a) == len(b) and all(m is n if is_size(m) or is_size(n) else m == n for m, n in pairs)
+    return len(a) == len(b) and all(
+        m is n if is_size(m) or is_size(n) else m == n for m, n in pairs
+    )
 
 
 def smaller(a: int, b: int) -> int:
     """`min`, without a comparison."""
-    return np.minimum(a, b) if is_size(a) or is_size(b) else min(a, b)  # type: ignore[no-any-return]
+    return np.minimum(a, b) if is_size(a) or is_size(b) else min(a, b)
 
 
 def larger(a: int, b: int) -> int:
     """`max`, likewise."""
-    return np.maximum(a, b) if is_size(a) or is_size(b) else max(a, b)  # type: ignore[no-any-return]
+    return np.maximum(a, b) if is_size(a) or is_size(b) else max(a, b)
 
 
 def common(*shapes: Shape) -> Shape:
@@ -133,7 +135,10 @@ def sliced(n: int, start: int | None, stop: int | None, step: int | None) -> tup
         return smaller(larger(i, 0), n) if step > 0 else smaller(larger(i, -1), n - 1)
 
     ends = (0, n) if step > 0 else (n - 1, -1)
-    start, stop = ends[0] if start is None else place(start), ends[1] if stop is None else place(stop)
+    start, stop = (
+        ends[0] if start is None else place(start),
+        ends[1] if stop is None else place(stop),
+    )
     span = stop - start if step > 0 else start - stop
     return start, (larger(span, 0) + abs(step) - 1) // abs(step), step
 
@@ -144,6 +149,7 @@ def axes_of_key(key: Key, arrays: Sequence[Any], ndim: int) -> list[tuple[int, A
     `...` becomes whole slices, and so do the axes that are left over.
     """
     rest, parts = iter(arrays), list[Any]()
+    part: Any
     for part in key if any(part is Ellipsis for part in key) else (*key, ...):
         part = next(rest) if part is ARRAY else part
         parts += [*np.argwhere(part).T] if getattr(part, "dtype", None) == np.bool_ else [part]

@@ -17,7 +17,9 @@ def floats(*shape, seed=0):
 
 
 def arrays(tree):
-    return [np.asarray(x.data if isinstance(x, Tensor) else x) for x in leaves(tree) if x is not None]
+    return [
+        np.asarray(x.data if isinstance(x, Tensor) else x) for x in leaves(tree) if x is not None
+    ]
 
 
 def loaded():
@@ -80,5 +82,3 @@ def built(name, **options):
     for seed, weight in enumerate(layer.parameters()):
         weight.data[...] = floats(*weight.shape, seed=seed) / 2
     return layer
-
-

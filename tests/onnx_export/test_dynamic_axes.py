@@ -75,7 +75,9 @@ def test_a_cell_over_a_sequence_is_one_scan(name):
     follows(cell, lambda T, B: [floats(B, 4)], "B.")
     model = follows(nn.Recurrent(tape.compile(cell)), features, "TB.", example=(2, 2))
     assert count(model, "Scan") == 1
-    assert {x.name for x in model.graph.initializer} == {f"cell.{x}" for x in cell.named_parameters()}
+    assert {x.name for x in model.graph.initializer} == {
+        f"cell.{x}" for x in cell.named_parameters()
+    }
 
     def with_a_state(T, B):
         x, n = padded(T, B)
@@ -94,7 +96,11 @@ def test_a_scan_does_not_grow_with_a_fixed_length():
 
 
 def test_a_decoder_that_attends_to_a_memory_of_any_length():
-    embedding, cell, attention = built("Embedding"), nn.GRUCell(8, 4, rng=0), built("MultiheadAttention")
+    embedding, cell, attention = (
+        built("Embedding"),
+        nn.GRUCell(8, 4, rng=0),
+        built("MultiheadAttention"),
+    )
 
     def step(g, token, h, memory, counts):
         x = embedding(g, token)
@@ -127,7 +133,11 @@ def test_a_state_may_hold_ids_and_numbers():
 def test_a_loop_inside_a_loop():
     inner, outer = nn.Recurrent(built("RNNCell")), nn.GRUCell(6, 3, rng=0)
     layer = nn.Recurrent(lambda g, x, h, words: outer(g, inner(g, g.mul(words, x))[1], h))
-    follows(lambda g, x, words: layer(g, x, words=words), lambda T, B: (floats(T, B, 4), floats(B + 1, B, 4)), "TB. SB.")
+    follows(
+        lambda g, x, words: layer(g, x, words=words),
+        lambda T, B: (floats(T, B, 4), floats(B + 1, B, 4)),
+        "TB. SB.",
+    )
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -239,8 +249,9 @@ FOLLOWING = {
     "positions": lambda g, x: x + POSITIONS[: x.shape[0], None],
     "check": checked,
     "op": decayed,
-    "gradient": lambda g, x: tape.grad(lambda g, x: g.tanh(x * POSITIONS[0] - x.mean(0)).sum())(g, x),
-    "vmap": lambda g, x: tape.vmap(lambda g, x: g.softmax(x, 0) @ POSITIONS.T, 1, 1)(g, x),
+    "gradient": tape.grad(lambda g, x: g.tanh(x * POSITIONS[0] - x.mean(0)).sum()),
+    "fixed ids": lambda g, x: (g.lookup(x[:, 0], 0), g.take_along_axis(x, [[[-1]]], 0)),
+    "vmap": tape.vmap(lambda g, x: g.softmax(x, 0) @ POSITIONS.T, 1, 1),
     "checkpoint": tape.checkpoint(lambda g, x: x.mean(0)),
 }  # fmt: skip
 
@@ -255,8 +266,17 @@ def test_numpy_makes_arrays_of_any_size_like_an_input():
     def fn(g, ids):
         T, B = ids.shape
         steps = np.arange(T, like=ids), np.arange(T, 0, -2, like=ids), np.arange(3, T, like=ids)
-        filled = np.full((B, 2), 0.0, like=ids), np.ones(T, bool, like=ids), np.full((B,), T, like=ids)
-        moved = np.triu(ids, 1), np.pad(ids, 1), np.take_along_axis(ids, ids % T, 0), np.stack([ids] * 2)
+        filled = (
+            np.full((B, 2), 0.0, like=ids),
+            np.ones(T, bool, like=ids),
+            np.full((B,), T, like=ids),
+        )
+        moved = (
+            np.triu(ids, 1),
+            np.pad(ids, 1),
+            np.take_along_axis(ids, ids % T, 0),
+            np.stack([ids] * 2),
+        )
         return g.lookup(POSITIONS, steps[0]), steps, filled, moved, np.diff(ids), np.zeros_like(ids)
 
     follows(fn, ids, "TB")
@@ -280,6 +300,17 @@ def writing(g, x):
         return g.tanh(x), state
 
     return nn.Recurrent(cell)(g, x)[0] + total
+
+
+def both(g, x):
+    total, steps = np.zeros_like(x[0]), []
+
+    def cell(g, x, state):
+        total[...] += 1
+        steps.append(1)
+        return g.add(x, total), state
+
+    return nn.Recurrent(cell)(g, x)
 
 
 def growing(g, x):
@@ -311,7 +342,7 @@ REFUSED = {
     "rare": (lambda g, x: x if x.shape[0] != 7919 else -x, "7919", "T=7919"),
     "equal": (lambda g, x: x if x.shape[0] == x.shape[1] else -x, "==", "whether B != T"),
     "min": (lambda g, x: x[: min(x.shape[0], 9)], "min(", "np.minimum"),
-    "squeeze": (lambda g, x: g.squeeze(x), "g.squeeze", "whether T >= 2|whether T != 1"),
+    "squeeze": (lambda g, x: g.squeeze(x), "g.squeeze", "whether T != 1"),
     "fixed": (lambda g, x: g.vdot(x[:, 0, 0], np.ones(5)), "g.vdot", "no size but 5"),
     "broadcast": (lambda g, x: x + np.ones((3, 4)), "np.ones", "whether B == 3.*B=1"),
     "counting": (counting, "steps.append", "changes `steps`"),
@@ -331,7 +362,7 @@ def test_what_cannot_follow_is_refused_with_its_line(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("fn", [counting, writing, growing])
+@pytest.mark.parametrize("fn", [counting, writing, both, growing])
 def test_a_loop_that_is_no_scan_is_unrolled_if_its_length_is_fixed(fn):
     assert count(follows(fn, features, ".B.", sizes=[(5, 1), (5, 4)]), "Scan") == 0
 
@@ -348,7 +379,10 @@ def test_the_model_raises_at_the_sizes_that_the_function_refuses():
 
     model = exported(fn, padded(5, 3), "TB. B")
     assert_same(model(*padded(8, 2)), on_the_tape(fn, padded(8, 2)))
-    wrong = {"B >= 2": padded(3, 1), r"x1.shape\[0\] == x0.shape\[1\]": (floats(3, 2, 4), lengths(3, 1))}
+    wrong = {
+        "B >= 2": padded(3, 1),
+        r"x1.shape\[0\] == x0.shape\[1\]": (floats(3, 2, 4), lengths(3, 1)),
+    }
     for need, inputs in wrong.items():
         with pytest.raises(Exception, match=f"the model needs {need}"):
             model(*inputs)
@@ -362,7 +396,12 @@ def test_a_branch_that_export_does_not_find_leaves_a_model_that_raises():
     def fn(g, x):
         return -x if 3 * x.shape[0] + 5 * x.shape[1] == 1000 + x.shape[0] * x.shape[1] // 99 else x
 
-    T, B = next((T, B) for T in range(100, 150) for B in range(150, 200) if 3 * T + 5 * B == 1000 + T * B // 99)
+    T, B = next(
+        (T, B)
+        for T in range(100, 150)
+        for B in range(150, 200)
+        if 3 * T + 5 * B == 1000 + T * B // 99
+    )
     model = exported(fn, features(5, 3), "TB.")
     assert_same(model(*features(T, B + 1)), features(T, B + 1))
     with pytest.raises(Exception, match="the model needs"):
@@ -385,9 +424,8 @@ def test_the_file_names_the_axes():
         [n.dim_param or n.dim_value for n in x.type.tensor_type.shape.dim]
         for x in (*graph.input, *graph.output)
     ]
-    assert found == [
-        ["time", "batch"], ["weights_0", 4], ["time - 1", "batch"], ["batch * time"], ["weights_0", 4]
-    ]  # fmt: skip
+    assert found[:2] == [["time", "batch"], ["weights_0", 4]]
+    assert found[2:] == [["time - 1", "batch"], ["batch * time"], ["weights_0", 4]]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import tape
 from tests.onnx_export.models import assert_same, exported, on_the_tape
 from tests.ops.table import CASES, F, leaves
 
-
 # Some call of each fixes a size, by an argument or a weight. Other tests vary their time and batch.
 FIXING = {"broadcast_to", "conv1d", "gru", "index", "lstm", "put", "rnn", "split"}
 
@@ -34,7 +33,9 @@ def drawn(case, axes, sizes):
     for x, word in zip(given, axes.split(), strict=True):
         shape = [sizes.get(letter, n) for letter, n in zip(word, x.shape, strict=False)]
         is_float = isinstance(x, F)
-        found.append(np.array(rng.uniform(*x.domain, shape), "f") if is_float else np.resize(x, shape))
+        found.append(
+            np.array(rng.uniform(*x.domain, shape), "f") if is_float else np.resize(x, shape)
+        )
     return found
 
 

@@ -15,6 +15,7 @@ from tests.losses.table import CASES as LOSSES
 from tests.onnx_export.models import CELLS, LAYERS, arrays, built, count, floats, onnx, run
 from tests.ops.table import CASES, leaves
 
+
 def check(fn, *inputs):
     """Export on zeros, so that a frozen value would show, and run on the inputs."""
 

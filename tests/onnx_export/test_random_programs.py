@@ -1,4 +1,4 @@
-"""Seeded random programs on dynamic axes. Each model gives what the tape gives, or raises as it does."""
+"""Seeded random programs on dynamic axes. A model gives what the tape gives, or both raise."""
 
 import functools
 import random
@@ -11,6 +11,8 @@ from tests.onnx_export.models import assert_same, exported, floats, on_the_tape
 
 GRU, CELL = nn.GRU(2, 2, bidirectional=True, rng=0), nn.Recurrent(nn.LSTMCell(2, 2, rng=0), True)
 CONVOLUTION = nn.Conv1d(2, 2, 3, stride=2, padding="same", rng=0)
+REDUCING, ALONG = ["mean", "max", "var", "logsumexp"], ["cumsum", "softmax", "sort", "cumprod"]
+MODES = "constant", "edge", "reflect", "symmetric", "wrap"
 
 
 def bound(n, choice):
@@ -18,8 +20,9 @@ def bound(n, choice):
 
 
 def sliced(g, x, y, a, b):
-    n = y.shape[b % 2]
-    return x[(slice(None),) * (a % 2) + (np.s_[bound(n, a // 2) : bound(n, b // 2) : [1, 1, 2, -1, -2][a // 28 % 5]],)]
+    n, step = y.shape[b % 2], [1, 1, 2, -1, -2][a // 28 % 5]
+    part = slice(bound(n, a // 2), bound(n, b // 2), step)
+    return x[:, part] if a % 2 else x[part]
 
 
 def picked(g, x, y, a, b):
@@ -32,23 +35,29 @@ def attended(g, x, y, a, b):
     return g.dot_product_attention(x, keys, keys, causal=True, offset=y.shape[0] - x.shape[0])
 
 
+def broadcast(g, x, y, a, b):
+    return x * y
+
+
+def branch(g, x, y, a, b):
+    return x if x.shape[a % 2] > b % 5 else -x
+
+
 # Each makes a tensor of shape (any, any, 2) from two such, and two whole numbers.
 STEPS = [
-    sliced, sliced, sliced, picked, attended,
+    sliced, sliced, sliced, picked, attended, broadcast, branch,
     lambda g, x, y, a, b: g.tanh(x) + g.sum(y, (0, 1)) / (1 + y.size),
-    lambda g, x, y, a, b: x * y,
-    lambda g, x, y, a, b: x - getattr(g, ["mean", "max", "var", "logsumexp"][b % 4])(x, a % 2, True),
-    lambda g, x, y, a, b: getattr(g, ["cumsum", "softmax", "sort", "cumprod"][b % 4])(g.sin(x), a % 2),
+    lambda g, x, y, a, b: x - getattr(g, REDUCING[b % 4])(x, a % 2, True),
+    lambda g, x, y, a, b: getattr(g, ALONG[b % 4])(g.sin(x), a % 2),
     lambda g, x, y, a, b: g.swapaxes(x, 0, 1),
     lambda g, x, y, a, b: g.concat([x, g.flip(x, a % 2)[1:]], 0),
     lambda g, x, y, a, b: g.concat([x.reshape(-1, 1, 2), y.reshape(-1, 1, 2)], 0),
     lambda g, x, y, a, b: x.reshape([1, 2, x.shape[1]][a % 3], -1, 2),
-    lambda g, x, y, a, b: g.pad(x, [(a % 3, b % 3), (0, 1), (0, 0)], mode=["constant", "reflect", "wrap"][b // 3 % 3]),
+    lambda g, x, y, a, b: g.pad(x, [(a % 3, b % 3), (0, 1), (0, 0)], mode=MODES[b // 3 % 5]),
     lambda g, x, y, a, b: g.roll(x, a % 7 - 3, b % 2),
     lambda g, x, y, a, b: g.put(x, np.s_[a % 3 :: 2], b % 5),
     lambda g, x, y, a, b: g.einsum("tbh,sch->tsh", g.sin(x), g.sin(y)),
     lambda g, x, y, a, b: g.linear_scan(0.5, x),
-    lambda g, x, y, a, b: x if x.shape[a % 2] > b % 5 else -x,
     lambda g, x, y, a, b: g.where(x.shape[0] % 2 == y.shape[1] % 2, x, x / (1 + x.shape[1])),
     lambda g, x, y, a, b: GRU(g, x)[0][..., 1:3],
     lambda g, x, y, a, b: CELL(g, x)[0],
@@ -79,7 +88,7 @@ def outcome(seed):
         model = exported(fn, inputs(*example), "TB. SB.")
     except ValueError as error:
         assert f"{__file__}, line" in str(error)
-        print("REFUSED", seed, error)
+        assert {step for step, *_ in steps} & {broadcast, branch}
         return "refused"
     for sizes in example, (1, 1, 1), *[[rng.randint(1, 7) for _ in range(3)] for _ in range(8)]:
         try:

@@ -259,7 +259,7 @@ class Model:
         return Score(loss, loss / math.log(2), math.exp(min(loss, 709)), len(known))
 
     def export(self, path: FilePath, *, force: bool = False) -> None:
-        """Write the best weights alone, the network as ONNX, or a web page, by the path's suffix."""
+        """Write the best weights alone, an ONNX model or a web page, by the path's suffix."""
         if Path(path).exists() and not force:
             raise FileExistsError(f"{path} exists; --force overwrites it")
         facts = {  # docs/model-file.md describes them
