@@ -56,3 +56,7 @@ __all__ = [
     "Sequential",
     "init",
 ]
+
+from tape.habits import explain_names as _explain_names
+
+_explain_names(globals())
