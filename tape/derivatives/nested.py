@@ -27,7 +27,7 @@ from tape.graph import Graph
 from tape.kernels import Array
 from tape.ops import indexing
 from tape.state.snapshot import Snapshot
-from tape.tracing import Traced, Untraceable
+from tape.tracing import Traced, Untraceable, shapes
 from tape.tracing.trace import Trace
 
 
@@ -88,7 +88,7 @@ class NestedTensor(StandIn):
 
     def _is_like(self, dx: Any) -> bool:
         is_ours = type(dx) is Traced and dx.trace is self.trace
-        return is_ours and (dx.shape, dx.dtype) == (self.shape, self.dtype)
+        return is_ours and dx.dtype == self.dtype and shapes.same(dx.shape, self.shape)
 
     def accumulate_product(self, left: Array, right: Array) -> None:
         if self.requires_grad:

@@ -62,7 +62,6 @@ _TWINS: dict[str, Callable[..., Any]] = {
     "isfinite": lambda x: np.abs(x) < np.inf,
     "invert": lambda x: -x - 1,
 }
-_RESIZING = primitives.reshape, primitives.broadcast
 
 
 class _Watcher(Ops):
@@ -142,6 +141,8 @@ class _Program(Program):
         given = tuple(map(self.node, inputs))
         key = primitive, given, key_of([*params.values()])
         if (found := self._sized.get(key)) is None:
+            if primitives.changes_nothing(primitive, given, params):
+                return self.traced(given[0])
             if type(form := primitive.infer(*inputs, **params)) is list:
                 call = Node(primitive, given, params)
                 found = [Node(RESULT, (call,), {"position": i}, *x) for i, x in enumerate(form)]
@@ -149,8 +150,6 @@ class _Program(Program):
             else:
                 if primitive is primitives.reshape and given[0].primitive is primitive:
                     given = given[0].inputs
-                if primitive in _RESIZING and shapes.same(form[0], given[0].shape):
-                    return self.traced(given[0])
                 self.nodes.append(found := Node(primitive, given, params, *form))
             self._sized[key] = found
         return [self.traced(y) for y in found] if isinstance(found, list) else self.traced(found)

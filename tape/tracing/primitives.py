@@ -71,7 +71,7 @@ concatenate = Primitive(
 
 def changes_nothing(primitive: Primitive, inputs: Any, params: dict[str, Any]) -> bool:
     """Whether this call only gives an array the shape that it has."""
-    return (primitive is reshape or primitive is broadcast) and inputs[0].shape == params["shape"]
+    return primitive in (reshape, broadcast) and shapes.same(inputs[0].shape, params["shape"])
 
 
 def split_key(given: Any) -> tuple[Key, list[Any]]:

@@ -54,15 +54,18 @@ def whole(n: Any) -> int:
 
 
 def is_one(n: object) -> bool:
-    return n == 1 if type(n) is int or not is_size(n) else False
+    """Whether it is 1 at every size."""
+    return not is_size(n) and n == 1
 
 
 def same(a: Shape, b: Shape) -> bool:
     """Whether two shapes are equal at every size."""
-    pairs = zip(a, b, strict=True)
-    return len(a) == len(b) and all(
-        m is n if is_size(m) or is_size(n) else m == n for m, n in pairs
-    )
+    if len(a) != len(b):
+        return False
+    for m, n in zip(a, b, strict=True):
+        if m is not n and (is_size(m) or is_size(n) or m != n):
+            return False
+    return True
 
 
 def smaller(a: int, b: int) -> int:

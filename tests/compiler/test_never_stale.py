@@ -32,6 +32,7 @@ MISTAKES = {
     "branch on a number": lambda g, w, x, n: w if n > 0 else -w,
     "branch on an array": lambda g, w, x, n: w if x.sum() > 0 else -w,
     "loop count": lambda g, w, x, n: sum(w for _ in range(n)),
+    "repeated list": lambda g, w, x, n: w * len([0] * n),
     "slice bound": lambda g, w, x, n: w[:n],
     "float": lambda g, w, x, n: w * float(x[0]),
     "item": lambda g, w, x, n: w * x[0].item(),

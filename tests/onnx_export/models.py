@@ -69,7 +69,7 @@ def follows(fn, inputs, axes, example=(5, 3), sizes=((1, 1), (2, 4), (7, 1), (1,
     return onnx.load("m.onnx")
 
 
-LAYERS = [name for name in nn.__all__ if name not in ("init", "Module", "Recurrent")]
+LAYERS = [name for name in nn.__all__ if name not in ("init", "Module", "Recurrent", "Sequential")]
 CELLS = [name for name in LAYERS if name.endswith("Cell")]
 SIZES = {"Embedding": (7, 4), "Conv1d": (4, 6, 2), "MultiheadAttention": (4, 2)}
 

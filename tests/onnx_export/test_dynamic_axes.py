@@ -116,6 +116,20 @@ def test_a_decoder_that_attends_to_a_memory_of_any_length():
     assert "in_proj_weight" in {x.name for x in model.graph.initializer}
 
 
+def test_a_cell_on_ids_with_the_batch_first():
+    embedding, cell = built("Embedding"), built("LSTMCell")
+    layer = nn.Recurrent(lambda g, x, h: cell(g, embedding(g, x), h), True, batch_first=True)
+
+    def inputs(T, B):
+        return (
+            np.where(np.arange(T) < lengths(T, B)[:, None], ids(B, T)[0], -1),
+            None,
+            lengths(T, B),
+        )
+
+    follows(layer, inputs, "BT B")
+
+
 def test_a_state_may_hold_ids_and_numbers():
     table = Tensor(floats(4, 4))
 
@@ -149,6 +163,19 @@ def test_attention(batch_first):
         return layer(g, x, lengths=n, causal=True, need_weights=True), layer(g, x, lengths=n)
 
     follows(fn, padded, "TB. B", example=(2, 2))
+
+
+def test_attention_to_other_keys_with_a_mask_and_a_bias():
+    layer = built("MultiheadAttention")
+
+    def inputs(T, B):
+        S = 9 - T
+        return floats(T, B, 4), *padded(S, B), floats(T, S) > -1, floats(B, 1, T, S)
+
+    def fn(g, x, keys, n, mask, bias):
+        return layer(g, x, keys, lengths=n, mask=mask, bias=bias, need_weights=True)
+
+    follows(fn, inputs, "TB. SB. B TS B.TS")
 
 
 def test_attention_with_a_cache_that_starts_empty():

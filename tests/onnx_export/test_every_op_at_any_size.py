@@ -8,7 +8,7 @@ from tests.onnx_export.models import assert_same, exported, on_the_tape
 from tests.ops.table import CASES, F, leaves
 
 # Some call of each fixes a size, by an argument or a weight. Other tests vary their time and batch.
-FIXING = {"broadcast_to", "conv1d", "gru", "index", "lstm", "put", "rnn", "split"}
+FIXING = {"broadcast_to", "conv1d", "ctc", "gru", "index", "lstm", "put", "rnn", "split"}
 
 
 def is_input(case, x):

@@ -83,7 +83,10 @@ OTHER_LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted({*losses.__all__} - {case.name for case in LOSSES}))
+NO_LOSSES = {"ctc_decode"}  # which takes no graph
+
+
+@pytest.mark.parametrize("name", sorted({*losses.__all__} - NO_LOSSES - {x.name for x in LOSSES}))
 def test_every_loss_that_takes_other_arguments(name):
     check(getattr(losses, name), *OTHER_LOSSES[name])
 
