@@ -195,6 +195,8 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
             "write `losses.cross_entropy(g, logits, ids)`; log-probabilities will do",
         "MSELoss mse_loss": "write `losses.mse(g, x, y)`",
         "L1Loss l1_loss": "write `losses.mae(g, x, y)`",
+        "HuberLoss SmoothL1Loss huber_loss smooth_l1_loss": "write `losses.huber(g, x, y)`",
+        "GaussianNLLLoss gaussian_nll_loss": "write `losses.gaussian_nll(...)`, with the graph first",
         "BCEWithLogitsLoss binary_cross_entropy_with_logits":
             "write `losses.binary_cross_entropy(g, logits, y, from_logits=True)`",
         "BCELoss binary_cross_entropy":
@@ -210,6 +212,7 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
         "CosineAnnealingLR": "write `optim.CosineSchedule(optimizer, steps=100)`",
         "LinearLR":
             "use `optim.WarmupSchedule(optimizer, 10)` to rise, or `optim.LinearSchedule` to fall",
+        "ReduceLROnPlateau": "write `optim.PlateauSchedule(optimizer)`, and step it with the loss",
         "LambdaLR MultiStepLR OneCycleLR": "set the rate yourself, as in `optimizer.lr = 0.01`",
         "SparseAdam": "write `optim.Adam`; every optimizer takes a sparse embedding",
         "clip_grad_norm_": "write `optim.clip_grad_norm(model.parameters(), 1.0)`",

@@ -136,12 +136,12 @@ class Compiled(Generic[R]):
         return self._run_python(g, args, named, variants)
 
     def run_over_time(
-        self, g: Graph, step: Callable[..., object], x: Tensor, state: object, valid: Array | None,
-        order: scanning.Order,
+        self, g: Graph, step: Callable[..., object], x: Tensor | Array, given: tuple[object, object],
+        valid: Array | None, order: scanning.Order,
     ) -> tuple[Tensor, Any] | None:  # fmt: skip
-        """For `nn.Recurrent`: `step(cell, g, x[t], valid[t], state)` at each t, as one entry of g.
+        """For `nn.Recurrent`: `step(cell, g, x[t], valid[t], state, context)` at each t, as one entry.
 
-        None means that the caller must loop by itself.
+        `given` is the first state and the context. None means that the caller must loop by itself.
         """
 
         def scan_for(*args: object) -> scanning.Scan | None:
@@ -154,7 +154,7 @@ class Compiled(Generic[R]):
             return None
         own = validation.pass_of(g)
         with self._lock:
-            return scanning.scan(g, scan_for, x, state, valid, order)
+            return scanning.scan(g, scan_for, x, given, valid, order)
 
     def _plan(self, call: Signature, leaves: list[Any]) -> tuple[_Plan | None, Variants[_Plan]]:
         """The plan for this call, and its variants, which hold the reason if there is none."""
