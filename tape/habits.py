@@ -196,7 +196,7 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
         "MSELoss mse_loss": "write `losses.mse(g, x, y)`",
         "L1Loss l1_loss": "write `losses.mae(g, x, y)`",
         "HuberLoss SmoothL1Loss huber_loss smooth_l1_loss": "write `losses.huber(g, x, y)`",
-        "GaussianNLLLoss gaussian_nll_loss": "write `losses.gaussian_nll(...)`, with the graph first",
+        "GaussianNLLLoss gaussian_nll_loss": "write `losses.gaussian_nll(...)`, graph first",
         "BCEWithLogitsLoss binary_cross_entropy_with_logits":
             "write `losses.binary_cross_entropy(g, logits, y, from_logits=True)`",
         "BCELoss binary_cross_entropy":

@@ -136,10 +136,10 @@ class Compiled(Generic[R]):
         return self._run_python(g, args, named, variants)
 
     def run_over_time(
-        self, g: Graph, step: Callable[..., object], x: Tensor | Array, given: tuple[object, object],
-        valid: Array | None, order: scanning.Order,
+        self, g: Graph, step: Callable[..., object], x: Tensor | Array,
+        given: tuple[object, object], valid: Array | None, order: scanning.Order,
     ) -> tuple[Tensor, Any] | None:  # fmt: skip
-        """For `nn.Recurrent`: `step(cell, g, x[t], valid[t], state, context)` at each t, as one entry.
+        """For `nn.Recurrent`: `step(cell, g, x[t], valid[t], *given)` at each t, as one entry.
 
         `given` is the first state and the context. None means that the caller must loop by itself.
         """
