@@ -278,6 +278,9 @@ FOLLOWING = {
     "op": decayed,
     "gradient": tape.grad(lambda g, x: g.tanh(x * POSITIONS[0] - x.mean(0)).sum()),
     "fixed ids": lambda g, x: (g.lookup(x[:, 0], 0), g.take_along_axis(x, [[[-1]]], 0)),
+    "plain table": lambda g, x: g.index(np.ones((9, 2), np.float32), np.s_[: x.shape[0]]),
+    "like a tensor": lambda g, x: np.arange(x.shape[0], like=g.data_of(x)),
+    "fixed axis in NumPy": lambda g, x: (np.split(g.data_of(x), 2, 2), np.prod(g.data_of(x), 2)),
     "vmap": tape.vmap(lambda g, x: g.softmax(x, 0) @ POSITIONS.T, 1, 1),
     "checkpoint": tape.checkpoint(lambda g, x: x.mean(0)),
 }  # fmt: skip
@@ -360,6 +363,7 @@ REFUSED = {
     "zeros": (lambda g, x: np.zeros((x.shape[1] * 2, 4)), "np.zeros", r"value of `2 \* B`"),
     "array": (lambda g, x: np.array(x.shape), "np.array", "value of `T`"),
     "plain slice": (lambda g, x: np.ones(9)[: x.shape[0]], "np.ones", "value of `T`"),
+    "roll": (lambda g, x: np.roll(x, 1, 2), "np.roll", "value of"),
     "math": (lambda g, x: x / math.sqrt(x.shape[0]), "math.sqrt", "value of `T`"),
     "repetition": (lambda g, x: [1.0] * x.shape[1], "[1.0]", "value of `B`"),
     "key": (lambda g, x: x * {5: 2}.get(x.shape[0], 1), ".get", "hash"),
