@@ -73,7 +73,10 @@ def call(
         if compiled is None and seen.count > PATIENCE:
             compiled = _Quiet(fn, Graph(record=False), False, False, recorder)
         seen.compiled = compiled
-    return NotImplemented if compiled is None else compiled(*args, **kwargs)
+    with contextlib.suppress(Exception):  # it has no effects, so the Python may have the last word
+        if compiled is not None:
+            return compiled(*args, **kwargs)
+    return NotImplemented
 
 
 def _identity(x: Any, held: list[object], visited: dict[int, tuple[int, object]]) -> object:

@@ -5,13 +5,24 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from types import CellType, FunctionType
 from typing import Any
 
+from numpy import ndarray, sctypeDict
+
+from tape.callers import is_built_in
 from tape.core import gradients, long_sums, validation
 from tape.core.arrays import FLOAT32
 from tape.core.engine import Tape, Tensor, Tensors
+from tape.core.lending import fingerprint
 from tape.core.writes import Backward
 from tape.kernels import Array
+
+_SETTINGS, _EMPTY = {bool, int, float, slice, *sctypeDict.values()}, CellType()
+_DEPTH = 5  # of closures and tuples inside each other, to which settings are looked for
+
+# The commonest ops whose tensors say all, so that no time is spent on their closures.
+_NO_SETTINGS = {"add", "sub", "mul", "matmul", "linear", "split", "tanh", "sigmoid", "relu"}
 
 
 def can_cut(tape: Tape) -> bool:
@@ -46,8 +57,9 @@ class Stretch:
         self.inputs = [x for x in dict.fromkeys(self._used) if x not in made]
 
     def digest(self) -> int:
-        """Of its ops. A lazy graph's entry holds many, and their constants too."""
+        """Of its ops and their settings. A lazy graph's entry holds many, and their constants."""
         names = [entry[0] for entry in self.entries]
+        names += _settings([entry[3] for entry in self.entries if entry[0] not in _NO_SETTINGS])
         if self._tape.watcher is not None:
             names += [entry[3].digest() for entry in self.entries if hasattr(entry[3], "digest")]
         return hash((len(self.inputs), len(self.outputs), *names))
@@ -76,6 +88,30 @@ class Stretch:
         for table, reference, note in reversed(notes):
             if (x := reference()) is not None:
                 table[x] = note
+
+
+def _settings(things: list[Any]) -> list[Any]:
+    """The numbers, ids and masks in closures. Such may steer a gradient, and yet move no value.
+
+    An index into a table of zeros does, and so does the factor of an op that scales its gradient.
+    """
+    found: list[Any] = []
+    for _ in range(_DEPTH):
+        inside: list[Any] = []
+        for x in things:
+            if (kind := type(x)) in _SETTINGS:
+                found.append(repr(x))  # NaN is not equal to itself, and -1 has the hash of -2
+            elif kind is ndarray and x.dtype.kind in "ib":  # others may be scratch space
+                found.append(fingerprint(x))
+            elif kind in (tuple, list):
+                inside += x
+            elif kind is FunctionType:
+                held = [cell.cell_contents for cell in x.__closure__ or () if cell != _EMPTY]
+                is_ours = is_built_in(x)  # a user's list may be a log
+                inside += [one for one in held if is_ours or type(one) is not list]
+                inside.append(x.__defaults__)
+        things = inside
+    return found
 
 
 def _weakly_popped(table: dict[Tensor, Any]) -> tuple[dict[Tensor, Any], weakref.ref[Tensor], Any]:

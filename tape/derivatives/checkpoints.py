@@ -75,6 +75,11 @@ def _kept(x: Any) -> Any:
     return _copies.setdefault(key, x.copy(order="K")) if copy is None else copy
 
 
+def _own(x: Any) -> Any:
+    """Other stretches may share what was kept."""
+    return x.copy(order="K") if type(x) is np.ndarray else x
+
+
 def _run(g: Graph, fn: Callable[..., R], args: Any, kwargs: Any) -> tuple[R, Stretch]:
     stretch, calls = Stretch(g), len(g.module_calls)
     with stretch.cutting(), g:
@@ -130,7 +135,7 @@ class _Again:
             g.training, generator.state = self._setting
             for x, flag in zip(inputs, self._flags, strict=True):  # one may have been frozen since
                 x.requires_grad = flag
-            call = trees.mapped(lambda x: x, self._call)  # in new containers, which it may change
+            call = trees.mapped(_own, self._call)  # in new containers too, as it may change them
             return _run(g, self._fn, *call)[1]
         finally:
             g.training, generator.state = setting

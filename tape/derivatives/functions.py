@@ -200,6 +200,11 @@ def _is_one_array(x: object) -> bool:
     return checks.is_one_array(x, lambda entry: not isinstance(entry, Tensor | dict))
 
 
+def _is_rounding_of(a: Array, b: Array) -> bool:
+    error = 256 * np.finfo(b.dtype).eps * np.abs(b).max(initial=0, where=np.isfinite(b))
+    return a.shape == b.shape and np.allclose(a, b, 0, error, equal_nan=True)
+
+
 def _function(
     caller: str, fn: Callable[..., object], argnums: Positions, training: bool | None = None,
     rng: Generator | None = None,
@@ -251,22 +256,27 @@ class _Function(NamedTuple):
 
     def jacobian(self, /, *args: object, **kwargs: object) -> Any:
         if args and isinstance(g := args[0], Graph):
-            linear, result = self.linearized(g, args[1:], kwargs)
-            self._one(result)
-            return self._gathered(args[1:], linear.jacobians(g))
+            return self._value_and_jacobian(g, *args[1:], **kwargs)[1]
         given, dtype = self.as_arrays(args)
         plainly = functools.partial(self._jacobian_of_arrays, given, kwargs, dtype)
         return on_arrays.run(self.jacobian, given, kwargs, dtype, plainly)
 
+    def _value_and_jacobian(self, g: Graph, /, *args: object, **kwargs: object) -> Any:
+        linear, result = self.linearized(g, args, kwargs)
+        return self._one(result), self._gathered(args, linear.jacobians(g))
+
     def _jacobian_of_arrays(
         self, args: list[object], kwargs: dict[str, object], dtype: DType
     ) -> Any:
-        twin = self._replace(rng=copy.deepcopy(self.rng))  # so that `rng` moves on by one run
-        g, result = self.on_plain_tape(args, kwargs, self.rng)
+        rng = self.rng or np.random.default_rng()
+        twin = self._replace(rng=copy.deepcopy(rng))  # so that `rng` moves on by one run
+        g, result = self.on_plain_tape(args, kwargs, rng)
         y = self._one(result)
         if y.size > _FEW_ROWS:
             with contextlib.suppress(Exception):  # fn is right, so some op of it cannot be traced
-                return on_arrays.once(twin.jacobian, args, kwargs, dtype)
+                again, found = on_arrays.once(twin._value_and_jacobian, args, kwargs, dtype)
+                if _is_rounding_of(again, y.array):  # or else fn has a state, which has moved on
+                    return found
         g.close()
         blocks = [np.zeros(y.shape + x.shape, x.dtype) for x in g.chosen]
         for i, index in enumerate(np.ndindex(y.shape)):

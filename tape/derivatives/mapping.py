@@ -71,7 +71,7 @@ class Mapped(Wrapper):
         batch = BatchedGraph(g, self._size(leaves, axes, structure), self.training, self.rng)
         try:
             given = [
-                x if axis is None else batch.each_of(_moved(g, x, axis, 0))
+                x if axis is None else batch.each_of(_taken(_moved(g, x, axis, 0)))
                 for x, axis in zip(leaves, axes, strict=True)
             ]
             args, kwargs = trees.rebuild(structure, iter(given))
@@ -152,6 +152,11 @@ def _moved(g: Graph, x: Any, source: int, target: int) -> Any:
     if order == tuple(range(x.ndim)):
         return x
     return g.transpose(x, order) if isinstance(x, Tensor) else x.transpose(order)
+
+
+def _taken(x: Any) -> Any:
+    """Its owner may reuse an array, and an op's own copy of a traced array shares its memory."""
+    return x.copy() if type(x) is np.ndarray else x
 
 
 def _gathered(batch: BatchedGraph, y: Any, axis: int | None) -> Any:

@@ -18,6 +18,9 @@ from tape.graph import Graph, Recorder
 from tape.kernels import Array
 from tape.tracing.trace import DType
 
+_WITH_A_GRAPH = dict.fromkeys(["vjp", "pullback"], "tape.vjp(f, g, x)")
+_WITH_A_GRAPH["jvp"] = "tape.jvp(f, (x,), (v,), g=g)"
+
 
 class Selective(Graph):
     """A graph to which every leaf but the `chosen` ones is a constant, in `dtype` if it has one."""
@@ -83,11 +86,12 @@ class _SelectiveRecorder(Recorder):
 
 
 def operand(g: Graph, x: Operand) -> Tensor:
-    """Python's numbers take the dtype in which an enclosing transform of arrays works."""
+    """Python's numbers and all integers take the dtype of an enclosing transform of arrays."""
     base = g
     while isinstance(base, NestedGraph):
         base = base.outer
-    if isinstance(base, Selective | _SelectiveRecorder) and arrays.own_dtype(x) is None:
+    is_float = (dtype := arrays.own_dtype(x)) is not None and dtype.kind == "f"
+    if isinstance(base, Selective | _SelectiveRecorder) and not is_float:
         return g.operands(arrays.floats(x, base.dtype or np.float64))[0]
     return g.operands(x)[0]
 
@@ -98,9 +102,10 @@ def values_of(caller: str, leaves: Sequence[Any]) -> list[Any]:
     is_inside = len(entered.get()) > 1
     is_traced = any(tracing.is_traced(getattr(x, "array", x)) for x in leaves)
     if is_traced or any(is_inside or not x.is_leaf for x in wanted):
+        usage = _WITH_A_GRAPH.get(caller, f"tape.{caller}(f)(g, x)")
         raise TypeError(
             f"{caller}: got a value from a graph, and arrays as a result would cut its "
-            f"gradient. Pass the graph first, as in `tape.{caller}(f)(g, x)`, or `x.data`"
+            f"gradient. Pass the graph first, as in `{usage}`, or `x.data`"
         )
     return [x.array if isinstance(x, Tensor) else x for x in leaves]
 

@@ -213,3 +213,51 @@ def test_a_bad_call_is_explained():
         tape.checkpoint(3)
     with pytest.raises(TypeError, match="with a graph first"):
         tape.checkpoint(cube)(Tensor(1))
+
+
+def scaled_gradient(g, x, factor):
+    (x,) = g.operands(x)
+    return g.record("scale", x.data.copy(), (x,), lambda dy: x.accumulate(factor * dy))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda g, table, t: table[t],
+        lambda g, table, t: table[t, 0],
+        lambda g, table, t: g.lookup(table, np.array([t])),
+        lambda g, table, t: g.where(np.arange(2) == t, table, 0),
+        lambda g, table, t: tape.losses.cross_entropy(g, table[0], t),
+        lambda g, table, t: scaled_gradient(g, table, t - 2),
+        tape.compile(lambda g, table, t: g.lookup(table, t)),
+    ],
+)
+def test_a_counter_that_changes_only_the_gradient_is_an_error_unless_it_is_passed(pick, lazy):
+    def gradient(wrap, is_passed):
+        table, total = Tensor(np.zeros((2, 2))), 0
+        with Graph(lazy=lazy) as g:
+            for t in range(2):
+                stretch = wrap(lambda g, *given: g.sum(pick(g, table, *given or [t])))  # noqa: B023
+                total = total + stretch(g, *[t] * is_passed) * (t + 1)
+        g.backward(total)
+        return table.grad.tolist()
+
+    assert gradient(tape.checkpoint, True) == gradient(lambda fn: fn, True)
+    with pytest.raises(RuntimeError, match="checkpoint: the second run"):
+        gradient(tape.checkpoint, False)
+
+
+def test_a_stretch_may_write_to_an_array_that_it_is_given():
+    @tape.checkpoint
+    def stretch(g, h, buffer):
+        buffer *= 2
+        return h * buffer
+
+    w, g, buffer = Tensor([1.0]), Graph(), np.ones(1)
+    h = w
+    for _ in range(3):
+        buffer[:] = 1
+        h = stretch(g, h, buffer)
+    g.backward(h)
+    assert w.grad.tolist() == [8]

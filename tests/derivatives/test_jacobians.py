@@ -159,3 +159,10 @@ def test_a_forward_derivative_that_is_constant_has_a_slope_of_zero():
         return g.sum(tape.jacobian(tall)(g, x)) + g.sum(tape.jvp(tall, (x,), (np.ones(2),), g=g)[1])
 
     assert tape.grad(both)([1, 2]).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("size", [3, 20])
+def test_the_jacobian_of_a_function_with_a_state_is_that_of_its_first_run(size):
+    scales = iter([2.0, 5.0])
+    found = tape.jacobian(lambda g, x: x * next(scales), np.ones(size))
+    assert found.tolist() == (2 * np.eye(size)).tolist()

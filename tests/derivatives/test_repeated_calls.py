@@ -149,3 +149,9 @@ def test_changing_shapes_are_not_compiled_and_nothing_is_kept_alive():
         tape.jacobian(lambda g, x, w=w: x * w, np.ones(size))
     del w
     assert (plans(), reference()) == ([], None)
+
+
+def test_what_only_python_can_work_out_is_left_to_it():
+    slopes = tape.jacobian(lambda g, x, n: x * (1.0 * (n * n * n)))
+    for n in [2] * CALLS + [10**7]:  # whose cube needs more than 64 bits
+        assert slopes(np.ones(1), n).item() == n**3

@@ -339,3 +339,26 @@ def test_printing_works_and_the_outer_graph_is_refused(capsys):
     g = Graph()
     with pytest.raises(TypeError, match="another graph"):
         tape.vmap(lambda _, x: g.tanh(x))(g, normal(3))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("fn", "values", "slope"),
+    [
+        (lambda g, w, i: w[i], [0, 1, 1], [1, 2]),
+        (lambda g, w, i: g.index(w, (i, None)), [0, 1, 1], [1, 2]),
+        (lambda g, w, mask: g.where(mask, w, 0), [[True, False], [True, True]], [2, 1]),
+    ],
+)
+def test_a_mapped_buffer_may_be_reused_before_backward(fn, values, slope, lazy):
+    w, buffer, g = Tensor([1.0, 2.0]), np.array(values), Graph(lazy=lazy)
+    loss = g.sum(tape.vmap(fn, (None, 0))(g, w, buffer))
+    buffer[...] = 0
+    g.backward(loss)
+    assert w.grad.tolist() == slope
+
+
+def test_gradients_by_integers_are_in_float64_as_for_one_example():
+    slopes = tape.vmap(tape.grad(lambda g, x: g.exp(x)))(np.arange(3))
+    assert slopes.dtype == np.float64
+    np.testing.assert_allclose(slopes, np.exp(np.arange(3)), rtol=1e-12)
