@@ -101,8 +101,8 @@ def _settings(things: list[Any]) -> list[Any]:
         for x in things:
             if (kind := type(x)) in _SETTINGS:
                 found.append(repr(x))  # NaN is not equal to itself, and -1 has the hash of -2
-            elif kind is ndarray and x.dtype.kind in "ib":  # others may be scratch space
-                found.append(fingerprint(x))
+            elif kind is ndarray:  # but for ids and masks, it may be scratch space
+                found.append(fingerprint(x) if x.dtype.kind in "ib" else x.shape)
             elif kind in (tuple, list):
                 inside += x
             elif kind is FunctionType:
