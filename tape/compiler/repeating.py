@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tape import trees
 from tape.compiler.function import Compiled
 from tape.core import locks
@@ -56,6 +58,8 @@ def call(
     recorder: Callable[[bool, bool], Recorder],
 ) -> Any:  # fmt: skip
     """What `fn(g, *args, **kwargs)` gives in inference, or else `NotImplemented`."""
+    if "raise" in np.geterr().values():  # which a plan would not
+        return NotImplemented
     held: list[object] = []
     leaves, structure = trees.flatten((args, kwargs))
     forms = [(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves]

@@ -7,6 +7,7 @@ import numpy as np
 
 from tape.core.engine import Tape
 from tape.kernels import Array
+from tape.tracing import Untraceable
 
 
 class RandomTape(Tape):
@@ -39,6 +40,9 @@ class GeneratorOf:
         self._g = g
 
     def __getattr__(self, name: str) -> Callable[..., Array]:
-        return lambda *args, **options: self._g.draw(
-            lambda rng, *given: getattr(rng, name)(*given, **options), *args
-        )
+        def method(*args: Any, **options: Any) -> Array:
+            if name == "shuffle" or options.get("out") is not None:
+                raise Untraceable(f"g.rng.{name} in place (draw a new array, as permutation does)")
+            return self._g.draw(lambda rng, *given: getattr(rng, name)(*given, **options), *args)
+
+        return method

@@ -107,8 +107,10 @@ def _settings(things: list[Any]) -> list[Any]:
                 inside += x
             elif kind is FunctionType:
                 held = [cell.cell_contents for cell in x.__closure__ or () if cell != _EMPTY]
-                is_ours = is_built_in(x)  # a user's list may be a log
-                inside += [one for one in held if is_ours or type(one) is not list]
+                if not is_built_in(x):  # a user's list may be a log, and any array a factor
+                    found += [fingerprint(one) for one in held if type(one) is ndarray]
+                    held = [one for one in held if type(one) is not list]
+                inside += held
                 inside.append(x.__defaults__)
         things = inside
     return found

@@ -75,6 +75,8 @@ class Cache:
             specs = {id(x): spec for x in leaves if (spec := spec_of(x))}
             self.weight += 1
             recipe = Recipe(g, function, (args, kwargs), specs, fixed, self.spec)
+            numbers = [x for x in leaves if type(x) in fixed]
+            recipe.settings = repr([x for x in (*key[1:], numbers) if type(x) is not SharedSpec])
             self.recipes[recipe.address] = recipe
             self.weight += len(recipe.inputs) + len(recipe.results)
             return recipe

@@ -67,8 +67,8 @@ class Execution:
     def digest(self) -> int:
         """Of its ops and their constants."""
         words, recipes = self._log.words, self._log.cache.recipes
-        names = frozenset(recipes[word].name for word in recipes.keys() & set(words))
-        return hash((names, len(words), self._log.pool))
+        calls = [(recipes[word].name, recipes[word].settings) for word in words if word in recipes]
+        return hash((*calls, len(words), self._log.pool))
 
     def _calls(self) -> list[LoggedCall]:
         return list(calls_in(self._log.words, self._log.cache.recipes))

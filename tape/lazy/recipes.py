@@ -64,6 +64,8 @@ class Recipe:
     `closed_over`, and then what `prepare` returns.
     """
 
+    settings = ""  # the values that it is for, spelled out
+
     def __init__(
         self, g: SymbolicGraph, function: Callable[..., object], call: tuple[object, object],
         specs: dict[int, SharedSpec], fixed: set[type], shared: Callable[..., SharedSpec],

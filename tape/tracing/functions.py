@@ -23,6 +23,8 @@ _ON_NUMBERS |= {np.multiply: operator.mul, np.power: operator.pow, np.negative: 
 _ON_NUMBERS |= {np.divide: operator.truediv, np.floor_divide: operator.floordiv}
 _ON_NUMBERS |= {np.remainder: operator.mod, np.invert: operator.invert}
 _ON_NUMBERS |= {np.left_shift: operator.lshift, np.right_shift: operator.rshift}
+_OTHER_OPERATORS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+_OTHER_OPERATORS |= {np.absolute, np.positive, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
 _SAME_AS: dict[Any, Any] = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or}
 _SAME_AS |= {np.invert: np.logical_not}  # on booleans
 
@@ -80,12 +82,14 @@ def _on_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
         may_divide = ufunc is np.power and (isinstance(numbers[1], Symbol) or numbers[1] < 0)
         least = float if may_divide else int if ufunc in _ON_NUMBERS else bool
         y = entrywise(ufunc, *[as_array(cast(x, result_type(x, least))) for x in numbers])
-        y.weak = True
+        y.weak = ufunc in _ON_NUMBERS or ufunc in _OTHER_OPERATORS
         return y
     if ufunc is np.power and isinstance(numbers[1], Symbol):  # it may turn out negative
         if _typed(numbers[0]) is not float and _typed(numbers[1]) is not float:
             raise Untraceable("a whole number to its power, which may be whole or not")
         return foreign.call(math.pow, *numbers)
+    if ufunc not in _ON_NUMBERS and ufunc not in _OTHER_OPERATORS:  # such as exp
+        return foreign.call(ufunc, *numbers)  # whose result is NumPy's number, with a dtype
     return foreign.call(_ON_NUMBERS.get(ufunc) or (lambda *xs: ufunc(*xs).item()), *numbers)
 
 

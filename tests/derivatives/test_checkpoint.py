@@ -226,10 +226,13 @@ def scaled_gradient(g, x, factor):
     [
         lambda g, table, t: table[t],
         lambda g, table, t: table[t, 0],
+        lambda g, table, t: table[t : t + 1, 0],
+        lambda g, table, t: g.sum(table, axis=t) * [1, 2],
         lambda g, table, t: g.lookup(table, np.array([t])),
         lambda g, table, t: g.where(np.arange(2) == t, table, 0),
         lambda g, table, t: tape.losses.cross_entropy(g, table[0], t),
         lambda g, table, t: scaled_gradient(g, table, t - 2),
+        lambda g, table, t: scaled_gradient(g, table, np.full(2, t + 0.5)),
         tape.compile(lambda g, table, t: g.lookup(table, t)),
     ],
 )

@@ -155,3 +155,17 @@ def test_what_only_python_can_work_out_is_left_to_it():
     slopes = tape.jacobian(lambda g, x, n: x * (1.0 * (n * n * n)))
     for n in [2] * CALLS + [10**7]:  # whose cube needs more than 64 bits
         assert slopes(np.ones(1), n).item() == n**3
+
+
+def test_a_whole_number_repeats_a_list():
+    doubled = tape.vmap(lambda g, x, n: g.concat([x] * n), (0, None))
+    for _ in range(CALLS):
+        assert doubled(np.ones((1, 1)), 2).tolist() == [[1, 1]]
+
+
+def test_numpy_keeps_its_dtypes_and_its_errors():
+    scaled = tape.vmap(lambda g, x, a: (np.exp(a) * x, abs(-a) * x, x / x), (0, None))
+    for _ in range(CALLS):
+        assert [y.dtype for y in scaled(np.float32([1]), 1.0)] == ["f8", "f4", "f4"]
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        scaled(np.float32([0]), 1.0)

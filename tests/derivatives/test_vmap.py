@@ -362,3 +362,21 @@ def test_gradients_by_integers_are_in_float64_as_for_one_example():
     slopes = tape.vmap(tape.grad(lambda g, x: g.exp(x)))(np.arange(3))
     assert slopes.dtype == np.float64
     np.testing.assert_allclose(slopes, np.exp(np.arange(3)), rtol=1e-12)
+
+
+@pytest.mark.parametrize("draw", [lambda rng, a: rng.shuffle(a), lambda rng, a: rng.random(out=a)])
+def test_a_draw_in_place_is_refused_and_compiled_it_runs_in_python(draw):
+    @tape.op
+    def noisy(g, x):
+        draw(g.rng, noise := np.arange(5.0))
+        return g.mul(x, noise)
+
+    with pytest.raises(TypeError, match="in place"):
+        tape.vmap(noisy)(np.ones((2, 5)))
+    step, rng = (
+        tape.compile(noisy, backward=False, rng=np.random.default_rng(0)),
+        np.random.default_rng(0),
+    )
+    draw(rng, expected := np.arange(5.0))
+    with pytest.warns(Warning, match="runs its Python"):
+        assert step(np.ones(5)).data.tolist() == expected.tolist()
