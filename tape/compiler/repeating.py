@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tape import trees
 from tape.compiler.function import Compiled
 from tape.core import locks
@@ -56,6 +58,8 @@ def call(
     recorder: Callable[[bool, bool], Recorder],
 ) -> Any:  # fmt: skip
     """What `fn(g, *args, **kwargs)` gives in inference, or else `NotImplemented`."""
+    if "raise" in np.geterr().values():  # which a plan would not
+        return NotImplemented
     held: list[object] = []
     leaves, structure = trees.flatten((args, kwargs))
     forms = [(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves]
@@ -73,7 +77,10 @@ def call(
         if compiled is None and seen.count > PATIENCE:
             compiled = _Quiet(fn, Graph(record=False), False, False, recorder)
         seen.compiled = compiled
-    return NotImplemented if compiled is None else compiled(*args, **kwargs)
+    with contextlib.suppress(Exception):  # it has no effects, so the Python may have the last word
+        if compiled is not None:
+            return compiled(*args, **kwargs)
+    return NotImplemented
 
 
 def _identity(x: Any, held: list[object], visited: dict[int, tuple[int, object]]) -> object:

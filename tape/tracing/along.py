@@ -6,7 +6,7 @@ The axes come in order. Results keep them, with size 1.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -16,6 +16,7 @@ from tape.kernels import Array, arrays, scans, threads
 from tape.tracing.foreign import LARGE, SMALL, Launch, by_rows, empty, launch_parts
 from tape.tracing.formulas import formula
 from tape.tracing.moving import copied, dense
+from tape.tracing.shapes import is_one, is_size, same
 from tape.tracing.trace import Shape, runs_kernels
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
@@ -106,10 +107,11 @@ def total(x: Array, axes: Shape, weights: Array | None = None) -> Array:
 
 def summed_to(x: Array, shape: Shape, weights: Array | None = None) -> Array:
     """x or x ⊙ weights, summed over the axes along which this shape was broadcast."""
-    if (x.shape == shape or x.ndim < len(shape)) and weights is None:
+    is_same = x.shape == shape if type(x) is ndarray else same(x.shape, shape)
+    if (is_same or x.ndim < len(shape)) and weights is None:
         return x
     new = x.ndim - len(shape)
-    stretched = [new + axis for axis, size in enumerate(shape) if size == 1 != x.shape[new + axis]]
+    stretched = [i for i, size in enumerate(shape, new) if is_one(size) and not is_one(x.shape[i])]
     sums = total(x, (*range(new), *stretched), weights)
     return sums.reshape(sums.shape[new:]).astype(x.dtype)
 
@@ -119,7 +121,9 @@ _times = formula(lambda a, b: a * b)
 
 def times(a: Array, b: Array, like: Array | None = None) -> Array:
     """a * b. For the gradient of an array `like`, a large one is `summed_to` that in one pass."""
-    if a.size + b.size <= _MANY or not (has_kernels(a) and has_kernels(b) and a.dtype == b.dtype):
+    if not type(a) is type(b) is ndarray or a.size + b.size <= _MANY:
+        return a * b
+    if a.dtype != b.dtype or not has_kernels(a):
         return a * b
     if like is not None and like.size < b.size and a.shape == b.shape:
         return summed_to(a, like.shape, b)
@@ -135,19 +139,19 @@ def dot(a: Array, b: Array) -> Array:
 def divided_total(x: Array, axes: Shape, count: int = 1, weights: Array | None = None) -> Array:
     """`total` divided by a count, in the dtype of x."""
     sums = total(x, axes, weights)
-    return (sums if count == 1 else sums / count).astype(x.dtype, copy=False)
+    return (sums if type(count) is int and count == 1 else sums / count).astype(x.dtype, copy=False)
 
 
 def largest(x: Array, axes: Shape) -> Array:
     """`x.max`, along axes that are not empty."""
-    if x.size > SMALL and has_kernels(x):
+    if type(x) is ndarray and x.size > SMALL and has_kernels(x):
         return _reduced(arrays.max, axes, x.dtype, x)
     return x.max(axes, keepdims=True)  # type: ignore[no-any-return]
 
 
 def first_largest(x: Array, axis: int) -> Array:
     """`x.argmax`, likewise."""
-    if x.size > SMALL and has_kernels(x) and axis < x.ndim - 1:  # NumPy vectorises the last
+    if axis < x.ndim - 1 and has_kernels(x) and x.size > SMALL:  # NumPy vectorises the last
         return _reduced(arrays.argmax, (axis,), np.intp, x)
     return x.argmax(axis, keepdims=True)  # type: ignore[no-any-return]
 
@@ -166,12 +170,36 @@ def running_total(x: Array, axis: int, reverse: bool = False) -> Array:
     return y
 
 
+def running(update: Callable[..., Array], first: Array, *sequences: Array) -> Array:
+    """`first`, and then `update(last, *entries)` for each step of sequences of unknown length."""
+
+    def step(entries: list[Array], state: list[Array]) -> tuple[list[Array], list[Array]]:
+        return state, [update(*state, *entries)]
+
+    T: Any = sequences[0].shape[0]
+    # Each step gives out the state that it takes, so one more is needed. Then no loop is empty.
+    longer = [np.concatenate([x, np.zeros_like(x, shape=(1, *x.shape[1:]))]) for x in sequences]
+    return T.loop(step, longer, [first])[0][0]  # type: ignore[no-any-return]
+
+
+def running_largest(x: Array) -> Array:
+    """The largest of x[0] to x[t], for each t. It may write to x."""
+    if is_size(x.shape[0]):
+        return running(np.maximum, np.full_like(x, -np.inf, shape=x.shape[1:]), x)[1:]
+    for gap in (1 << power for power in range((len(x) - 1).bit_length())):
+        x[gap:] = np.maximum(x[gap:], x[:-gap])
+    return x
+
+
 def scan(a: Array, b: Array, h: Array, reverse: bool = False) -> Array:
     """h, and then a[t] ⊙ h + b[t] for each t: T + 1 steps. In `reverse`, h is the last of them.
 
     a and b are (T, ...), and h is one step of that.
     """
-    T, width = len(a), h.size
+    T, width = a.shape[0], h.size
+    if is_size(T):
+        order = np.s_[:: -1 if reverse else 1]
+        return running(lambda h, a, b: a * h + b, h, a[order], b[order])[order]
     if not runs_kernels(a):
         steps = [h[None]]
         for t in reversed(range(T)) if reverse else range(T):
@@ -193,6 +221,8 @@ def running_product(x: Array) -> Array:
     one = np.ones_like(x, shape=x.shape[1:])
     if runs_kernels(x):
         return scan(x, np.zeros_like(x), one)
+    if is_size(x.shape[0]):
+        return running(np.multiply, one, x)
     y = np.concatenate([one[None], x])
     for gap in (1 << power for power in range((len(x) - 1).bit_length())):  # in log T steps
         y = np.concatenate([y[:gap], y[gap:] * y[:-gap]])
