@@ -72,11 +72,9 @@ class Arguments:
         everything = range(len(self.args))
         first = next(filter(self._held, everything), 0)
         several: Any = (dxs,) if self.is_one_gradient(dxs, first) else dxs
-        has_dict = any(isinstance(dx, dict) for dx in several)
         numbers = [i for i, x in enumerate(self.args) if _is_number(x)]
-        optional = numbers + [i for i, x in enumerate(self.args) if isinstance(x, dict)] * (
-            not has_dict
-        )
+        dicts = [i for i, x in enumerate(self.args) if isinstance(x, dict)]
+        optional = numbers if any(isinstance(dx, dict) for dx in several) else numbers + dicts
         floats = [i for i in everything if self._held(i) or i in numbers]
         given = [i for i in floats if not _is_floats(self.args[i])]
         wanted = [i for i in floats if any(self.tensors[k].requires_grad for k in self._held(i))]
@@ -91,12 +89,9 @@ class Arguments:
         )
 
     def matched(self, op: str, owners: Mapping[int, object]) -> dict[int, Any]:
-        """Those gradients by their tensor's number. None may be left without one unawares."""
-        owners = {
-            i: dx
-            for i, dx in owners.items()
-            if dx is not None or not isinstance(self.args[i], dict)
-        }
+        """Those gradients by their tensor's number. It raises if one that wants it has none."""
+        declined = [i for i, dx in owners.items() if dx is None and isinstance(self.args[i], dict)]
+        owners = {i: dx for i, dx in owners.items() if i not in declined}
         left = [k for i in range(len(self.args)) if i not in owners for k in self._held(i)]
         if left := [k for k in left if self.tensors[k].requires_grad]:
             raise NoGradient(

@@ -105,11 +105,10 @@ class _Trials:
             name, x = self._problem.labels[i], self._values[i]
             (claim, truth), (new_claim, new_truth) = (self._slopes({i: v}) for v in (x, x / 2))
             is_near = functools.partial(np.isclose, rtol=1e-3, atol=0)
-            if is_near(new_claim * truth / (claim * new_truth), [0.5, 2]).any():
+            change = (new_claim / claim) / (new_truth / truth)  # in the ratio of the two
+            if is_near(change, [0.5, 2]).any():
                 yield f"It is off by a factor that goes with {name}."
-            elif is_near(2 * (new_claim - new_truth), claim - truth) and not is_near(
-                2 * new_claim / claim, 2 * new_truth / truth
-            ):
+            elif is_near(2 * (new_claim - new_truth), claim - truth) and not is_near(change, 1):
                 yield f"The error is in proportion to {name}, so look for a term with {name} in it."
 
     def _floats(self, are_single: bool) -> list[int]:

@@ -233,7 +233,9 @@ def verdict(name):
         if len(error.report.findings) != 1 or not error.report.guilty:
             return False, False, False, str(error)
         (found,) = error.report.guilty
-    has_inputs = not wrong or re.search(rf"is wrong for {wrong}(, and right|\.$)", found.message, re.M)
+    has_inputs = not wrong or re.search(
+        rf"is wrong for {wrong}(, and right|\.$)", found.message, re.M
+    )
     is_placed = has_inputs and re.search(place, found.message)
     if not wrong and not place:  # there is nothing to place but the op
         is_placed = None
