@@ -208,7 +208,8 @@ add("softplus", layer(lambda x: (np.log1p(np.exp(x)), x), softplus_backward), no
     sign_inside=("", "", "sign|exp|1 −"))
 add("cosine", layer(cosine, cosine_backward), normal(5, 5),
     fixed_length=("a", "", f"{TERM}|statistic"))
-add("logistic", loss(logistic), [normal(4, 1), *normal((6, 4)), np.array([0.0, 1, 1, 0, 1, 0]), 0.1],
+add("logistic", loss(logistic),
+    [normal(4, 1), *normal((6, 4)), np.array([0.0, 1, 1, 0, 1, 0]), 0.1],
     sigmoid_twice=(r"params\[0\] and params\[1\]", "", "factor too many"),
     l2_for_l1=(r"params\[0\]", "", r"sign\(params\[0\]\)"),
     bias_penalised=(r"params\[1\]", "", "term too many"))
@@ -217,7 +218,8 @@ add("masked", loss(masked),
     unmasked=("", r"scores\[1, 1:3, :\]", "mask is missing"),
     per_step=("", "", r"0\.333333 times"))
 add("skipgram", loss(skipgram),
-    [dict(zip(["inner", "outer"], normal((5, 3), (5, 3)), strict=True)), 1, [0, 3, 4, 3], [1, -1, -1, -1]],
+    [dict(zip(["inner", "outer"], normal((5, 3), (5, 3)), strict=True)),
+     1, [0, 3, 4, 3], [1, -1, -1, -1]],
     repeats=("vectors.outer", r"outer\[3, :\]", "more than once|only one of"))
 add("autoencoder", loss(autoencoder), normal((4, 2), (5, 4)),
     tied=("", "", TERM))
