@@ -23,8 +23,8 @@ _ON_NUMBERS |= {np.multiply: operator.mul, np.power: operator.pow, np.negative: 
 _ON_NUMBERS |= {np.divide: operator.truediv, np.floor_divide: operator.floordiv}
 _ON_NUMBERS |= {np.remainder: operator.mod, np.invert: operator.invert}
 _ON_NUMBERS |= {np.left_shift: operator.lshift, np.right_shift: operator.rshift}
-_OTHER_OPERATORS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
-_OTHER_OPERATORS |= {np.absolute, np.positive, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
+_OTHER_OPERATORS: set[Any] = {np.abs, np.positive, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
+_OTHER_OPERATORS |= {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 _SAME_AS: dict[Any, Any] = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or}
 _SAME_AS |= {np.invert: np.logical_not}  # on booleans
 
