@@ -32,8 +32,8 @@ def find(loss: Loss, names: list[str], point: list[Array], epsilon: float) -> li
     (value, here), rng, step = loss(point), np.random.default_rng(0), epsilon ** (1 / 3)
     given = {k: dx for k, dx in enumerate(here) if dx is not None and np.any(dx)}
     claims = {k: dx for k, dx in given.items() if np.shape(dx) == point[k].shape}
-    near = [
-        x + 10 * step * differences.direction(rng, x, "unit") if k in claims else x
+    nudges = [
+        10 * step * differences.direction(rng, x, "unit") * (k in claims)
         for k, x in enumerate(point)
     ]
 
@@ -45,23 +45,28 @@ def find(loss: Loss, names: list[str], point: list[Array], epsilon: float) -> li
         rise = float(np.sign(claims[k].flat[flat]) * (up - down))
         return rise / (2 * size), float(10 * epsilon * abs(value) / size)
 
-    def is_clipped(k: int, flat: int) -> bool:
+    def is_clipped(near: list[Array], k: int, flat: int) -> bool:
         (a, error), (b, _) = slope(point, k, flat), slope(near, k, flat)
         return bool(a > abs(claims[k].flat[flat]) + error and abs(a - b) > error)
 
-    try:
+    def bounds(sign: int) -> set[float]:
+        near = [np.asarray(x + sign * nudge) for x, nudge in zip(point, nudges, strict=True)]
         there = loss(near)[1]
         stays = {k: dx == there[k] for k, dx in claims.items()}
-        stuck = {k: stays[k] & (abs(dx) == abs(dx).max()) for k, dx in claims.items()}
+        stuck = {k: stays[k] & (abs(dx) == largest[k]) for k, dx in claims.items()}
         rest = [stays[k][(dx != 0) & ~stuck[k]] for k, dx in claims.items()]
         if 2 * sum(one.sum() for one in rest) >= sum(one.size for one in rest):
-            return found
-        for k, dx in claims.items():
-            entries, bound = np.flatnonzero(stuck[k]).tolist(), float(abs(dx).max())
-            if any(is_clipped(k, flat) for flat in entries[:5]):
-                for flat in entries:
-                    found[k].where.flat[flat] = sum(slope(point, k, flat)) >= bound
-                found[k] = found[k]._replace(bound=bound)
+            return set()
+        some = {k: np.flatnonzero(one)[:5].tolist() for k, one in stuck.items()}
+        return {largest[k] for k in claims if any(is_clipped(near, k, i) for i in some[k])}
+
+    largest = {k: float(abs(dx).max()) for k, dx in claims.items()}
+    try:
+        seen = bounds(1) | bounds(-1)  # one way may take an entry back within its bound
+        for k in [k for k in claims if largest[k] in seen]:
+            for flat in np.flatnonzero(abs(claims[k]) == largest[k]).tolist():
+                found[k].where.flat[flat] = sum(slope(point, k, flat)) >= largest[k]
+            found[k] = found[k]._replace(bound=largest[k])
     except Exception:  # a nudge left the domain
         return [one._replace(where=np.zeros_like(one.where)) for one in found]
     return found

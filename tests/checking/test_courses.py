@@ -287,6 +287,13 @@ def test_clipping_is_recognised_among_many_tiny_weights():
     assert "3 of weights.c to ±5" in str(report)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_so_is_an_entry_just_beyond_its_bound_in_float32(seed):
+    w = np.float32([0.1, -0.2, 0.3, 0.51 * (-1) ** seed])
+    op = loss_op(lambda: (np.sum(w * w), np.clip(2 * w, -1, 1)), weights=[w])
+    assert "1 of weights[0] to ±1" in str(tape.gradcheck(op, seed=seed))
+
+
 def test_a_gradient_that_is_scaled_to_a_length_fails_and_is_described():
     op = loss_op(lambda x: (np.sum(x * x), x / np.linalg.norm(x)))
     assert "times the truth here, and another multiple elsewhere" in message(op, X)
