@@ -67,7 +67,7 @@ def unchecked(comparisons: list[Comparison], per_op: OpCheck) -> list[Finding]:
     if hidden and per_op.undecided:
         message = (
             f"Nothing could be checked for {', '.join(hidden)}: rounding or the edge of a domain "
-            "hides this op's slope at every step. Check at values of a more moderate size."
+            "hides this op's slope at every step. Check in float64, at values of a moderate size."
         )
         return [per_op.undecided[0].finding("nothing checked", message)]
     return []

@@ -94,6 +94,18 @@ class FiniteDifferences:
         resolution = max(1e-3, 30 * tolerance.relative) * size
         return self._weigh(claim, allowed, max(resolution, allowed, 1e3 * negligible))
 
+    def screen(self, claim: float, size: float, unit: float, tolerance: Tolerance) -> Judgement:
+        """As `judge`, but wary of the faint trace that a wrong small entry leaves among large ones.
+
+        So WRONG only means that the entries deserve a look.
+        """
+        found, finer = self.judge(claim, size, unit, tolerance), tolerance.relative / 100
+        is_precise = found.verdict is Verdict.RIGHT and finer <= 1e-6
+        if is_precise and abs(found.estimate - claim) > finer * size:
+            closer = self.judge(claim, size, unit, Tolerance(finer, tolerance.absolute))
+            return closer if closer.verdict is Verdict.WRONG else found
+        return found
+
     def _is_kink(self, k: int) -> bool:
         """Whether three steps show one gap between the slopes, or one jump in the value."""
         three = [self.difference(k + i) for i in range(3)]
@@ -303,7 +315,8 @@ class WeightedSum:
 
     def search_along(self, direction: Array) -> tuple[Judgement, int | None]:
         """As `search`, for one direction. The entry is None if the error is spread over many."""
-        found = self.along(direction)
+        line = self._line(lambda t: self.point + t * direction)
+        found = line.screen(*claim_along([self.gradient], [direction]), self.tolerance)
         if found.verdict is not Verdict.WRONG:
             return found, None
         flat = self._narrow(direction, found)

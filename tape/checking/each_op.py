@@ -43,6 +43,8 @@ class OpCheck:
         tiny = {i for i in run.log.live if differences.typical(run.log.values[i]) < 1e-3}
         ops = self._cleared([op for op in run.ops if not tiny.isdisjoint(op.varying)])
         self._judge(self._nudge(ops, "here", "unit"), tolerance)
+        # One line may be almost level by chance, and the kink is not to take the blame for that.
+        self._judge(self._nudge(self._cleared(self.kinked), "nearby", "typical"), tolerance, True)
         if ops := self._cleared(self.kinked):
             self._check_kinks(self._nudge(ops, "here", "own"))
 
@@ -127,7 +129,8 @@ class OpCheck:
                 claim = differences.claim_along([*dxs.values()], [nudge.direction[i] for i in dxs])
                 lines.append((op, claim, nudge.noise(alone, dxs), flaw))
         for op, (slope, size, unit), noise, flaw in lines:
-            judge = FiniteDifferences(functools.partial(rise, op), noise).judge
+            line = FiniteDifferences(functools.partial(rise, op), noise)
+            judge = line.screen if thorough else line.judge
             if math.isfinite(slope):
                 tolerance = self._tolerance.at(op.epsilon) if share is None else Tolerance(1, 0)
                 judgements[op] = judge(slope, size if share is None else share, unit, tolerance)

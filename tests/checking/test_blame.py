@@ -323,3 +323,10 @@ def test_a_million_parameters_take_seconds_right_or_wrong():
     report = failure(model, params=layers)
     assert (blamed(report), report.rows[0].index) == ([("spoiled", "wrong")], (123, 456))
     assert time.process_time() - start < 60
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_small_entry_of_an_op_is_checked_even_if_larger_paths_drown_it(seed):
+    slopes, scales = np.array([1, 1, 1, 1e-4]), np.array([1, 1, 1, 1.01])
+    op = entrywise("mine", lambda x: slopes * x, lambda x, dy: scales * slopes * dy)
+    assert blamed(failure(lambda g, x: op(g, x) + 100 * x, X, seed=seed)) == [("mine", "wrong")]
