@@ -26,7 +26,8 @@ def unrepeatable(first: RunLog, second: RunLog) -> Finding | None:
         return None
     message = (
         "The function is not deterministic: two runs on the same inputs differ{}. Draw random "
-        "numbers from `g.rng`, which repeats in each run, and keep no state between calls."
+        "numbers from `g.rng`, which repeats in each run, or from a seed that is set in each call, "
+        "and keep no state between calls."
     )
     for a, b in zip(first.ops, second.ops, strict=False):
         values = [first.values[i] for i in a.outputs], [second.values[i] for i in b.outputs]
@@ -66,7 +67,7 @@ def unchecked(comparisons: list[Comparison], per_op: OpCheck) -> list[Finding]:
     if hidden and per_op.undecided:
         message = (
             f"Nothing could be checked for {', '.join(hidden)}: rounding or the edge of a domain "
-            "hides this op's slope at every step. Check at values of a more moderate size."
+            "hides this op's slope at every step. Check in float64, at values of a moderate size."
         )
         return [per_op.undecided[0].finding("nothing checked", message)]
     return []

@@ -29,6 +29,7 @@ class OpCheck:
     def __init__(self, run: BackwardPass, tolerance: Tolerance, rng: np.random.Generator) -> None:
         self._log, self._tolerance, self._rng = run.log, tolerance, rng
         self._found: dict[object, Finding] = {}  # one for each op and line
+        self._wrong: dict[object, Finding] = {}  # likewise, about values alone
         self.kinked: list[LoggedOp] = []
         self.undecided = list(run.ops)
         for attempt, (where, scaling) in enumerate(_ATTEMPTS):
@@ -42,12 +43,23 @@ class OpCheck:
         tiny = {i for i in run.log.live if differences.typical(run.log.values[i]) < 1e-3}
         ops = self._cleared([op for op in run.ops if not tiny.isdisjoint(op.varying)])
         self._judge(self._nudge(ops, "here", "unit"), tolerance)
+        # One line may be almost level by chance, and the kink is not to take the blame for that.
+        self._judge(self._nudge(self._cleared(self.kinked), "nearby", "typical"), tolerance, True)
         if ops := self._cleared(self.kinked):
             self._check_kinks(self._nudge(ops, "here", "own"))
 
     @property
     def findings(self) -> list[Finding]:
-        return list(self._found.values())
+        return [self._with_values(site, finding) for site, finding in self._found.items()]
+
+    def _with_values(self, site: object, finding: Finding) -> Finding:
+        """Of a closure that writes where it should not, say whether its values are right."""
+        if finding.kind != "overwrites" or any(op.site == site for op in self.undecided):
+            return finding
+        values = "The values that it gives are right."
+        if site in self._wrong:
+            values = f"The values that it gives are wrong too. {self._wrong[site].message}"
+        return dataclasses.replace(finding, message=f"{finding.message}\n{values}")
 
     def follow(self, wrong: Comparison) -> None:
         """Look for the source of a known error, with the very nudge and dy that showed it.
@@ -117,7 +129,8 @@ class OpCheck:
                 claim = differences.claim_along([*dxs.values()], [nudge.direction[i] for i in dxs])
                 lines.append((op, claim, nudge.noise(alone, dxs), flaw))
         for op, (slope, size, unit), noise, flaw in lines:
-            judge = FiniteDifferences(functools.partial(rise, op), noise).judge
+            line = FiniteDifferences(functools.partial(rise, op), noise)
+            judge = line.screen if thorough else line.judge
             if math.isfinite(slope):
                 tolerance = self._tolerance.at(op.epsilon) if share is None else Tolerance(1, 0)
                 judgements[op] = judge(slope, size if share is None else share, unit, tolerance)
@@ -126,7 +139,7 @@ class OpCheck:
         return judgements
 
     def _recheck(self, op: LoggedOp, nudge: Nudge, tolerance: Tolerance) -> Verdict:
-        if (earlier := self._found.get(op.site)) and len(earlier.repeats) >= 2:
+        if op.site in self._wrong and len((earlier := self._found[op.site]).repeats) >= 2:
             self._add(op, earlier)  # in a long loop, three rechecks of one line are enough
             return Verdict.WRONG
         suspect = Suspect(self._log, op, nudge, tolerance, early=True)
@@ -137,7 +150,9 @@ class OpCheck:
             if late.verdict is Verdict.RIGHT or (is_open and late.has_moved):
                 suspect = late
         if suspect.verdict is Verdict.WRONG:
-            self._add(op, earlier or causes.wrong_gradient(suspect, self._rng))
+            if op.site not in self._wrong:
+                self._wrong[op.site] = causes.wrong_gradient(suspect, self._rng)
+            self._add(op, self._wrong[op.site])
         return suspect.verdict
 
     def _check_kinks(self, nudge: Nudge) -> None:
