@@ -67,7 +67,7 @@ def run_in_stretches(answer):
 def noisy_stretch(answer):
     for seed in range(3):
         start, noise = np.random.default_rng(9).normal(size=(2, 4)), np.random.default_rng(seed)
-        g, h = tape.Graph(rng=seed), tape.Tensor(start)
+        g, h = tape.Graph(rng=np.random.default_rng(seed)), tape.Tensor(start)
         y, draws = tape.checkpoint(answer)(g, h), [noise.normal(size=h.shape) for _ in range(3)]
 
         def forward(h, draws=draws):
