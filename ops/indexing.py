@@ -17,6 +17,7 @@ from tape.kernels import Array
 from tape.kernels.rows import all_below
 from tape.ops import checks
 from tape.ops.selection import where
+from tape.tracing.shapes import is_one
 
 _WHOLE = int, np.int64, np.int32
 _BASIC = {*_WHOLE, slice, type(None), type(...)}
@@ -31,7 +32,7 @@ def index(g: Tape, x: Operand, key: Index) -> Tensor:
     [1.0, 3.0]
     """
     (x,) = g.operands(x)
-    is_view = x.strided.size >= _MANY and _is_basic(key)
+    is_view = type(x.strided) is np.ndarray and x.strided.size >= _MANY and _is_basic(key)
     try:
         y = x.strided[key] if is_view else tracing.picked(x.array, key)
     except (IndexError, TypeError) as error:
@@ -66,11 +67,12 @@ def take_along_axis(g: Tape, x: Operand, ids: ArrayLike, axis: int = -1) -> Tens
     others = [(*one[:axis], 1, *one[axis + 1 :]) for one in (x.shape, picks.shape)]
     checks.common_shape(name, *others)
     size, strides = x.shape[axis], [math.prod(x.shape[i + 1 :]) for i in range(x.ndim)]
-    if tracing.is_traced(picks) or not all_below(picks.ravel(), size):
-        picks += size * ((picks < 0) & (picks >= -size))
+    if tracing.is_traced(picks) or type(size) is not int or not all_below(picks.ravel(), size):
+        picks = picks + size * ((picks < 0) & (picks >= -size))
         picks = checks.ids_below(name, "id", picks, size)
-    rest = np.tensordot(strides, np.indices(others[0]), 1)  # where each row of picks starts
-    flat = (picks if strides[axis] == 1 else picks * strides[axis]) + rest
+    starts = [i * n for i, n in zip(tracing.indices(others[0]), strides, strict=True)]
+    rest = sum(starts[1:], starts[0])  # where each row of picks starts
+    flat = (picks if is_one(strides[axis]) else picks * strides[axis]) + rest
 
     def backward(dy: Array) -> None:
         dx = tracing.scattered(dy, flat, x.size, repeats=flat.size // max(rest.size, 1))
@@ -94,7 +96,7 @@ def sort(g: Tape, x: Operand, axis: int | None = -1) -> Tensor:
     lines = values.swapaxes(last, -1)
     count, length = math.prod(lines.shape[:-1]), lines.shape[-1]
     rows = lines.reshape(count, length)
-    flat = tracing.sorting_order(rows) + length * np.arange(count)[:, None]
+    flat = tracing.sorting_order(rows) + length * tracing.arange(count)[:, None]
 
     def backward(dy: Array) -> None:
         dx = tracing.scattered(dy.swapaxes(last, -1).reshape(rows.shape), flat, x.size, repeats=1)
@@ -152,7 +154,7 @@ def lookup(g: Tape, table: Operand, ids: ArrayLike) -> Tensor:
     data: Any = table if source is None else source.array
     if data.ndim != 2:
         raise ValueError(f"lookup: the table must be (vocabulary, size), not {data.shape}")
-    rows = checks.ids_below("lookup", "id", ids, len(data))
+    rows = checks.ids_below("lookup", "id", ids, data.shape[0])
     y = tracing.take_rows(data, rows)
     if source is None:
         return g.record("lookup", arrays.floats(y), (), None)

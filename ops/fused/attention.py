@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tape.ops.normalization import softmax
 from tape.ops.products import matmul
 from tape.ops.selection import where
 from tape.ops.shape import reshape, stack, transpose
+from tape.tracing import shapes
 
 _NAME = "dot_product_attention"
 _CURE = "Pass an additive mask as bias=, and any other as booleans"
@@ -37,7 +38,7 @@ def attention(
     [0.25, 0.75]
     """
     v, w = g.operands(_stacked(g, values), _stacked(g, weights))
-    if v.ndim < 2 or v.shape[:-1] != w.shape or len(v) == 0:
+    if v.ndim < 2 or v.shape[:-1] != w.shape or v.shape[0] == 0:
         raise ValueError(
             f"attention: the values have shape {v.shape} and the weights {w.shape}, "
             "but they must be (S, ..., D) and (S, ...) with S at least 1"
@@ -99,7 +100,10 @@ def _checked(
     """The arguments that `_fused` and `_composed` take."""
     q, k, v, *biases = inputs = g.operands(*given, *(() if bias is None else (bias,)))
     axis = checks.one_axis(_NAME, time_axis, q.ndim)
-    scores = _scores_shape(q.shape, k.shape, v.shape, axis)
+    runs_kernels = tracing.runs_kernels(q.array)  # or else a size may be unknown, and so no key
+    scores = (_scores_shape if runs_kernels else _scores_shape.__wrapped__)(
+        q.shape, k.shape, v.shape, axis
+    )
     if biases:
         if arrays.own_dtype(bias) == np.dtype(bool):
             raise TypeError(f"{_NAME}: the bias is added to the scores; pass booleans as mask=")
@@ -194,7 +198,7 @@ def _composed(
     q, k, v = (transpose(g, x, order) for x in inputs[:3])
     T, S = q.shape[-2], k.shape[-2]
     if offset is not None:
-        earlier = np.arange(S) <= np.arange(T)[:, None] + offset
+        earlier = tracing.arange(S) <= tracing.arange(T)[:, None] + offset
         mask = earlier if mask is None else mask & earlier
     if mask is not None:  # padding may hold NaN, which a weight of 0 would let through
         asking, seen = (np.expand_dims(mask.any(axis), -1) for axis in (-1, -2))
@@ -213,14 +217,20 @@ def _composed(
 @functools.lru_cache(16)
 def _scores_shape(q: _Shape, k: _Shape, v: _Shape, axis: int) -> _Shape:
     """(..., T, S), if the three shapes fit together."""
-    problem = f"{_NAME}: q, k and v have shapes {q}, {k} and {v}"
+
+    def refuse(need: str) -> NoReturn:
+        raise ValueError(f"{_NAME}: q, k and v have shapes {q}, {k} and {v}, but {need}") from None
+
     if not len(q) == len(k) == len(v) or axis == len(q) - 1:
-        raise ValueError(f"{problem}, but each needs the same axes: time, any others, and features")
+        refuse("each needs the same axes: time, any others, and features")
     if q[-1] != k[-1] or k[axis] != v[axis] or 0 in q + k:
-        raise ValueError(f"{problem}, but q and k need one width and k and v one length, above 0")
+        refuse("q and k need one width and k and v one length, above 0")
     batches = [x[:axis] + x[axis + 1 : -1] for x in (q, k, v)]
-    checks.common_shape(problem, *batches)
-    return *np.broadcast_shapes(*batches[:2]), q[axis], k[axis]
+    try:
+        shapes.common(*batches)
+    except ValueError:
+        refuse("one cannot broadcast their batch axes, whose sizes must be equal or 1")
+    return *shapes.common(*batches[:2]), q[axis], k[axis]
 
 
 def _checked_offset(causal: bool, offset: int | None, T: int, S: int) -> int | None:

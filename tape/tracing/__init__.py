@@ -1,6 +1,7 @@
 """Traced arrays, which turn NumPy code into calls of a few primitives. Nothing here knows an op.
 
     trace         what a trace is, and how a primitive finds the one that its inputs belong to
+    shapes        rules for shapes, whose sizes may be known only when an exported model runs
     primitives    each primitive's function on plain arrays, and its shape rule
     functions     with `reductions`, NumPy's functions in terms of the primitives
     array         `Traced`, which answers NumPy's dispatch with those
@@ -8,7 +9,7 @@
     batching      each primitive on a batch of examples, for `vmap`
     foreign       calls of Python and of hand-written kernels, which a program repeats
 
-    formulas, products, moving, along, sorting and normalizing hold the ops' array functions.
+    The other files hold the array functions that ops call.
 
 Each of those chooses a kernel for plain arrays, and comes down to primitives on traced ones.
 """
@@ -21,6 +22,8 @@ from tape.tracing.along import (
     dot,
     first_largest,
     largest,
+    running,
+    running_largest,
     running_product,
     running_total,
     scan,
@@ -53,6 +56,7 @@ from tape.tracing.formulas import (
     tanh,
     where,
 )
+from tape.tracing.making import arange, full, indices
 from tape.tracing.moving import (
     add_at,
     at_most,
