@@ -9,23 +9,25 @@ from mini import Value, split
 import tape
 
 
-def _op(function):
-    """An op of the small engine, from a function of the library's tensors."""
+def _op(function, takes_ids=False):
+    """An op of the small engine, from a function of the library's tensors. Ids come last."""
 
     def op(notes, *args):
+        values, ids = (args[:-1], args[-1:]) if takes_ids else (args, ())
+        for x in values:
+            if not hasattr(x, "grad"):
+                raise TypeError(f"an op takes Values, and got a plain {type(x).__name__}")
+
         def on(g):
-            given = [
-                tape.Tensor(x.data, dtype=float) if hasattr(x, "grad") else x for x in args
-            ]  # what has no gradient, such as ids, is passed as it is
-            return given, function(g, *given)
+            tensors = [tape.Tensor(x.data, dtype=float) for x in values]
+            return tensors, function(g, *tensors, *ids)
 
         def backward(dy):
             with tape.Graph() as g:
                 tensors, result = on(g)
             g.backward(result, dy)
-            for x, tensor in zip(args, tensors, strict=True):
-                if tensor is not x:
-                    x.grad += tensor.grad
+            for x, tensor in zip(values, tensors, strict=True):
+                x.grad += tensor.grad
 
         with tape.Graph(record=False) as g:
             y = Value(on(g)[1].data[()])  # [()] makes a number of an array with no axes
@@ -39,10 +41,12 @@ tanh = _op(tape.ops.tanh)
 add = _op(tape.ops.add)
 mul = _op(tape.ops.mul)
 matmul = _op(tape.ops.matmul)
-lookup = _op(tape.ops.lookup)
+lookup = _op(tape.ops.lookup, takes_ids=True)
 sigmoid = _op(tape.ops.sigmoid)
 rnn_step = _op(lambda g, h, W, x: g.tanh(h @ W + x))
-cross_entropy = _op(lambda g, scores, targets: g.mean(g.softmax_cross_entropy(scores, targets)))
+cross_entropy = _op(
+    lambda g, scores, targets: g.mean(g.softmax_cross_entropy(scores, targets)), takes_ids=True
+)
 
 
 def unbroadcast(dy, shape):

@@ -5,6 +5,7 @@ import math
 import re
 import runpy
 import textwrap
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
@@ -19,7 +20,7 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 refresh = runpy.run_path(str(COURSE / "refresh.py"))
 execute, code_cells = refresh["execute"], refresh["code_cells"]
 
-UNSOLVED = "Not yet. Fill in each `...` above.\n"
+UNSOLVED = re.compile(r"Not yet\. Put your \w+ in the place of `\.\.\.`[\w, ]*\.\n")
 NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]\d+)?)")
 
 # Plausible wrong answers, by the name of the check: a piece of the solution, what a student has
@@ -148,6 +149,7 @@ SLIPS = {
         ("arg.name if", "arg if", "the name"),
         ('f"v{len(self.program)}"', '"v"', "two values"),
         ("Tracer(name, self.program)", "Tracer(name, [])", "shared"),
+        ("Tracer(name, self", 'Tracer(f"v{len(self.program)}", self', "before you append"),
     ],
     "run": [("rules[op]", "RULES[op]", "passed in"), ("return values", "return values[name]")],
     "prune": [("kept[::-1]", "kept"), ("reversed(program)", "program"), ("in args", "in args[:1]")],
@@ -163,7 +165,11 @@ SLIPS = {
     ],
     "batch_rules": [("axis=1", "axis=0"), (", keepdims=True", ""), ("xs @ W.T", "W @ xs")],
     "blend": [("(old.data - new.data)", "old.data"), ("(1 - z.data) * dy", "z.data * dy")],
-    "gated_step": [("z, h, u)", "z, u, h)"), ('"Uu", "bu"', '"Uz", "bu"')],
+    "gated_step": [
+        ("z, h, u)", "z, u, h)"),
+        ('"Uu", "bu"', '"Uz", "bu"'),
+        ("Value(x)", "x", "wrapped"),
+    ],
     "predict": [
         ("gated_step(inner", "gated_step(notes"),
         ("np.zeros", "np.ones"),
@@ -225,7 +231,9 @@ def said(cell):
 def solutions(path):
     """The solution of each exercise, by the name of its check."""
     checks = [cell.source for cell in stored(path).cells if "check" in tags(cell)]
-    blocks = re.findall(r"```python\n(.*?)```", read(COURSE / "solutions" / f"{path.stem}.md"), re.S)
+    blocks = re.findall(
+        r"```python\n(.*?)```", read(COURSE / "solutions" / f"{path.stem}.md"), re.S
+    )
     return dict(zip([re.match(r"checks\.(\w+)", one)[1] for one in checks], blocks, strict=True))
 
 
@@ -268,7 +276,7 @@ def test_a_notebook_runs_and_its_checks_pass_only_the_solutions(path, tmp_path):
         assert all(out.get("name") != "stderr" for out in cell.outputs), said(cell)
         verdict = "".join(out.get("text", "") for out in cell.outputs)
         if "hint" in cell.metadata:
-            assert verdict.startswith("Not yet.") and verdict != UNSOLVED, cell.source
+            assert verdict.startswith("Not yet.") and not UNSOLVED.match(verdict), cell.source
             assert cell.metadata.hint in verdict, cell.source
         if "check" in tags(cell):
             assert verdict.startswith("That is right.") and "cannot be saved" not in verdict
@@ -320,7 +328,7 @@ def test_a_notebook_runs_on_the_parts_that_passed_in_an_earlier_one(tmp_path):
         helper,
         f"{with_helper}\nchecks.tanh(tanh)",
         "print(my.tanh.__module__)",
-        f"{helper}{with_helper}\nchecks.tanh(tanh)\nprint('a trial', NAMES[:0], my.tanh.__module__)",
+        f"{helper}{with_helper}\nchecks.tanh(tanh)\nprint(my.tanh.__module__)",
         f"{right.replace('+=', '-=')}\nchecks.tanh(tanh)",
     )
     assert "cannot be saved" in elsewhere and "'slope'" in elsewhere and unchanged == "borrowed\n"
@@ -340,7 +348,9 @@ def test_a_notebook_runs_on_stand_ins_that_pass_the_checks(tmp_path):
         tmp_path,
         "partial = ['Dual', 'checkpoint', 'run_in_stretches']\n"
         "for name in NAMES:\n"
-        "    if name not in partial: getattr(checks, name).__wrapped__(getattr(my, name)); print(name)",
+        "    if name not in partial:\n"
+        "        getattr(checks, name).__wrapped__(getattr(my, name))\n"
+        "        print(name)",
     )
     assert len(verdicts.split()) == 12
 
@@ -366,7 +376,7 @@ def test_a_notebook_is_stored_with_clean_outputs_of_its_own_code(path):
             assert out.output_type != "error" and out.get("name") != "stderr"
             assert set(out.get("data", {})) <= {"text/plain", "image/png"}
         assert not re.search(r"/\w+/|\w:\\|0x[0-9a-f]{6}", said(cell)), "a path or an address"
-        assert "check" not in tags(cell) or said(cell) == UNSOLVED
+        assert "check" not in tags(cell) or UNSOLVED.fullmatch(said(cell))
     assert "image/png" in read(path) or path == NOTEBOOKS[-1]
     assert path.stat().st_size < 200_000
 
@@ -376,7 +386,7 @@ def test_headings_skip_no_level_and_the_solutions_have_the_same_exercises(path):
     text = re.sub(r"```.*?```", "", prose(path), flags=re.S)
     levels = [len(marks) for marks in re.findall(r"^(#+) ", text, re.M)]
     assert levels[0] == 1 and levels.count(1) == 1
-    assert all(after <= before + 1 for before, after in zip(levels, levels[1:], strict=False))
+    assert all(after <= before + 1 for before, after in pairwise(levels))
     titles = re.compile(r"^#+ (Exercise .*)", re.M)
     assert titles.findall(text) == titles.findall(read(COURSE / "solutions" / f"{path.stem}.md"))
 

@@ -132,7 +132,11 @@ def Tracer(answer):
             f"{text} wrote {program}, and the length should be {length}. Is the list shared?",
         )
         values = _evaluated(program, {"x": x, "y": y})
-        require(result.name in values, f"No instruction makes your result, {result.name!r}.")
+        require(
+            result.name in values,
+            f"You wrote {program}, but returned a tracer named {result.name!r}. Choose the name once, "
+            "before you append.",
+        )
         hint = f"You wrote {program}. Are the op and the order of its arguments right?"
         expect(f"The result of the program for {text}", values[result.name], f(x, y), hint)
 

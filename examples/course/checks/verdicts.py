@@ -28,7 +28,7 @@ def check(test):
             with np.errstate(all="ignore"):  # an overflow shows in the result
                 remark = test(*args)
         except Exception as error:  # whatever the student's code may raise
-            print("Not yet.", "Fill in each `...` above." if has_gaps(args) else explained(error))
+            print("Not yet.", unfinished(args) or explained(error))
             return
         print("That is right.", *filter(None, [remark]))
         if name in parts.NAMES:
@@ -38,8 +38,9 @@ def check(test):
 
 
 def keep(test, answer):
-    name, module = test.__name__, parts.as_module(parts.cell_of(answer))
+    name = test.__name__
     try:
+        module = parts.as_module(parts.cell_of(answer))
         with np.errstate(all="ignore"):
             test(parts.load(name, module))
     except Exception as error:
@@ -50,15 +51,25 @@ def keep(test, answer):
     print(f"It is now my.{name}, here and in the later notebooks.")
 
 
-def has_gaps(answers):
-    """Whether an answer still has the exercise's `...`, other than as an index."""
-    for function in [one for answer in answers for one in parts.functions_of(answer)]:
-        if function.__name__ != "<lambda>":
-            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
-                value = getattr(node, "value", None)
-                if isinstance(value, ast.Constant) and value.value is ...:
-                    return True
-    return any(answer is ... for answer in answers)
+def unfinished(answers):
+    """A request to fill in the exercise's `...`, if any is left other than as an index."""
+    names = [
+        function.__name__
+        for answer in answers
+        for function in parts.functions_of(answer)
+        if function.__name__ != "<lambda>" and has_gap(function)
+    ]
+    if names:
+        return f"Put your code in the place of `...` in {', '.join(names)}."
+    if any(answer is ... for answer in answers):
+        return "Put your numbers in the place of `...`."
+    return None
+
+
+def has_gap(function):
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    values = [getattr(node, "value", None) for node in ast.walk(tree)]
+    return any(isinstance(value, ast.Constant) and value.value is ... for value in values)
 
 
 def explained(error):
@@ -70,6 +81,8 @@ def explained(error):
         if frame.f_globals.get("__name__", "").startswith(("__main__", "my_engine."))
     ]
     where = f"\nIt came from this line: {lines[-1]}" if lines else "\nLook at what you return."
+    if isinstance(error, AttributeError) and error.name in ("data", "grad"):
+        where += "\nAn op takes Values and returns one. Has something not been wrapped in a Value?"
     return f"{type(error).__name__}: {error}{where}"
 
 
