@@ -7,6 +7,7 @@ own `tanh`, in any notebook. Until then it is a stand-in from `borrowed.py`.
 import ast
 import inspect
 import linecache
+import textwrap
 from pathlib import Path
 
 import borrowed
@@ -37,7 +38,8 @@ class Engine:
     def __repr__(self):
         built = ", ".join(name for name in NAMES if is_built(name))
         rest = ", ".join(name for name in NAMES if not is_built(name))
-        return f"Built by you: {built or 'nothing yet'}.\nBorrowed: {rest or 'nothing'}."
+        lines = f"Built by you: {built or 'nothing yet'}.", f"Borrowed: {rest or 'nothing'}."
+        return "\n".join(map(textwrap.fill, lines))
 
 
 my = Engine()

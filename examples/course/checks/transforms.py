@@ -134,8 +134,8 @@ def Tracer(answer):
         values = _evaluated(program, {"x": x, "y": y})
         require(
             result.name in values,
-            f"You wrote {program}, but returned a tracer named {result.name!r}. Choose the name once, "
-            "before you append.",
+            f"You wrote {program}, but returned a tracer named {result.name!r}. Choose the name "
+            "once, before you append.",
         )
         hint = f"You wrote {program}. Are the op and the order of its arguments right?"
         expect(f"The result of the program for {text}", values[result.name], f(x, y), hint)
