@@ -364,3 +364,10 @@ def test_a_function_that_adds_to_its_argument_can_be_checked():
 
 def test_an_op_on_numbers_and_lists_alone_is_float32():
     assert Graph().add(1, 2).dtype == Graph().sqrt([2.0]).dtype == np.float32
+
+
+def test_a_list_that_was_bound_to_data_is_named_when_it_is_used():
+    x = Tensor([1, 2])
+    x.data = [3, 4]
+    with pytest.raises(TypeError, match="must be a plain array, not list"):
+        Graph().tanh(x)

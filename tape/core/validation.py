@@ -53,18 +53,21 @@ class CheckedTape(Generic[T]):
     def operands(self, *values: T | ArrayLike) -> tuple[T, ...]:
         """The values as tensors of one dtype. Arrays, lists and numbers become constants."""
         dtype, are_tensors = None, True
-        for x in values:  # mostly the tensors are leaves and our own results, all alike
-            if not isinstance(x, Shaped):
-                are_tensors = False
-            elif x._origin is not self._pass and x._origin is not None:
-                break
-            elif dtype is None:
-                dtype = x._like.dtype
-            elif dtype is not x._like.dtype:
-                break
-        else:
-            if dtype is FLOAT32 or dtype is FLOAT64:
-                return values if are_tensors else self._converted(values, dtype)  # type: ignore[return-value]
+        try:
+            for x in values:  # mostly the tensors are leaves and our own results, all alike
+                if not isinstance(x, Shaped):
+                    are_tensors = False
+                elif x._origin is not self._pass and x._origin is not None:
+                    break
+                elif dtype is None:
+                    dtype = x._like.dtype
+                elif dtype is not x._like.dtype:
+                    break
+            else:
+                if dtype is FLOAT32 or dtype is FLOAT64:
+                    return values if are_tensors else self._converted(values, dtype)  # type: ignore[return-value]
+        except AttributeError:  # a `.data` that is no array, which the next line explains
+            pass
         return self._converted(values, _common_dtype(values, self._pass))
 
     def _converted(self, values: Sequence[Any], dtype: DType) -> tuple[T, ...]:
