@@ -29,6 +29,9 @@ NAMES: dict[str, tuple[str, dict[str, str]]] = {
             "ops are methods of the graph, so write `g.NAME(...)`",
         "cat concat concatenate hstack vstack":
             "write `g.concat(xs, axis)`; the default axis is the last",
+        "multiply": "write `x * y`, or `g.mul(x, y)`",
+        "subtract": "write `x - y`, or `g.sub(x, y)`",
+        "divide true_divide": "write `x / y`, or `g.div(x, y)`",
         "view unflatten": "write `x.reshape(shape)`",
         "view_as reshape_as": "write `x.reshape(y.shape)`",
         "flatten ravel": "write `x.reshape(-1)`, or `x.reshape(len(x), -1)` to keep the batch",

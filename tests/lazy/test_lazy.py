@@ -500,16 +500,16 @@ def test_a_long_log_runs_in_parts(batches, monkeypatch):
 
 def test_memory_is_flat_while_shapes_keep_changing(monkeypatch):
     monkeypatch.setattr(cache, "_MOST", 100)
-    (w,), sizes = tensors((3,)), []
+    (w,), sizes, kind = tensors((3,)), [], type(functools.cache(id))
+    bounded = [x for x in gc.get_objects() if type(x) is kind and x.cache_info().maxsize]
     tracemalloc.start()
     try:
         for step in range(1, 301):
             g = Graph(lazy=True)
             g.backward(g.sum(g.mul(np.ones((step, 1)), w)))
             if step % 10 == 0:
-                for thing in gc.get_objects():  # these have limits of their own, far above ours
-                    if type(thing) is type(functools.cache(id)) and thing.cache_info().maxsize:
-                        thing.cache_clear()
+                for thing in bounded:  # these have limits of their own, far above ours
+                    thing.cache_clear()
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
