@@ -31,7 +31,7 @@ def results(arrays, dtype, function=attend, **options):
 
 def twins(arrays, **options):
     with pytest.MonkeyPatch.context() as patch, np.errstate(invalid="ignore"):
-        patch.setattr(attending, "_fused", attending._composed)
+        patch.setattr(attending, "_fused", lambda *args: attending._composed(*args)[0])
         return results(arrays, np.float64, **options)
 
 
