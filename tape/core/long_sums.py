@@ -20,18 +20,20 @@ BETWEEN = 64  # uses between two moves, or more if a move takes longer than they
 
 def last_to_first(entries: Sequence[E]) -> Iterator[E]:
     """`reversed`, for a backward pass."""
-    return _with_moves(entries) if len(entries) > LONG else reversed(entries)
-
-
-def _with_moves(entries: Sequence[E]) -> Iterator[E]:
+    if len(entries) <= LONG:
+        return reversed(entries)
     uses = Counter([x for entry in entries for x in entry[1]])
     heavy = {x: 0 for x, count in uses.items() if count > LONG and x.dtype == FLOAT32}
+    return _with_moves(entries, heavy) if heavy else reversed(entries)
+
+
+def _with_moves(entries: Sequence[E], heavy: dict[Gradient, int]) -> Iterator[E]:
     for entry in reversed(entries):
-        for y in entry[2] if heavy else ():
+        for y in entry[2]:
             if y in heavy:
                 _move_back(y)  # for its own closure
         yield entry
-        for x in entry[1] if heavy else ():
+        for x in entry[1]:
             if x in heavy:
                 heavy[x] += 1
                 if heavy[x] > max(BETWEEN, x.size // 256) and x._grad is not None:
