@@ -24,7 +24,11 @@ class Workload:
     peers: tuple[str, ...] = ("torch", "jax", "dynet")
     saturated: bool = False  # as late in training: most gates are stuck at 0 or 1
     trees: str | None = None  # a folder of SST files; without one, the trees are random
-    derivative: str = ""  # which one, for the kinds that take derivatives
+
+    @property
+    def derivative(self) -> str:
+        """Which one it takes, if that is its kind. As a field, another checkout would lack it."""
+        return self.name.removesuffix("-compiled") if self.kind.startswith("derivative") else ""
 
     @property
     def depth(self) -> int:
@@ -68,7 +72,7 @@ WORKLOADS = {
         *[
             Workload(
                 f"{derivative}{suffix}", f"derivative{suffix}", B=32 if "each" in derivative else 1,
-                T=20, H=50, E=50, cell="tanh", derivative=derivative, peers=(peer,),
+                T=20, H=50, E=50, cell="tanh", peers=(peer,),
             )
             for suffix, peer in [("", "torch"), ("-compiled", "jax")]
             for derivative in ("jvp", "jacobian", "hvp", "grad-of-each")
