@@ -17,9 +17,10 @@ from tape.core.engine import Tape, Tensor, Tensors
 from tape.core.lending import fingerprint
 from tape.core.writes import Backward
 from tape.kernels import Array
+from tape.tracing import Traced, Untraceable
 
 _SETTINGS, _EMPTY = {bool, int, float, slice, *sctypeDict.values()}, CellType()
-_DEPTH = 5  # of closures and tuples inside each other, to which settings are looked for
+_DEPTH = 8  # of closures and tuples inside each other, to which settings are looked for
 
 # The commonest ops whose tensors say all, so that no time is spent on their closures.
 _NO_SETTINGS = {"add", "sub", "mul", "matmul", "linear", "split", "tanh", "sigmoid", "relu"}
@@ -35,10 +36,11 @@ class Stretch:
     """The entries that a tape gets inside `cutting`, which are then no longer on it.
 
     `outputs` are their results, and `inputs` the other tensors that they read, each in order.
+    `digest` fills `lists` with those that users' closures hold, since one may be a log.
     """
 
     def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+        self._tape, self.lists = tape, list[list[Any]]()
         self.entries: list[tuple[str, Sequence[Tensor], Sequence[Tensor], Any]] = []
 
     @contextlib.contextmanager
@@ -59,7 +61,8 @@ class Stretch:
     def digest(self) -> int:
         """Of its ops and their settings. A lazy graph's entry holds many, and their constants."""
         names = [entry[0] for entry in self.entries]
-        names += _settings([entry[3] for entry in self.entries if entry[0] not in _NO_SETTINGS])
+        closures = [entry[3] for entry in self.entries if entry[0] not in _NO_SETTINGS]
+        names += settings(closures, self.lists)
         if self._tape.watcher is not None:
             names += [entry[3].digest() for entry in self.entries if hasattr(entry[3], "digest")]
         return hash((len(self.inputs), len(self.outputs), *names))
@@ -90,10 +93,11 @@ class Stretch:
                 table[x] = note
 
 
-def _settings(things: list[Any]) -> list[Any]:
+def settings(things: list[Any], lists: list[list[Any]]) -> list[Any]:
     """The numbers, ids and masks in closures. Such may steer a gradient, and yet move no value.
 
     An index into a table of zeros does, and so does the factor of an op that scales its gradient.
+    The lists in users' closures go into `lists` instead.
     """
     found: list[Any] = []
     for _ in range(_DEPTH):
@@ -103,12 +107,16 @@ def _settings(things: list[Any]) -> list[Any]:
                 found.append(repr(x))  # NaN is not equal to itself, and -1 has the hash of -2
             elif kind is ndarray:  # but for ids and masks, it may be scratch space
                 found.append(fingerprint(x) if x.dtype.kind in "ib" else x.shape)
-            elif kind in (tuple, list):
+            elif issubclass(kind, tuple) or kind is list:
                 inside += x
+            elif kind is Traced:  # of a transform inside the stretch
+                with contextlib.suppress(Untraceable):
+                    inside.append(x.value)
             elif kind is FunctionType:
                 held = [cell.cell_contents for cell in x.__closure__ or () if cell != _EMPTY]
                 if not is_built_in(x):  # a user's list may be a log, and any array a factor
                     found += [fingerprint(one) for one in held if type(one) is ndarray]
+                    lists += [one for one in held if type(one) is list]
                     held = [one for one in held if type(one) is not list]
                 inside += held
                 inside.append(x.__defaults__)

@@ -100,6 +100,7 @@ class _Again:
         values = [x.array for x in stretch.inputs]
         references = [list(map(weakref.ref, xs)) for xs in (stretch.inputs, stretch.outputs)]
         ops = stretch.digest()
+        self._lists = [(_unless_saved(one), _contents(one)) for one in stretch.lists]
         stretch.release()
         self.inputs, self.outputs = (
             {at: x for at, one in enumerate(some) if (x := one()) is not None}
@@ -115,6 +116,9 @@ class _Again:
         stretch = self._run_again()
         if self._digest != (stretch.digest(), self._digest_of([x.array for x in stretch.inputs])):
             self._refuse("used other ops or other constants")
+        for (one, contents), other in zip(self._lists, stretch.lists, strict=False):
+            if other is not one and _contents(other) != contents:  # a log is the same list again
+                self._refuse("used other constants")
         for at, x in self.inputs.items():
             if (twin := stretch.inputs[at]) is not x and (x.requires_grad or _differ(x, twin)):
                 self._refuse("read other tensors")
@@ -148,6 +152,17 @@ class _Again:
             "gradients would be wrong. Pass it what changes, such as a loop's counter, as an "
             "argument, and draw random numbers from g.rng"
         )
+
+
+def _unless_saved(items: list[Any]) -> list[Any] | None:
+    """To keep a list of an op's saved values would keep the memory that is to be freed."""
+    return (
+        None if any(isinstance(x, np.ndarray | Tensor) for x in trees.flatten(items)[0]) else items
+    )
+
+
+def _contents(items: list[Any]) -> int:
+    return hash((*stretches.settings([items], []),))
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -233,6 +234,8 @@ def scaled_gradient(g, x, factor):
         lambda g, table, t: tape.losses.cross_entropy(g, table[0], t),
         lambda g, table, t: scaled_gradient(g, table, t - 2),
         lambda g, table, t: scaled_gradient(g, table, np.full(2, t + 0.5)),
+        lambda g, table, t: scaled_gradient(g, table, [t + 0.5, 1]),
+        lambda g, table, t: tape.vmap(lambda g, i: g.lookup(table, i))(g, np.array([t])),
         tape.compile(lambda g, table, t: g.lookup(table, t)),
     ],
 )
@@ -264,3 +267,31 @@ def test_a_stretch_may_write_to_an_array_that_it_is_given():
         h = stretch(g, h, buffer)
     g.backward(h)
     assert w.grad.tolist() == [8]
+
+
+def test_a_closure_may_keep_a_log():
+    def logged(g, x):
+        (x,) = g.operands(x)
+        log.append(0)
+        return g.record(
+            "logged", 2 * x.data, (x,), lambda dy: log.append(1) or x.accumulate(2 * dy)
+        )
+
+    log, x, g = [], Tensor(1.0), Graph()
+    saving = tape.checkpoint(logged)
+    g.backward(saving(g, saving(g, x)))
+    assert (x.grad, log) == (4, [0, 0, 0, 1, 0, 1])
+
+
+def test_what_an_op_saves_in_a_list_is_freed():
+    def square(g, x):
+        (x,) = g.operands(x)
+        saved = [2 * x.data]
+        references.append(weakref.ref(saved[0]))
+        return g.record("square", x.data**2, (x,), lambda dy: x.accumulate(saved[0] * dy))
+
+    references, x, g = [], Tensor([3.0]), Graph()
+    y = tape.checkpoint(square)(g, x)
+    assert references[0]() is None
+    g.backward(y)
+    assert x.grad.tolist() == [6]
