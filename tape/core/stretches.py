@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from numpy import ndarray, sctypeDict
@@ -36,11 +36,11 @@ class Stretch:
     """The entries that a tape gets inside `cutting`, which are then no longer on it.
 
     `outputs` are their results, and `inputs` the other tensors that they read, each in order.
-    `digest` fills `lists` with those that users' closures hold, since one may be a log.
+    `digest` fills `holders` with the lists, dicts and objects in users' closures.
     """
 
     def __init__(self, tape: Tape) -> None:
-        self._tape, self.lists = tape, list[list[Any]]()
+        self._tape, self.holders = tape, list[object]()
         self.entries: list[tuple[str, Sequence[Tensor], Sequence[Tensor], Any]] = []
 
     @contextlib.contextmanager
@@ -62,7 +62,7 @@ class Stretch:
         """Of its ops and their settings. A lazy graph's entry holds many, and their constants."""
         names = [entry[0] for entry in self.entries]
         closures = [entry[3] for entry in self.entries if entry[0] not in _NO_SETTINGS]
-        names += settings(closures, self.lists)
+        names += settings(closures, self.holders)
         if self._tape.watcher is not None:
             names += [entry[3].digest() for entry in self.entries if hasattr(entry[3], "digest")]
         return hash((len(self.inputs), len(self.outputs), *names))
@@ -93,11 +93,11 @@ class Stretch:
                 table[x] = note
 
 
-def settings(things: list[Any], lists: list[list[Any]]) -> list[Any]:
+def settings(things: list[Any], holders: list[object]) -> list[Any]:
     """The numbers, ids and masks in closures. Such may steer a gradient, and yet move no value.
 
     An index into a table of zeros does, and so does the factor of an op that scales its gradient.
-    The lists in users' closures go into `lists` instead.
+    A user's list, dict or object may be a log, and goes into `holders` instead.
     """
     found: list[Any] = []
     for _ in range(_DEPTH):
@@ -114,14 +114,24 @@ def settings(things: list[Any], lists: list[list[Any]]) -> list[Any]:
                     inside.append(x.value)
             elif kind is FunctionType:
                 held = [cell.cell_contents for cell in x.__closure__ or () if cell != _EMPTY]
-                if not is_built_in(x):  # a user's list may be a log, and any array a factor
+                if not is_built_in(x):  # in which any array may be a factor
                     found += [fingerprint(one) for one in held if type(one) is ndarray]
-                    lists += [one for one in held if type(one) is list]
+                    holders += [one for one in held if items_of(one) is not None]
                     held = [one for one in held if type(one) is not list]
                 inside += held
                 inside.append(x.__defaults__)
+            elif kind is MethodType and not is_built_in(x):
+                holders.append(x.__self__)
         things = inside
     return found
+
+
+def items_of(x: Any) -> list[Any] | None:
+    """What a list, a dict or a user's object holds. None is for all else."""
+    if issubclass(kind := type(x), list | dict):
+        return [*(x.values() if isinstance(x, dict) else x)]
+    is_object = not (is_built_in(kind) or issubclass(kind, type | FunctionType | ModuleType))
+    return [*vars(x).values()] if is_object and hasattr(x, "__dict__") else None
 
 
 def _weakly_popped(table: dict[Tensor, Any]) -> tuple[dict[Tensor, Any], weakref.ref[Tensor], Any]:

@@ -100,7 +100,7 @@ class _Again:
         values = [x.array for x in stretch.inputs]
         references = [list(map(weakref.ref, xs)) for xs in (stretch.inputs, stretch.outputs)]
         ops = stretch.digest()
-        self._lists = [(_unless_saved(one), _contents(one)) for one in stretch.lists]
+        self._holders = [(_reference(one), _contents(one)) for one in stretch.holders]
         stretch.release()
         self.inputs, self.outputs = (
             {at: x for at, one in enumerate(some) if (x := one()) is not None}
@@ -116,8 +116,8 @@ class _Again:
         stretch = self._run_again()
         if self._digest != (stretch.digest(), self._digest_of([x.array for x in stretch.inputs])):
             self._refuse("used other ops or other constants")
-        for (one, contents), other in zip(self._lists, stretch.lists, strict=False):
-            if other is not one and _contents(other) != contents:  # a log is the same list again
+        for (one, contents), other in zip(self._holders, stretch.holders, strict=False):
+            if other is not one() and _contents(other) != contents:  # a log is the same one again
                 self._refuse("used other constants")
         for at, x in self.inputs.items():
             if (twin := stretch.inputs[at]) is not x and (x.requires_grad or _differ(x, twin)):
@@ -154,15 +154,19 @@ class _Again:
         )
 
 
-def _unless_saved(items: list[Any]) -> list[Any] | None:
-    """To keep a list of an op's saved values would keep the memory that is to be freed."""
-    return (
-        None if any(isinstance(x, np.ndarray | Tensor) for x in trees.flatten(items)[0]) else items
-    )
+def _reference(holder: object) -> Callable[[], object]:
+    """One that keeps none of an op's saved values alive."""
+    if type(holder).__weakrefoffset__:
+        return weakref.ref(holder)
+    items = trees.flatten(stretches.items_of(holder))[0]
+    kept = None if any(isinstance(x, np.ndarray | Tensor) for x in items) else holder
+    return lambda: kept
 
 
-def _contents(items: list[Any]) -> int:
-    return hash((*stretches.settings([items], []),))
+def _contents(holder: object) -> int:
+    items = trees.flatten(stretches.items_of(holder))[0]
+    arrays = [fingerprint(x) for x in items if type(x) is np.ndarray]
+    return hash((*arrays, *stretches.settings(items, [])))
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

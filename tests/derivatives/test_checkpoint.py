@@ -295,3 +295,41 @@ def test_what_an_op_saves_in_a_list_is_freed():
     assert references[0]() is None
     g.backward(y)
     assert x.grad.tolist() == [6]
+
+
+class Scaling:
+    def __init__(self, x, factor):
+        self.x, self.factor = x, factor
+
+    def backward(self, dy):
+        self.x.accumulate(self.factor * dy)
+
+
+def by_a_dict(x, factor):
+    held = {"factor": factor}
+    return lambda dy: x.accumulate(held["factor"] * dy)
+
+
+def by_an_object(x, factor):
+    held = Scaling(x, np.array(factor))
+    return lambda dy: held.backward(dy)
+
+
+@pytest.mark.parametrize(
+    "closure", [by_a_dict, by_an_object, lambda *args: Scaling(*args).backward]
+)
+def test_a_factor_is_compared_whatever_holds_it(closure):
+    def gradient(is_passed):
+        def scaled(g, h, *given):
+            return g.record("scale", h.data.copy(), (h,), closure(h, *given or [factor]))
+
+        x = h = Tensor(1.0)
+        with Graph() as g:
+            for factor in 1.0, 2.0:
+                h = tape.checkpoint(scaled)(g, h, *[factor] * is_passed)
+        g.backward(h)
+        return x.grad
+
+    assert gradient(True) == 2
+    with pytest.raises(RuntimeError, match="checkpoint: the second run"):
+        gradient(False)
